@@ -1,9 +1,9 @@
 //! A circuit breaker and a retry budget for one model at one provider.
 //!
 //! Failures return instantly while answers take seconds, so in completion order even a 5% failure rate looks like
-//! consecutive failures. Calls are therefore evaluated in send order, and a call still in flight breaks a run of
-//! failures. Only a request's first failure counts. Requests that have not failed may test an open breaker without
-//! waiting for the cooldown; these are called trials.
+//! consecutive failures. Calls are therefore evaluated in send order, and a call still in flight breaks a streak of
+//! failures. Only a request's first failure counts. A request that has not failed may test an open breaker without
+//! waiting for the cooldown; such a call is a trial.
 
 use std::collections::VecDeque;
 
@@ -14,26 +14,31 @@ use crate::{CallId, TargetHealth, Time};
 
 /// The number of recent calls kept for evaluation.
 const MAX_CALLS: usize = 2048;
-/// Heavy traffic produces runs of failures by chance. At this many calls in the window, and at each fourfold increase,
-/// opening the breaker takes one more failure.
+/// Heavy traffic produces streaks of failures by chance. At this many calls in the window, and at each fourfold
+/// increase, opening the breaker takes one more failure.
 const BUSY_CALLS: usize = 128;
-/// `(probability, length)`: at a target that often fails, a run must be this unlikely or this long to open the breaker.
-const UNLIKELY_RUN: (f64, f64) = (1e-4, 20.0);
+/// At a target that often fails, a streak opens the breaker only if it is this unlikely, or has `CERTAIN_STREAK` calls.
+const UNLIKELY_STREAK_PROBABILITY: f64 = 1e-4;
+const CERTAIN_STREAK: f64 = 20.0;
 /// The number of calls over which a target's failure rate is measured.
 const SAMPLE_CALLS: usize = 64;
-const MAX_PROBE_SECONDS: f64 = 600.0;
+const MAX_PROBE_SECS: f64 = 600.0;
 /// An open breaker expires if it is not probed for this long, or for three cooldowns if that is longer.
 const STALE_SECS: f64 = 60.0;
-/// The base retry budget: `(capacity, refill per second)`.
-const RETRY_BUDGET: (f64, f64) = (20.0, 1.0);
-/// `(retries earned per first attempt, retries earned per answer, seconds over which a surplus decays)`.
-const RETRY_EARNINGS: (f64, f64, f64) = (0.1, 4.0, 10.0);
-/// The rate limit on trials of an open breaker: `(burst, refill per second)`.
-const TRIAL_RATE_LIMIT: (f64, f64) = (3.0, 1.0);
+/// The retries that the budget holds before any are earned.
+const RETRY_BUDGET: f64 = 20.0;
+const RETRY_REFILL_PER_SEC: f64 = 1.0;
+const RETRIES_EARNED_PER_FIRST_ATTEMPT: f64 = 0.1;
+const RETRIES_EARNED_PER_ANSWER: f64 = 4.0;
+/// Earned retries beyond `RETRY_BUDGET` decay over this time.
+const RETRY_SURPLUS_DECAY_SECS: f64 = 10.0;
+/// The trials that an open breaker allows at once.
+const TRIAL_BURST: f64 = 3.0;
+const TRIAL_REFILL_PER_SEC: f64 = 1.0;
 /// Extra trials for requests that just arrived or cannot wait, since requests that arrived together may fail together.
 const EXTRA_TRIALS: f64 = 2.0;
 /// A trial that has not failed within this many seconds is assumed to be succeeding.
-const TRIAL_SECONDS: f64 = 1.0;
+const TRIAL_SUCCESS_SECS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BreakerRules {
@@ -90,11 +95,11 @@ pub(crate) struct BreakerRequest {
     /// For a retry: the amount still to be charged to the retry budget.
     pub retries: Option<f64>,
     /// The request has not failed at this target.
-    pub is_fresh: bool,
+    pub has_not_failed: bool,
     /// The call has a fallback, or the user configured this breaker, so rejecting it is acceptable.
     pub can_be_rejected: bool,
     /// The call is willing to wait for the next probe.
-    pub waits: bool,
+    pub can_wait: bool,
     pub just_arrived: bool,
 }
 
@@ -118,6 +123,7 @@ struct Probe {
 #[serde(default)]
 struct Outage {
     since: Time,
+    /// When the cooldown ends.
     until: Time,
     probe: Option<Probe>,
     /// Consecutive probes that timed out. Each doubles the next one's timeout, so that a slow model can still recover.
@@ -127,8 +133,8 @@ struct Outage {
     partial: bool,
     /// The number of the call that opened the breaker. An answer to a later call closes it.
     opened_by: u64,
-    /// The total number of trials. `trials_spent` is the part not yet refilled, as of the given time.
     trials: u32,
+    /// The trials that have not been refilled, as of the given time.
     trials_spent: (f64, Time),
     /// When the first trial since the last call outcome was sent.
     #[serde(rename = "trial_out")]
@@ -149,12 +155,12 @@ struct SentCall {
     at: Time,
     call: CallId,
     outcome: CallOutcome,
-    is_fresh: bool,
+    has_not_failed: bool,
 }
 
 impl SentCall {
     fn is_evidence(&self) -> bool {
-        self.is_fresh && !matches!(self.outcome, CallOutcome::Inconclusive | CallOutcome::NotSent)
+        self.has_not_failed && !matches!(self.outcome, CallOutcome::Inconclusive | CallOutcome::NotSent)
     }
 }
 
@@ -165,6 +171,7 @@ pub(crate) struct Breaker {
     calls: VecDeque<SentCall>,
     /// The count of calls sent, used as their sequence number.
     sent: u64,
+    /// The part of the retry budget that is used. Negative if more retries were earned than spent.
     retries_spent: f64,
     pub last_used: Time,
     pub last_answer: Time,
@@ -194,37 +201,34 @@ impl Outage {
     }
 
     fn trials_spent(&self, now: Time) -> f64 {
-        (self.trials_spent.0 - now.since(self.trials_spent.1) * TRIAL_RATE_LIMIT.1).max(0.0)
+        (self.trials_spent.0 - now.since(self.trials_spent.1) * TRIAL_REFILL_PER_SEC).max(0.0)
     }
 
     fn admits(&self, rules: &BreakerRules, call: &BreakerRequest, now: Time) -> Result<Permit, BreakerError> {
         let age = now.since(self.since);
         let last_failure = self.until + -rules.cooldown;
         // Most outages are short, so waiting calls probe more often early in one.
-        let due = match call.waits && !call.can_be_rejected {
+        let probe_due = match call.can_wait && !call.can_be_rejected {
             true => self.until.min(last_failure + (last_failure.since(self.since) / 2.0).max(1.0)),
             false => self.until,
         };
-        if now >= due && self.probe.is_none_or(|probe| now >= probe.expires) {
+        if now >= probe_due && self.probe.is_none_or(|probe| now >= probe.expires) {
             return Ok(Permit::Probe);
         }
-        let trial_is_succeeding = self.oldest_trial_sent.is_some_and(|since| now - since > TRIAL_SECONDS);
+        let trial_is_succeeding = self.oldest_trial_sent.is_some_and(|since| now - since > TRIAL_SUCCESS_SECS);
+        let burst = if call.just_arrived || !call.can_wait { TRIAL_BURST + EXTRA_TRIALS } else { TRIAL_BURST };
         let has_trial = match call.can_be_rejected {
-            true => f64::from(self.trials) + 1.0 < TRIAL_RATE_LIMIT.0,
-            false if call.just_arrived || !call.waits => {
-                trial_is_succeeding || self.trials_spent(now) + 1.0 <= TRIAL_RATE_LIMIT.0 + EXTRA_TRIALS
-            }
-            false => trial_is_succeeding || self.trials_spent(now) + 1.0 <= TRIAL_RATE_LIMIT.0,
+            true => f64::from(self.trials) + 1.0 < TRIAL_BURST,
+            false => trial_is_succeeding || self.trials_spent(now) + 1.0 <= burst,
         };
-        match call.is_fresh {
-            true if has_trial => Ok(Permit::Trial),
-            true if !call.can_be_rejected => Err(BreakerError::Open {
-                wait: 0.0,
-                age,
-                in_doubt: self.oldest_trial_sent.is_some() || age < rules.cooldown / 2.0,
-            }),
-            _ => Err(BreakerError::Open { wait: due.since(now), age, in_doubt: false }),
+        if call.has_not_failed && has_trial {
+            return Ok(Permit::Trial);
         }
+        if call.has_not_failed && !call.can_be_rejected {
+            let in_doubt = self.oldest_trial_sent.is_some() || age < rules.cooldown / 2.0;
+            return Err(BreakerError::Open { wait: 0.0, age, in_doubt });
+        }
+        Err(BreakerError::Open { wait: probe_due.since(now), age, in_doubt: false })
     }
 }
 
@@ -243,14 +247,13 @@ impl Breaker {
 
     /// The target's health, judged by calls other than `call`.
     pub fn health(&self, call: CallId) -> TargetHealth {
-        let others =
-            || self.calls.iter().rev().take(4 * SAMPLE_CALLS).filter(|sent| sent.call != call && sent.is_evidence());
-        let (failed, total) = count_failures(others().take(SAMPLE_CALLS));
+        let recent = self.calls.iter().rev().take(4 * SAMPLE_CALLS);
+        let mut other_calls = recent.filter(|sent| sent.call != call && sent.is_evidence());
+        let (failed, total) = count_failures(other_calls.clone().take(SAMPLE_CALLS));
+        let is_failing = |sent: &SentCall| sent.outcome == CallOutcome::Failed && sent.at >= self.newest_answered;
         TargetHealth {
             is_down: self.outage.is_some_and(|outage| !outage.partial),
-            others_are_failing: others()
-                .next()
-                .is_some_and(|last| last.outcome == CallOutcome::Failed && last.at >= self.newest_answered),
+            others_are_failing: other_calls.next().is_some_and(is_failing),
             newest_answered: self.newest_answered,
             last_answer: self.last_answer,
             failure_share: failed / (total + 2.0),
@@ -258,11 +261,11 @@ impl Breaker {
         }
     }
 
-    fn refill(&mut self, now: Time) {
+    fn refill_retry_budget(&mut self, now: Time) {
         let elapsed = now.since(self.last_used);
         self.retries_spent = match self.retries_spent {
-            spent @ 0.0.. => (spent - elapsed * RETRY_BUDGET.1).max(0.0),
-            surplus => surplus * (-elapsed / RETRY_EARNINGS.2).exp(),
+            spent @ 0.0.. => (spent - elapsed * RETRY_REFILL_PER_SEC).max(0.0),
+            surplus => surplus * (-elapsed / RETRY_SURPLUS_DECAY_SECS).exp(),
         };
         self.last_used = self.last_used.max(now);
     }
@@ -272,8 +275,8 @@ impl Breaker {
         if let Some(outage) = self.outage.filter(|outage| rules.enabled && (call.can_be_rejected || !outage.partial)) {
             return outage.admits(rules, call, now);
         }
-        self.refill(now);
-        if call.retries.is_some_and(|retries| self.retries_spent + retries > RETRY_BUDGET.0) {
+        self.refill_retry_budget(now);
+        if call.retries.is_some_and(|retries| self.retries_spent + retries > RETRY_BUDGET) {
             return Err(BreakerError::NoRetryLeft { hopeful: now - self.last_answer < rules.window });
         }
         Ok(Permit::Free)
@@ -282,13 +285,13 @@ impl Breaker {
     pub fn begin_trial(&mut self, now: Time) {
         if let Some(outage) = &mut self.outage {
             outage.trials = outage.trials.saturating_add(1);
-            outage.trials_spent = ((outage.trials_spent(now) + 1.0).min(TRIAL_RATE_LIMIT.0 + EXTRA_TRIALS), now);
+            outage.trials_spent = ((outage.trials_spent(now) + 1.0).min(TRIAL_BURST + EXTRA_TRIALS), now);
             outage.oldest_trial_sent.get_or_insert(now);
         }
     }
 
     /// Makes `call` the probe, unless another call holds a confirmed claim that has not expired.
-    pub fn claim(&mut self, rules: &BreakerRules, call: CallId, tentative: bool, now: Time) {
+    pub fn claim_probe(&mut self, rules: &BreakerRules, call: CallId, tentative: bool, now: Time) {
         let Some(outage) = &mut self.outage else { return };
         match outage.probe {
             Some(probe) if now >= probe.expires => outage.timed_out_probes += 1,
@@ -297,25 +300,28 @@ impl Breaker {
             None => {}
         }
         let timeout =
-            (2.0 * rules.cooldown * 2_f64.powi(outage.timed_out_probes)).min(MAX_PROBE_SECONDS.max(rules.cooldown));
+            (2.0 * rules.cooldown * 2_f64.powi(outage.timed_out_probes)).min(MAX_PROBE_SECS.max(rules.cooldown));
         outage.probe = Some(Probe { call, expires: now + timeout, tentative });
     }
 
     /// Whether `call` may be sent, once every earlier probe claim is known.
     pub fn confirm(&mut self, call: CallId) -> bool {
-        let probe = self.outage.as_mut().and_then(|outage| outage.probe.as_mut());
-        probe.into_iter().filter(|probe| probe.call == call).for_each(|probe| probe.tentative = false);
+        if let Some(Outage { probe: Some(probe), .. }) = &mut self.outage
+            && probe.call == call
+        {
+            probe.tentative = false;
+        }
         self.lost_probe.take_if(|lost_probe| *lost_probe == call).is_none()
     }
 
     /// Records a call that is about to be sent, and returns its sequence number.
-    pub fn sent(&mut self, call: CallId, retry: bool, is_fresh: bool, now: Time) -> u64 {
-        self.refill(now);
-        self.retries_spent += if retry { 1.0 } else { -RETRY_EARNINGS.0 };
+    pub fn record_sent(&mut self, call: CallId, retry: bool, has_not_failed: bool, now: Time) -> u64 {
+        self.refill_retry_budget(now);
+        self.retries_spent += if retry { 1.0 } else { -RETRIES_EARNED_PER_FIRST_ATTEMPT };
         if self.calls.len() == MAX_CALLS {
             self.calls.pop_front();
         }
-        self.calls.push_back(SentCall { at: now, call, outcome: CallOutcome::Pending, is_fresh });
+        self.calls.push_back(SentCall { at: now, call, outcome: CallOutcome::Pending, has_not_failed });
         self.sent += 1;
         self.sent
     }
@@ -333,10 +339,9 @@ impl Breaker {
 
     pub fn close(&mut self) {
         self.outage = None;
-        self.calls
-            .iter_mut()
-            .filter(|sent| sent.outcome == CallOutcome::Failed)
-            .for_each(|sent| sent.outcome = CallOutcome::Inconclusive);
+        for sent in self.calls.iter_mut().filter(|sent| sent.outcome == CallOutcome::Failed) {
+            sent.outcome = CallOutcome::Inconclusive;
+        }
     }
 
     /// Records a call's outcome, which may open or close the breaker.
@@ -351,9 +356,10 @@ impl Breaker {
     ) {
         match outcome {
             CallOutcome::Answered => {
-                (self.retries_spent, self.last_answer) = (self.retries_spent - RETRY_EARNINGS.1, now)
+                self.retries_spent -= RETRIES_EARNED_PER_ANSWER;
+                self.last_answer = now;
             }
-            CallOutcome::NotSent => self.retries_spent -= if retry { 1.0 } else { -RETRY_EARNINGS.0 },
+            CallOutcome::NotSent => self.retries_spent -= if retry { 1.0 } else { -RETRIES_EARNED_PER_FIRST_ATTEMPT },
             _ => {}
         }
         let index = self.calls.len().checked_sub((self.sent - number) as usize + 1);
@@ -362,7 +368,7 @@ impl Breaker {
             if outcome == CallOutcome::Answered {
                 self.newest_answered = self.newest_answered.max(sent.at);
             }
-            if let Some(suspect) = self.suspect.take_if(|suspect| sent.is_fresh && sent.at >= suspect.gave_up)
+            if let Some(suspect) = self.suspect.take_if(|suspect| sent.has_not_failed && sent.at >= suspect.gave_up)
                 && outcome == CallOutcome::Answered
                 && sent.at <= suspect.expires
             {
@@ -385,35 +391,34 @@ impl Breaker {
                 return;
             }
         }
-        let Some(index) =
-            index.filter(|index| rules.enabled && outcome == CallOutcome::Failed && self.calls[*index].is_fresh)
-        else {
+        let Some(index) = index else { return };
+        if !rules.enabled || outcome != CallOutcome::Failed || !self.calls[index].has_not_failed {
             return;
-        };
-        if self.is_in_run(rules, index, now) {
+        }
+        if self.is_in_long_streak(rules, index, now) {
             self.open(rules, false, number, now);
         } else if self.outage.is_none() && self.fails_often(rules, now) {
             self.open(rules, true, number, now);
         }
     }
 
-    fn is_in_run(&self, rules: &BreakerRules, index: usize, now: Time) -> bool {
-        let is_in_run = |sent: &&SentCall| {
-            sent.outcome != CallOutcome::Answered && !(sent.outcome == CallOutcome::Pending && sent.is_fresh)
+    /// Whether the failed call at `index` is part of a streak of failures that is long enough to open the breaker.
+    fn is_in_long_streak(&self, rules: &BreakerRules, index: usize, now: Time) -> bool {
+        let continues_streak = |sent: &&SentCall| {
+            sent.outcome != CallOutcome::Answered && !(sent.outcome == CallOutcome::Pending && sent.has_not_failed)
         };
         if self.calls.range(index..).any(|sent| sent.outcome == CallOutcome::Answered) {
             return false;
         }
-        let start = index - self.calls.range(..index).rev().take_while(is_in_run).count();
-        let (failures, _) = count_failures(self.calls.range(start..).take_while(is_in_run));
+        let start = index - self.calls.range(..index).rev().take_while(continues_streak).count();
+        let (failures, _) = count_failures(self.calls.range(start..).take_while(continues_streak));
         let first_in_window = self.calls.partition_point(|sent| now - sent.at > rules.window);
-        let extra_for_traffic = ((self.calls.len() - first_in_window) / BUSY_CALLS)
-            .checked_ilog2()
-            .map_or(0, |doublings| doublings / 2 + 1);
+        let traffic = (self.calls.len() - first_in_window) / BUSY_CALLS;
+        let extra_for_traffic = traffic.checked_ilog2().map_or(0, |doublings| doublings / 2 + 1);
         let (failed, total) =
             count_failures(self.calls.range(first_in_window.min(start)..start).rev().take(SAMPLE_CALLS));
-        let min_for_failure_rate =
-            if total < 10.0 { 0.0 } else { (UNLIKELY_RUN.0.ln() / (failed / (total + 1.0)).ln()).min(UNLIKELY_RUN.1) };
+        let unlikely_length = UNLIKELY_STREAK_PROBABILITY.ln() / (failed / (total + 1.0)).ln();
+        let min_for_failure_rate = if total < 10.0 { 0.0 } else { unlikely_length.min(CERTAIN_STREAK) };
         failures >= f64::from(rules.failures.saturating_add(extra_for_traffic)).max(min_for_failure_rate)
     }
 

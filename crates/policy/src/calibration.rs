@@ -67,7 +67,9 @@ pub(crate) struct Calibration {
     /// The relative error of the input estimate.
     #[serde(rename = "miss")]
     input_error: Average,
-    hidden: Average,
+    /// The input tokens that the provider adds to a call that refers to stored or fetched input.
+    #[serde(rename = "hidden")]
+    hidden_input: Average,
     uncached_share: Average,
     output: Average,
     /// The latest call's input was an outlier, and was left out of the fit.
@@ -88,21 +90,20 @@ impl Default for Calibration {
                 |col| if row < 3 && col < 3 { 0.5 } else { 0.0 } + if row == col { variances[row] } else { 0.0 },
             )
         });
-        let none = Average::default();
         Calibration {
             weights: [1.0; KINDS],
             covariance,
-            input_error: none,
-            hidden: none,
-            uncached_share: none,
-            output: none,
+            input_error: Average::default(),
+            hidden_input: Average::default(),
+            uncached_share: Average::default(),
+            output: Average::default(),
             after_outlier: false,
             peak_output: None,
         }
     }
 }
 
-fn parts(demand: &Demand) -> [f64; KINDS] {
+fn amounts_by_kind(demand: &Demand) -> [f64; KINDS] {
     let [words, symbols, non_ascii, framing, media] = demand.input.parts();
     [words, symbols, non_ascii, framing, media, 1.0, f64::from(demand.offers_tools)]
 }
@@ -113,38 +114,38 @@ fn dot(a: &[f64; KINDS], b: &[f64; KINDS]) -> f64 {
 
 impl Calibration {
     fn visible_input(&self, demand: &Demand) -> f64 {
-        dot(&self.weights, &parts(demand)).max(demand.input.total() * 0.05)
+        dot(&self.weights, &amounts_by_kind(demand)).max(demand.input.total() * 0.05)
     }
 
+    /// The call's estimated size, with `caution` times the usual error added.
     fn size(&self, demand: &Demand, caution: f64) -> Size {
-        let hidden = if demand.hidden_input { self.hidden.above_mean(caution).unwrap_or(0.0) } else { 0.0 };
-        let input = self.visible_input(demand) * (1.0 + caution * self.input_error.mean) + hidden;
+        let hidden_input = if demand.hidden_input { self.hidden_input.above_mean(caution).unwrap_or(0.0) } else { 0.0 };
+        let input = self.visible_input(demand) * (1.0 + caution * self.input_error.mean) + hidden_input;
         let uncached_share = self.uncached_share.above_mean(caution).filter(|_| demand.cacheable).unwrap_or(1.0);
         let output =
             self.output.above_mean(caution).unwrap_or(DEFAULT_OUTPUT_TOKENS).min(demand.output_cap.unwrap_or(f64::MAX));
         Size::new(demand, input, input * uncached_share.min(1.0), output)
     }
 
-    /// The call's most likely size.
-    pub fn likely(&self, demand: &Demand) -> Size {
+    pub fn likely_size(&self, demand: &Demand) -> Size {
         self.size(demand, 0.0)
     }
 
     /// The size to reserve: the most likely size plus the average estimation error.
-    pub fn cautious(&self, demand: &Demand) -> Size {
+    pub fn cautious_size(&self, demand: &Demand) -> Size {
         self.size(demand, 1.0)
     }
 
     /// A lower bound on the call's size, used to reject oversized calls. A rejected call reports no usage to correct
     /// the fit, so weights are capped at 1. Media is left out because its estimate is rough.
-    pub fn minimum(&self, demand: &Demand) -> Size {
+    pub fn minimum_size(&self, demand: &Demand) -> Size {
         let text = Demand { input: InputMix { media: 0.0, ..demand.input }, ..*demand };
-        let input = dot(&self.weights.map(|weight| weight.min(1.0)), &parts(&text)) * LOWER_BOUND_SHARE;
+        let input = dot(&self.weights.map(|weight| weight.min(1.0)), &amounts_by_kind(&text)) * LOWER_BOUND_SHARE;
         Size::new(&text, input, if demand.cacheable { 0.0 } else { input }, 0.0)
     }
 
     pub fn estimate(&self, demand: &Demand) -> Estimate {
-        let Size { input, output, .. } = self.cautious(demand);
+        let Size { input, output, .. } = self.cautious_size(demand);
         // The tokenizer is unknown until usage has been reported, so allow a wide margin.
         let margin = if self.input_error.samples == 0 { 3.0 } else { 1.25 };
         let max_input = self.size(demand, 3.0).input * margin;
@@ -166,11 +167,11 @@ impl Calibration {
             self.uncached_share.add(Size::used(demand, usage).uncached / actual);
         }
         if demand.hidden_input {
-            self.hidden.add_tokens((actual - self.visible_input(demand)).max(0.0));
+            self.hidden_input.add_tokens((actual - self.visible_input(demand)).max(0.0));
         } else if self.accept_sample(demand, actual) {
             // Short calls get less weight, since a few tokens change their ratio a lot.
             let noise = RATIO_NOISE + (10.0 / estimate).powi(2);
-            self.fit(parts(demand).map(|part| part / estimate), actual / estimate, noise);
+            self.fit(amounts_by_kind(demand).map(|part| part / estimate), actual / estimate, noise);
         }
     }
 
@@ -180,14 +181,15 @@ impl Calibration {
         let expected = self.visible_input(demand);
         let is_outlier =
             self.input_error.samples > 0 && actual.max(expected) > OUTLIER_FACTOR * actual.min(expected) + 100.0;
-        let is_second = std::mem::replace(&mut self.after_outlier, is_outlier) && is_outlier;
-        if is_second {
-            let Calibration { hidden, uncached_share, output, peak_output, .. } = *self;
-            *self = Calibration { hidden, uncached_share, output, peak_output, ..Calibration::default() };
+        let is_second_outlier = std::mem::replace(&mut self.after_outlier, is_outlier) && is_outlier;
+        if is_second_outlier {
+            let Calibration { hidden_input, uncached_share, output, peak_output, .. } = *self;
+            *self = Calibration { hidden_input, uncached_share, output, peak_output, ..Calibration::default() };
         }
-        !is_outlier || is_second
+        !is_outlier || is_second_outlier
     }
 
+    /// One Kalman update. `shares` is the call's mix of input, and `ratio` is its actual input over the estimate.
     fn fit(&mut self, shares: [f64; KINDS], ratio: f64, noise: f64) {
         let spread = self.covariance.map(|row| dot(&row, &shares));
         let variance = dot(&shares, &spread) + noise;
@@ -219,10 +221,10 @@ mod tests {
     }
 
     #[test]
-    fn one_reply_corrects_a_dense_tokenizer() {
+    fn one_reply_corrects_for_a_tokenizer_that_counts_double() {
         let mut calibration = Calibration::default();
         calibration.learn(&demand(1000.0, 0.0), &usage(2000));
-        assert!((calibration.likely(&demand(3000.0, 0.0)).input - 6000.0).abs() < 150.0);
+        assert!((calibration.likely_size(&demand(3000.0, 0.0)).input - 6000.0).abs() < 150.0);
     }
 
     #[test]
@@ -232,7 +234,7 @@ mod tests {
             (0..calls_before).for_each(|_| calibration.learn(&call, &usage(1000)));
             calibration.learn(&call, &Usage { output: 100_000, ..usage(28_000) });
             (0..2).for_each(|_| calibration.learn(&call, &usage(1000)));
-            let size = calibration.likely(&call);
+            let size = calibration.likely_size(&call);
             assert!((size.input - 1000.0).abs() < 50.0 && size.output < 2500.0, "{calls_before}: {size:?}");
         }
     }
@@ -244,7 +246,7 @@ mod tests {
             calibration.learn(&demand(1000.0, 0.0), &usage(1000));
             calibration.learn(&demand(0.0, 1000.0), &usage(1800));
         }
-        assert!((calibration.likely(&demand(500.0, 500.0)).input - 1400.0).abs() < 30.0);
+        assert!((calibration.likely_size(&demand(500.0, 500.0)).input - 1400.0).abs() < 30.0);
     }
 
     #[test]
@@ -252,16 +254,16 @@ mod tests {
         let mut calibration = Calibration::default();
         let chained = Demand { hidden_input: true, ..demand(100.0, 0.0) };
         calibration.learn(&chained, &usage(50_000));
-        assert_eq!(calibration.likely(&chained).input, 50_000.0);
-        assert_eq!(calibration.likely(&demand(100.0, 0.0)).input, 105.0);
+        assert_eq!(calibration.likely_size(&chained).input, 50_000.0);
+        assert_eq!(calibration.likely_size(&demand(100.0, 0.0)).input, 105.0);
     }
 
     #[test]
-    fn a_preamble_for_tools_is_not_taken_for_dense_text() {
+    fn a_tool_preamble_does_not_raise_the_estimate_for_text() {
         let mut calibration = Calibration::default();
         calibration.learn(&Demand { offers_tools: true, ..demand(30.0, 0.0) }, &usage(1330));
-        assert!(calibration.likely(&demand(12_000.0, 0.0)).input < 13_000.0);
+        assert!(calibration.likely_size(&demand(12_000.0, 0.0)).input < 13_000.0);
         calibration.learn(&demand(100.0, 0.0), &usage(9000));
-        assert!(calibration.minimum(&demand(12_000.0, 0.0)).input < 12_000.0);
+        assert!(calibration.minimum_size(&demand(12_000.0, 0.0)).input < 12_000.0);
     }
 }

@@ -14,7 +14,7 @@ const TOKENS_PER_SEC: f64 = 200.0;
 pub struct UsageReport {
     /// The usage that counts against the model's rate limits.
     pub usage: Usage,
-    /// If not empty, these are billed instead of `usage`, each at the price of the model that it names.
+    /// The usage of each model that worked on the request. If not empty, this is billed instead of `usage`.
     pub passes: Vec<(Option<String>, Usage)>,
     /// The provider's own figure, in US dollars.
     pub stated_usd: Option<f64>,
@@ -65,8 +65,9 @@ impl Charge {
 
     /// The part of this running total that exceeds what is already `charged`.
     pub fn beyond(self, charged: Amount) -> Charge {
-        let (all, new) = (self.amount(), self.amount().minus(charged));
-        let part = |tokens: u64| (tokens as f64 * new.tokens / all.tokens.max(1.0)).round() as u64;
+        let total = self.amount();
+        let new = total.minus(charged);
+        let part = |tokens: u64| (tokens as f64 * new.tokens / total.tokens.max(1.0)).round() as u64;
         let Usage { input, cache_read, output, .. } = self.usage;
         let usage =
             Usage { input: part(input), cache_read: part(cache_read), output: part(output), ..Usage::default() };

@@ -1,11 +1,10 @@
 //! The breakers and stall detectors for all providers and models, updated from the pools' journaled changes.
 
-use crate::CircuitId;
 use crate::breaker::{Breaker, BreakerRequest, CallOutcome, Permit};
 use crate::stall::{CallResult, StallDetector};
 use crate::{
-    BreakerError, BreakerRules, BreakerState, CallId, FastHashMap, PoolChange, Priority, ProviderFeedback, Replica,
-    Request, Settlement, Time, Verdict,
+    BreakerError, BreakerRules, BreakerState, CallId, CircuitId, FastHashMap, PoolChange, Priority, ProviderFeedback,
+    Replica, Request, Settlement, Time, Verdict,
 };
 
 const MAX_CIRCUITS: usize = 10_000;
@@ -19,6 +18,7 @@ pub(crate) enum Transition {
 #[derive(Clone, Copy)]
 struct InFlightCall {
     id: CircuitId,
+    /// The call's sequence number in its breaker and stall detector.
     number: u64,
     retry: bool,
     /// The breaker has this call's outcome. A stream is reported when it starts, and again only if it fails.
@@ -31,7 +31,7 @@ pub(crate) struct Circuits {
     /// Per-breaker overrides of `rules`.
     pub rule_overrides: FastHashMap<CircuitId, BreakerRules>,
     breakers: FastHashMap<CircuitId, Breaker>,
-    stalls: FastHashMap<CircuitId, StallDetector>,
+    stall_detectors: FastHashMap<CircuitId, StallDetector>,
     in_flight: FastHashMap<CallId, InFlightCall>,
 }
 
@@ -54,11 +54,8 @@ impl Circuits {
     }
 
     pub fn open_breakers(&self) -> Vec<(CircuitId, Breaker)> {
-        self.breakers
-            .iter()
-            .filter(|(_, breaker)| breaker.is_open())
-            .map(|(id, breaker)| (*id, breaker.clone()))
-            .collect()
+        let open = self.breakers.iter().filter(|(_, breaker)| breaker.is_open());
+        open.map(|(id, breaker)| (*id, breaker.clone())).collect()
     }
 
     pub fn is_open(&self, id: CircuitId) -> bool {
@@ -69,28 +66,23 @@ impl Circuits {
         self.breakers.get(&id).map(|breaker| breaker.state(&self.rules_of(id), now)).unwrap_or_default()
     }
 
-    pub fn stalls(&self, id: CircuitId) -> Option<&StallDetector> {
-        self.stalls.get(&id)
+    pub fn stall_detector(&self, id: CircuitId) -> Option<&StallDetector> {
+        self.stall_detectors.get(&id)
     }
 
     /// The stall detector that tracks a call, and the call's sequence number in that detector.
     pub fn stall_detector_for(&mut self, call: CallId) -> Option<(&mut StallDetector, u64)> {
-        let entry = self.in_flight.get(&call)?;
-        Some((self.stalls.get_mut(&entry.id)?, entry.number))
+        let in_flight_call = self.in_flight.get(&call)?;
+        Some((self.stall_detectors.get_mut(&in_flight_call.id)?, in_flight_call.number))
     }
 
-    fn reset(&mut self, id: CircuitId) {
-        self.breakers.get_mut(&id).map(Breaker::close);
-        self.stalls.get_mut(&id).map(StallDetector::reset);
-    }
-
+    /// The circuit's breaker, which is created if needed. At `MAX_CIRCUITS`, that evicts the least recently used half.
     pub fn breaker(&mut self, id: CircuitId) -> &mut Breaker {
         if self.breakers.len() >= MAX_CIRCUITS && !self.breakers.contains_key(&id) {
-            let mut last_uses: Vec<Time> = self.breakers.values().map(|breaker| breaker.last_used).collect();
-            let median = *last_uses.select_nth_unstable(MAX_CIRCUITS / 2).1;
+            let median = Time::median(self.breakers.values().map(|breaker| breaker.last_used).collect());
             self.breakers.retain(|_, breaker| breaker.last_used > median);
-            self.in_flight.retain(|_, entry| self.breakers.contains_key(&entry.id));
-            self.stalls.retain(|id, _| self.breakers.contains_key(id));
+            self.in_flight.retain(|_, in_flight_call| self.breakers.contains_key(&in_flight_call.id));
+            self.stall_detectors.retain(|id, _| self.breakers.contains_key(id));
             self.rule_overrides.retain(|key, _| *key == id || self.breakers.contains_key(key));
         }
         self.breakers.entry(id).or_default()
@@ -102,9 +94,9 @@ impl Circuits {
         let (rules, is_strict) = (self.rules_of(request.circuit), self.rule_overrides.contains_key(&request.circuit));
         let call = BreakerRequest {
             retries: request.retry.then_some(retries),
-            is_fresh: !request.has_failed && !is_strict,
+            has_not_failed: !request.has_failed && !is_strict,
             can_be_rejected: request.has_fallback || is_strict,
-            waits: request.order.priority != Priority::Interactive,
+            can_wait: request.order.priority != Priority::Interactive,
             just_arrived: now - request.order.since < 0.5,
         };
         self.breakers.get_mut(&request.circuit).map_or(Ok(Permit::Free), |breaker| breaker.check(&rules, &call, now))
@@ -115,9 +107,9 @@ impl Circuits {
         self.breaker(id).trip(&rules, now);
     }
 
-    pub fn claim(&mut self, id: CircuitId, call: CallId, tentative: bool, now: Time) {
+    pub fn claim_probe(&mut self, id: CircuitId, call: CallId, tentative: bool, now: Time) {
         let rules = self.rules_of(id);
-        self.breaker(id).claim(&rules, call, tentative, now);
+        self.breaker(id).claim_probe(&rules, call, tentative, now);
     }
 
     fn update_stall_detector(&mut self, change: &PoolChange, now: Time) -> Option<()> {
@@ -153,32 +145,39 @@ impl Circuits {
         let (call, InFlightCall { id, number, retry, .. }, outcome) = match change {
             PoolChange::Admitted { request, .. } => {
                 let (id, retry) = (request.circuit, request.retry);
-                let number = self.breaker(id).sent(request.call, retry, !request.has_failed, now);
+                let number = self.breaker(id).record_sent(request.call, retry, !request.has_failed, now);
                 if !self.rule_overrides.contains_key(&id) {
-                    self.stalls.entry(id).or_default().sent(number, request, now);
+                    self.stall_detectors.entry(id).or_default().record_sent(number, request, now);
                 }
                 self.in_flight.insert(request.call, InFlightCall { id, number, retry, is_reported: false });
                 return None;
             }
             PoolChange::Answered { call, answer } if answer.verdict != Verdict::Pending => {
-                let entry = self.in_flight.get_mut(call)?;
-                entry.is_reported = true;
-                (*call, *entry, outcome_of(answer))
+                let in_flight_call = self.in_flight.get_mut(call)?;
+                in_flight_call.is_reported = true;
+                (*call, *in_flight_call, outcome_of(answer))
             }
             PoolChange::Finished { call, answer, ending } => {
-                let entry = self.in_flight.remove(call)?;
-                let outcome = answer.as_ref().map_or(
-                    if *ending == Settlement::NotSent { CallOutcome::NotSent } else { CallOutcome::Inconclusive },
-                    outcome_of,
-                );
+                let in_flight_call = self.in_flight.remove(call)?;
+                let outcome = match answer {
+                    Some(answer) => outcome_of(answer),
+                    None if *ending == Settlement::NotSent => CallOutcome::NotSent,
+                    None => CallOutcome::Inconclusive,
+                };
                 if matches!(ending, Settlement::Used(_)) && outcome != CallOutcome::Failed {
                     // A completed stream is also fresh evidence that the target works.
-                    self.breaker(entry.id).last_answer = now;
+                    self.breaker(in_flight_call.id).last_answer = now;
                 }
-                (!entry.is_reported || outcome == CallOutcome::Failed).then_some((*call, entry, outcome))?
+                if in_flight_call.is_reported && outcome != CallOutcome::Failed {
+                    return None;
+                }
+                (*call, in_flight_call, outcome)
             }
             PoolChange::Reset { circuits } => {
-                circuits.iter().for_each(|id| self.reset(*id));
+                for id in circuits {
+                    self.breakers.get_mut(id).map(Breaker::close);
+                    self.stall_detectors.get_mut(id).map(StallDetector::reset);
+                }
                 return None;
             }
             _ => return None,

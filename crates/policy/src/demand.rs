@@ -35,7 +35,7 @@ pub struct Demand {
     pub input: InputMix,
     /// Characters of text, which some providers meter by instead of tokens.
     pub characters: f64,
-    /// The most output that the call allows, over all its choices. Zero for embeddings.
+    /// The most output tokens that the call allows, over all its choices. Zero for embeddings.
     pub output_cap: Option<f64>,
     /// The number of choices requested beyond the first.
     pub more_choices: f64,
@@ -58,7 +58,7 @@ impl Demand {
     }
 
     /// Clamps `usage` to what this call could have used, so that one bogus figure cannot exhaust a limit for hours.
-    pub(crate) fn plausible(&self, usage: &Usage) -> Usage {
+    pub(crate) fn clamp_to_plausible(&self, usage: &Usage) -> Usage {
         // Hosted tools and media add input that the body does not show.
         let is_open_ended = self.hidden_input || self.offers_tools || self.input.media > 0.0;
         let max_input = 8.0 * self.input.total() + if is_open_ended { 1_000_000.0 } else { 20_000.0 };
@@ -147,19 +147,21 @@ impl Usage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Estimate {
     pub likely: Usage,
+    /// An upper estimate of the input tokens.
     pub most_input: u64,
     /// The longest recent output in tokens, or `None` before the first reply.
     pub peak_output: Option<u64>,
 }
 
 /// A call's size in every unit that a provider might meter: predicted at first, exact once usage is known.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Size {
     /// One, unless the call was never sent.
     pub requests: f64,
     pub input: f64,
+    /// The input that is not read from the prompt cache.
     pub uncached: f64,
-    /// Input at four characters a token.
+    /// The input, counted as one token for every four characters.
     pub by_characters: f64,
     pub output: f64,
     /// The output cap, or `output` if the call has none.

@@ -66,11 +66,9 @@ impl Class {
 /// The limit that a refusal says was hit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NamedLimit {
-    Rate {
-        resource: Resource,
-        period: Period,
-        limit: f64,
-    },
+    /// At most `limit` of `resource` in each `period`.
+    Rate { resource: Resource, period: Period, limit: f64 },
+    /// A limit on the calls in flight.
     Concurrency,
     /// A daily quota that resets at midnight Pacific time.
     PacificDay,

@@ -5,21 +5,22 @@
 
 use std::time::Duration;
 
-use crate::{Class, Failure, Profile, RetryPolicy, Time};
+use crate::{Class, Failure, Profile, Time};
 
 /// The first backoff at a target that is answering other calls. The official SDKs take about this long.
 const QUICK_BACKOFF: Duration = Duration::from_millis(250);
 /// A target counts as answering for this long after its last answer.
 const ANSWERING_SECS: f64 = 60.0;
 /// The cap on the default backoff, in seconds, so that a lone call notices the end of an outage.
-const MAX_OUTAGE_BACKOFF: f64 = 10.0;
+const MAX_OUTAGE_BACKOFF_SECS: f64 = 10.0;
 /// A request is blamed once the probability that its failures are chance falls below this.
 const BLAME_PROBABILITY: f64 = 0.005;
 /// The looser threshold used when another request was recently blamed for the same status.
 const SUSPECT_PROBABILITY: f64 = 0.04;
-/// `(seconds, failures)`: for this long after a request is blamed, this many failures with the same status can make
-/// another one suspect.
-const KNOWN_FAULT: (f64, u32) = (1800.0, 2);
+/// For this long after a request is blamed, its status counts as a known fault.
+const KNOWN_FAULT_SECS: f64 = 1800.0;
+/// The failures that a request needs before `SUSPECT_PROBABILITY` applies to it.
+const MIN_SUSPECT_FAILURES: u32 = 2;
 
 /// A target's health, based on calls other than the one being retried.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,6 +31,7 @@ pub struct TargetHealth {
     /// When the newest answered call was sent.
     pub newest_answered: Time,
     pub last_answer: Time,
+    /// The share of recent requests that failed.
     pub failure_share: f64,
     pub bad_requests: BadRequests,
 }
@@ -45,7 +47,7 @@ impl BadRequests {
     }
 
     fn has_recent(&self, status: u16, now: Time) -> bool {
-        self.0.iter().any(|(at, known)| *known == status && now - *at < KNOWN_FAULT.0)
+        self.0.iter().any(|(at, known)| *known == status && now - *at < KNOWN_FAULT_SECS)
     }
 }
 
@@ -78,7 +80,7 @@ pub enum RetryDecision {
 /// One call's failures at one target.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct FailureHistory {
-    first: Option<Time>,
+    first_failure: Option<Time>,
     count: u32,
     /// Failures that occurred while other requests were not failing.
     isolated_failures: u32,
@@ -91,18 +93,15 @@ pub struct FailureHistory {
 impl FailureHistory {
     /// Seconds to wait after one more `failure`. `random` is in `0..1`.
     pub fn delay(&self, profile: &Profile, failure: &Failure, health: &TargetHealth, random: f64, now: Time) -> f64 {
-        let (retry, mut policy) = (self.count + 1, profile.retry);
-        if !profile.backoff_configured
-            && !profile.attempts_configured
-            && !health.is_down
-            && now - health.last_answer < ANSWERING_SECS
-        {
-            policy = RetryPolicy { backoff: QUICK_BACKOFF, ..policy };
-        }
+        let retry = self.count + 1;
+        let mut policy = profile.retry;
         if profile.attempts_configured || profile.backoff_configured {
             return policy.delay(retry, failure.wait, random);
         }
-        let backoff = policy.delay(retry, None, random).min(MAX_OUTAGE_BACKOFF);
+        if !health.is_down && now - health.last_answer < ANSWERING_SECS {
+            policy.backoff = QUICK_BACKOFF;
+        }
+        let backoff = policy.delay(retry, None, random).min(MAX_OUTAGE_BACKOFF_SECS);
         match policy.usable(failure.wait) {
             // If the provider keeps stating short waits and failing, back off anyway.
             Some(stated) if retry > policy.max_retries && failure.class != Class::Throttled => stated.max(backoff),
@@ -119,40 +118,40 @@ impl FailureHistory {
         max_wait: f64,
         now: Time,
     ) -> RetryDecision {
-        let first = *self.first.get_or_insert(now);
+        let first_failure = *self.first_failure.get_or_insert(now);
         let is_throttle = attempt.failure.class == Class::Throttled;
-        let is_shared = if is_throttle { attempt.stray_share.is_none() } else { health.others_are_failing };
-        let is_target_wide = health.is_down || (is_throttle && is_shared);
+        let others_also_fail = if is_throttle { attempt.stray_share.is_none() } else { health.others_are_failing };
+        let is_target_wide = health.is_down || (is_throttle && others_also_fail);
         self.count += 1;
-        self.isolated_failures = if is_target_wide { 0 } else { self.isolated_failures + u32::from(!is_shared) };
+        self.isolated_failures = if is_target_wide { 0 } else { self.isolated_failures + u32::from(!others_also_fail) };
         if !is_throttle || self.status == 0 {
             self.status = attempt.status;
         }
 
         let is_known_fault = health.bad_requests.has_recent(self.status, now);
-        let by_chance = |failures: u32| attempt.stray_share.unwrap_or(health.failure_share).powf(f64::from(failures));
+        let chance_of = |failures: u32| attempt.stray_share.unwrap_or(health.failure_share).powf(f64::from(failures));
         let may_be_request_fault = !profile.attempts_configured
             && !is_target_wide
-            && (attempt.is_repeat || health.last_answer + ANSWERING_SECS > first);
+            && (attempt.is_repeat || health.last_answer + ANSWERING_SECS > first_failure);
         let waits_out_outage = profile.outlasts_outages() && !attempt.may_be_billed;
-        let others_succeeded = health.newest_answered >= first;
+        let others_succeeded = health.newest_answered >= first_failure;
         self.was_overtaken |= others_succeeded && !is_target_wide && !is_throttle;
-        let matches_known_fault = (attempt.is_repeat && by_chance(1) < 0.6)
-            || by_chance(self.count) < SUSPECT_PROBABILITY && self.count >= KNOWN_FAULT.1
+        // Whether there is enough evidence that this request has the same fault as the one that was blamed.
+        let matches_known_fault = (attempt.is_repeat && chance_of(1) < 0.6)
+            || chance_of(self.count) < SUSPECT_PROBABILITY && self.count >= MIN_SUSPECT_FAILURES
             || !is_throttle && self.count > profile.retry.max_retries;
         if may_be_request_fault
             && others_succeeded
             && self.isolated_failures > profile.retry.max_retries
-            && by_chance(self.isolated_failures) < BLAME_PROBABILITY
+            && chance_of(self.isolated_failures) < BLAME_PROBABILITY
         {
             RetryDecision::Blame
         } else if may_be_request_fault && is_known_fault && matches_known_fault {
             RetryDecision::Suspect
         } else if !profile.attempts_configured && health.is_down && self.was_overtaken && attempt.attempts_left == 0 {
-            // Good requests finish while bad ones keep retrying, so an apparent outage may consist only of bad
-            // requests.
+            // Good requests finish while bad ones keep retrying, so what looks like an outage may be only bad requests.
             RetryDecision::Suspect
-        } else if attempt.attempts_left > 0 || (waits_out_outage && now - first < max_wait) {
+        } else if attempt.attempts_left > 0 || (waits_out_outage && now - first_failure < max_wait) {
             RetryDecision::Retry
         } else {
             RetryDecision::GiveUp
@@ -214,16 +213,16 @@ mod tests {
     }
 
     #[test]
-    fn a_request_that_fails_among_answers_is_blamed_and_the_next_one_sooner() {
+    fn a_request_that_fails_while_others_succeed_is_blamed_and_the_next_is_given_up_sooner() {
         let healthy = |now| TargetHealth { newest_answered: now, last_answer: now, ..TargetHealth::default() };
         assert_eq!(attempts(Priority::Standard, healthy), (vec![0.0, 0.25, 0.75, 1.75, 3.75], RetryDecision::Blame));
-        let after_one =
+        let after_a_blamed_request =
             |now| TargetHealth { bad_requests: BadRequests([(START, 500), Default::default()]), ..healthy(now) };
-        assert_eq!(attempts(Priority::Standard, after_one), (vec![0.0, 0.25], RetryDecision::Suspect));
+        assert_eq!(attempts(Priority::Standard, after_a_blamed_request), (vec![0.0, 0.25], RetryDecision::Suspect));
     }
 
     #[test]
-    fn bad_luck_at_a_flaky_target_is_not_blamed_on_the_request() {
+    fn a_request_gets_more_attempts_at_a_target_that_often_fails() {
         let flaky = |now| TargetHealth {
             newest_answered: now,
             last_answer: now,

@@ -28,8 +28,9 @@ impl Resource {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Period {
+    #[default]
     Minute,
     Hour,
     Day,
@@ -49,11 +50,10 @@ impl Period {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Refill {
     /// Continuously, as a token bucket that holds at most `burst` seconds of refill.
-    Continuous {
-        burst: f64,
-    },
+    Continuous { burst: f64 },
     /// As a sliding window, which is safe wherever the provider's own window starts.
     Window,
+    /// All at once, each day.
     AtMidnight(ResetTimeZone),
 }
 
@@ -75,6 +75,11 @@ pub struct Limit {
 impl Limit {
     pub fn is_configured(&self) -> bool {
         self.source == Source::Configuration
+    }
+
+    /// Whether both limits count the same resource over the same period.
+    pub(crate) fn is_same_kind(&self, other: &Limit) -> bool {
+        (self.resource, self.period) == (other.resource, other.period)
     }
 }
 

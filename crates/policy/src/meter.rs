@@ -9,7 +9,7 @@ use crate::{Limit, Refill, ResetTimeZone, Time};
 /// Seconds by which network delay can bunch calls together. Buckets keep this much refill as a margin.
 pub(crate) const TRANSIT_JITTER_SECS: f64 = 0.05;
 /// Seconds added to a window, since the provider starts it on receiving the first call, not when that is sent.
-const WINDOW_LAG: f64 = 0.25;
+const WINDOW_LAG_SECS: f64 = 0.25;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Meter {
@@ -22,10 +22,6 @@ pub(crate) enum Meter {
 }
 
 impl Meter {
-    pub fn window(capacity: f64, period: f64, level: f64, opened: Time, ends: Time) -> Meter {
-        Meter::Window { capacity, period, level, opened, ends, midnight: None }
-    }
-
     pub fn full(limit: &Limit, refill: Refill, now: Time) -> Meter {
         let (capacity, period) = (limit.amount, limit.period.seconds());
         match refill {
@@ -40,13 +36,13 @@ impl Meter {
         }
     }
 
-    /// One of `replicas` equal parts of this meter.
-    pub fn part(&self, replicas: f64, now: Time) -> Meter {
-        let mut part = self.clone();
-        match &mut part {
-            Meter::Bucket { capacity, rate, level, at } => {
-                (*capacity, *rate, *level, *at) =
-                    (*capacity / replicas, *rate / replicas, self.level(now) / replicas, now);
+    /// One of `replicas` equal shares of this meter.
+    pub fn share(&self, replicas: f64, now: Time) -> Meter {
+        let mut share = self.clone();
+        match &mut share {
+            Meter::Bucket { capacity, rate, .. } => {
+                let level = self.level(now) / replicas;
+                share = Meter::Bucket { capacity: *capacity / replicas, rate: *rate / replicas, level, at: now };
             }
             Meter::Window { capacity, level, .. } => (*capacity, *level) = (*capacity / replicas, *level / replicas),
             Meter::Sliding { capacity, spent, .. } => {
@@ -54,7 +50,7 @@ impl Meter {
                 spent.iter_mut().for_each(|(_, amount)| *amount /= replicas);
             }
         }
-        part
+        share
     }
 
     pub fn capacity(&self) -> f64 {
@@ -77,7 +73,7 @@ impl Meter {
     pub fn wait(&self, amount: f64, now: Time) -> f64 {
         let amount = amount.min(self.capacity());
         match self {
-            // The level is left uncapped here so that the jitter margin also delays a call that needs it all.
+            // The level is not capped here, so a call that needs a full bucket waits for the jitter margin too.
             Meter::Bucket { rate, level, at, .. } => {
                 ((amount - level) / rate + TRANSIT_JITTER_SECS - (now - *at)).max(0.0)
             }
@@ -95,15 +91,15 @@ impl Meter {
         match self {
             Meter::Bucket { rate, .. } => shortfall / rate,
             Meter::Window { capacity, period, ends, .. } => {
-                let first = if now < *ends { *ends - now } else { *period };
+                let until_reset = if now < *ends { *ends - now } else { *period };
                 let overdraft = (-self.level(now)).max(0.0);
-                first + (((shortfall - overdraft) / capacity).ceil() - 1.0).max(0.0) * period
+                until_reset + (((shortfall - overdraft) / capacity).ceil() - 1.0).max(0.0) * period
             }
             Meter::Sliding { capacity, period, spent } => {
                 let later_periods = ((total / capacity).ceil() - 1.0).max(0.0);
                 shortfall -= later_periods * capacity;
-                let mut live = spent.iter().filter(|(expiry, _)| now < *expiry);
-                let enough = live.find(|(_, amount)| {
+                let mut unexpired = spent.iter().filter(|(expiry, _)| now < *expiry);
+                let enough = unexpired.find(|(_, amount)| {
                     shortfall -= amount;
                     shortfall <= 1e-6
                 });
@@ -119,14 +115,14 @@ impl Meter {
             Meter::Window { period, level, opened, ends, midnight, .. } => {
                 if now >= *ends {
                     *opened = now;
-                    *ends = midnight.map_or(now + *period + WINDOW_LAG, |midnight| midnight.after(now));
+                    *ends = midnight.map_or(now + *period + WINDOW_LAG_SECS, |midnight| midnight.next_midnight(now));
                 }
                 *level = left;
             }
             Meter::Sliding { period, spent, .. } => {
                 while spent.pop_front_if(|(expiry, _)| *expiry <= now).is_some() {}
                 // Charges close in time share an entry, which bounds the list's length at any request rate.
-                let expiry = now + *period + WINDOW_LAG;
+                let expiry = now + *period + WINDOW_LAG_SECS;
                 match spent.back_mut() {
                     Some((last, sum)) if *last >= expiry => *sum += amount,
                     _ => spent.push_back((expiry + *period / 240.0, amount)),
@@ -150,7 +146,7 @@ impl Meter {
             }
             Meter::Window { .. } => {}
             Meter::Sliding { period, spent, .. } => {
-                let expiry = charged_at + *period + WINDOW_LAG;
+                let expiry = charged_at + *period + WINDOW_LAG_SECS;
                 let index = spent.partition_point(|(entry, _)| *entry < expiry);
                 if let Some((_, sum)) = spent.get_mut(index).filter(|_| now < expiry) {
                     *sum = (*sum + extra).max(0.0);
@@ -175,8 +171,8 @@ mod tests {
         Meter::full(&limit, refill, START)
     }
 
-    /// Sends every call as soon as the meter allows, and returns when each went.
-    fn drain(mut meter: Meter, calls: &[(f64, f64)]) -> Vec<(Time, f64)> {
+    /// Sends each `(seconds after the previous call, amount)` as soon as the meter allows. Returns `(time, amount)`s.
+    fn send_all(mut meter: Meter, calls: &[(f64, f64)]) -> Vec<(Time, f64)> {
         let mut now = START;
         let send = |&(gap, amount): &(f64, f64)| {
             now = now + gap;
@@ -192,8 +188,10 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn no_minute_holds_more_than_a_window_allows(calls in prop::collection::vec((0.0..9.0, 1.0..600.0), 1..80)) {
-            let sent = drain(meter(Period::Minute, Refill::Window), &calls);
+        fn a_sliding_window_never_exceeds_its_limit_in_any_minute(
+            calls in prop::collection::vec((0.0..9.0, 1.0..600.0), 1..80),
+        ) {
+            let sent = send_all(meter(Period::Minute, Refill::Window), &calls);
             for (first, (from, _)) in sent.iter().enumerate() {
                 let total: f64 = sent[first..].iter().filter(|(at, _)| *at - *from < 60.0).map(|call| call.1).sum();
                 prop_assert!(total <= 600.001);
@@ -201,8 +199,10 @@ mod tests {
         }
 
         #[test]
-        fn no_span_holds_more_than_burst_plus_refill(calls in prop::collection::vec((0.0..2.0, 1.0..100.0), 1..80)) {
-            let sent = drain(meter(Period::Minute, Refill::Continuous { burst: 10.0 }), &calls);
+        fn a_bucket_never_exceeds_its_burst_plus_its_refill(
+            calls in prop::collection::vec((0.0..2.0, 1.0..100.0), 1..80),
+        ) {
+            let sent = send_all(meter(Period::Minute, Refill::Continuous { burst: 10.0 }), &calls);
             for (first, (from, _)) in sent.iter().enumerate() {
                 let mut total = 0.0;
                 for (at, amount) in &sent[first..] {
@@ -216,7 +216,7 @@ mod tests {
     #[test]
     fn a_daily_limit_resets_at_midnight_and_ignores_yesterdays_refund() {
         let mut day = meter(Period::Day, Refill::AtMidnight(ResetTimeZone::Utc));
-        let midnight = ResetTimeZone::Utc.after(START);
+        let midnight = ResetTimeZone::Utc.next_midnight(START);
         day.take(600.0, START);
         assert_eq!(day.wait(1.0, START), midnight - START);
         day.take(500.0, midnight);
@@ -225,7 +225,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refund_frees_room_but_never_overfills() {
+    fn a_refund_raises_the_level_but_not_above_the_capacity() {
         for refill in [Refill::Window, Refill::Continuous { burst: 60.0 }] {
             let mut minute = meter(Period::Minute, refill);
             minute.take(500.0, START);

@@ -38,6 +38,13 @@ pub struct Metering {
     pub output_weight: u8,
 }
 
+/// Counts each input and output token once.
+impl Default for Metering {
+    fn default() -> Metering {
+        Metering { rule: TokenRule::Used, input: InputBasis::Tokens, output_weight: 1 }
+    }
+}
+
 impl Metering {
     pub(crate) fn charge(self, resource: Resource, size: &Size) -> f64 {
         let input = match self.input {
@@ -66,8 +73,8 @@ impl Metering {
             Resource::InputTokens => (&[self.rule], &all_bases),
             Resource::OutputTokens => (&[TokenRule::Used, TokenRule::Sum], &[self.input]),
         };
-        let others = rules.iter().flat_map(|&rule| bases.iter().map(move |&input| Metering { rule, input, ..self }));
-        [self].into_iter().chain(others.filter(|other| *other != self)).collect()
+        let all = rules.iter().flat_map(|&rule| bases.iter().map(move |&input| Metering { rule, input, ..self }));
+        [self].into_iter().chain(all.filter(|other| *other != self)).collect()
     }
 }
 

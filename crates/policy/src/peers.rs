@@ -23,8 +23,8 @@ struct Peer {
 pub enum BatchStatus {
     /// The batch was already applied.
     Duplicate,
-    /// `stranger`: the replica was not known to be alive. `gap`: batches before this one were lost. `unknown_past`: the
-    /// replica is unknown here, but this is not its first batch.
+    /// `stranger` means that the replica was not known to be alive, `gap` that batches before this one were lost, and
+    /// `unknown_past` that the replica is unknown here although this is not its first batch.
     New { stranger: bool, gap: bool, unknown_past: bool },
 }
 
@@ -50,7 +50,9 @@ impl Peers {
     pub fn absorb(&mut self, other: &Peers, me: Replica) {
         for (replica, theirs) in other.0.iter().filter(|(replica, _)| **replica != me) {
             let ours = self.0.entry(*replica).or_insert(*theirs);
-            *ours = if theirs.batch > ours.batch { *theirs } else { *ours };
+            if theirs.batch > ours.batch {
+                *ours = *theirs;
+            }
         }
     }
 
@@ -70,14 +72,13 @@ impl Peers {
     /// this replica began reading the log, does not count.
     pub fn take_dead(&mut self, listening_since: Time, now: Time) -> Vec<Replica> {
         self.0.retain(|_, peer| peer.alive || now - peer.last_seen < DEAD_PEER_RETENTION_SECS);
-        let timed_out = self
-            .0
-            .iter_mut()
-            .filter(|(_, peer)| peer.alive && now - peer.last_seen.max(listening_since) > HEARTBEAT_TIMEOUT_SECS);
-        let mark_dead = |(replica, peer): (&Replica, &mut Peer)| {
-            (peer.alive, peer.last_seen) = (false, now);
-            *replica
-        };
-        timed_out.map(mark_dead).collect()
+        let mut dead = Vec::new();
+        for (replica, peer) in &mut self.0 {
+            if peer.alive && now - peer.last_seen.max(listening_since) > HEARTBEAT_TIMEOUT_SECS {
+                *peer = Peer { alive: false, last_seen: now, ..*peer };
+                dead.push(*replica);
+            }
+        }
+        dead
     }
 }

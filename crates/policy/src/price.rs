@@ -41,8 +41,8 @@ pub struct Factors {
     pub regional: f64,
 }
 
-/// Defaults for factors missing from the price table: the usual surcharges, and only the batch discount, which every
-/// vendor gives.
+/// Used for factors that the price table omits. They assume the usual surcharges, and no discount except the batch
+/// discount, which every vendor gives.
 impl Default for Factors {
     fn default() -> Factors {
         Factors { batch: 0.5, flex: 1.0, priority: 2.0, ultrafast: 6.0, regional: 1.0 }
@@ -59,13 +59,17 @@ pub struct LongContext {
 
 /// The cost of `total` tokens, of which `parts` have prices of their own.
 fn cost_of(total: u64, price: f64, parts: &[(u64, Option<f64>)]) -> f64 {
-    let (rest, cost) = parts.iter().fold((total, 0.0), |(rest, cost), (tokens, part_price)| {
-        (rest.saturating_sub(*tokens), cost + rest.min(*tokens) as f64 * part_price.unwrap_or(price))
-    });
+    let mut rest = total;
+    let mut cost = 0.0;
+    for &(tokens, part_price) in parts {
+        cost += rest.min(tokens) as f64 * part_price.unwrap_or(price);
+        rest = rest.saturating_sub(tokens);
+    }
     cost + rest as f64 * price
 }
 
 impl Price {
+    /// The cost of `usage`, in US dollars.
     pub fn of(&self, usage: &Usage) -> f64 {
         let extras = &usage.extras;
         let long = self.long_context.filter(|long| usage.input > long.tokens && !extras.is_total);
@@ -82,9 +86,9 @@ impl Price {
             (extras.image_output, self.image_output),
             (extras.video_output, self.video_output),
         ];
-        let tokens = cost_of(usage.input, self.input, &input_parts) * input_factor
+        let token_cost = cost_of(usage.input, self.input, &input_parts) * input_factor
             + cost_of(usage.output, self.output, &output_parts) * output_factor;
-        let units = self.per_call
+        let unit_cost = self.per_call
             + extras.images as f64 * self.per_image
             + extras.seconds as f64 * self.per_second
             + extras.characters as f64 * self.per_character;
@@ -97,7 +101,7 @@ impl Price {
         };
         let region_factor = if extras.is_regional { self.factors.regional } else { 1.0 };
         let searches = if self.searches_count_once { extras.searches.min(1) } else { extras.searches };
-        (tokens / 1e6 + units) * tier_factor * region_factor + searches as f64 * self.per_search
+        (token_cost / 1e6 + unit_cost) * tier_factor * region_factor + searches as f64 * self.per_search
     }
 
     pub fn is_free(&self) -> bool {
@@ -107,9 +111,9 @@ impl Price {
 
     /// The most expensive way that the provider could bill a call of this size.
     pub fn worst_case(&self, usage: Usage, cacheable: bool) -> Usage {
-        let written = if cacheable && self.long_cache_write > self.input { usage.input } else { 0 };
+        let cache_write = if cacheable && self.long_cache_write > self.input { usage.input } else { 0 };
         let tier = if usage.tier == Tier::Flex { Tier::Standard } else { usage.tier };
-        let mut worst_case = Usage { cache_read: 0, cache_write: written, long_cache_write: written, tier, ..usage };
+        let mut worst_case = Usage { cache_read: 0, cache_write, long_cache_write: cache_write, tier, ..usage };
         // In the worst case, all output is of the most expensive media type.
         let outputs = [
             (self.audio_output, &mut worst_case.extras.audio_output),
@@ -136,6 +140,7 @@ impl Amount {
         Amount { tokens: usage.input as f64 + usage.output as f64, usd: price.of(usage) }
     }
 
+    /// Combines two amounts unit by unit.
     pub fn with(self, other: Amount, combine: impl Fn(f64, f64) -> f64) -> Amount {
         Amount { tokens: combine(self.tokens, other.tokens), usd: combine(self.usd, other.usd) }
     }

@@ -67,8 +67,8 @@ pub struct CallAllowance {
 }
 
 impl CallAllowance {
-    /// `asked` can only lower the profile's maximum wait. Half of the client's timeout is left for the provider to
-    /// answer.
+    /// The wait is the least of the profile's maximum, the wait that the caller `asked` for, and half of the client's
+    /// timeout. The other half is left for the provider to answer.
     pub fn new(profile: &Profile, asked: Option<f64>, client_timeout: Option<f64>) -> CallAllowance {
         let bounds = [asked, client_timeout.map(|timeout| timeout / 2.0)];
         let max_wait = bounds.into_iter().flatten().fold(profile.max_wait.as_secs_f64(), f64::min);
@@ -98,8 +98,7 @@ impl CallAllowance {
         self.max_wait = self.max_wait.min((client_timeout - 1.1 * seconds).max(0.1 * client_timeout));
     }
 
-    /// Extends the wait by the time that two client retries would have added. For clients that do not retry when told
-    /// to.
+    /// Extends the wait by the time that two client retries would have added, for a client that would not make them.
     pub fn wait_in_place_of_retries(&mut self, client_timeout: Option<f64>) {
         let total_wait = 3.0 * self.max_wait + 2.0 * 60.0;
         self.max_wait = client_timeout.map_or(total_wait, |timeout| total_wait.min(0.75 * timeout));
@@ -115,7 +114,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_tightest_bound_sets_the_wait() {
+    fn the_wait_is_the_least_of_the_profile_the_request_and_half_the_client_timeout() {
         let standard = Profile::of(Priority::Standard);
         let wait = |asked, timeout| CallAllowance::new(&standard, asked, timeout).wait_left();
         assert_eq!(wait(None, None), 240.0);

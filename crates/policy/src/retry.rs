@@ -1,6 +1,5 @@
 //! Retry policy: exponential backoff with jitter.
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -28,19 +27,12 @@ impl Default for RetryPolicy {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("`{field}` must be {must_be}")]
 pub struct InvalidSetting {
     pub field: &'static str,
     pub must_be: &'static str,
 }
-
-impl fmt::Display for InvalidSetting {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "`{}` must be {}", self.field, self.must_be)
-    }
-}
-
-impl std::error::Error for InvalidSetting {}
 
 impl RetryPolicy {
     pub fn validate(&self) -> Result<(), InvalidSetting> {
@@ -56,7 +48,8 @@ impl RetryPolicy {
         stated.filter(|wait| self.respect_retry_after && wait.is_finite() && *wait >= 0.0)
     }
 
-    /// Seconds to wait before retry number `retry`, counted from 1. `random` is in `0..1`.
+    /// Seconds to wait before retry number `retry`, counted from 1. `stated` is the wait that the provider asked for,
+    /// and `random` is in `0..1`.
     pub fn delay(&self, retry: u32, stated: Option<f64>, random: f64) -> f64 {
         self.usable(stated).unwrap_or_else(|| {
             let growth = self.factor.powf(f64::from(retry.saturating_sub(1))).min(f64::MAX);
@@ -81,7 +74,7 @@ mod tests {
     }
 
     #[test]
-    fn a_usable_stated_wait_replaces_the_delay_uncapped() {
+    fn a_valid_retry_after_replaces_the_backoff_and_is_not_capped() {
         let policy = RetryPolicy::default();
         assert_eq!(policy.delay(1, Some(200.0), 0.9), 200.0);
         for unusable in [-1.0, f64::NAN, f64::INFINITY] {
@@ -91,7 +84,7 @@ mod tests {
     }
 
     #[test]
-    fn a_shrinking_or_undefined_factor_is_refused() {
+    fn a_factor_below_one_or_not_finite_is_invalid() {
         for factor in [0.5, f64::NAN, f64::INFINITY] {
             assert_eq!(RetryPolicy { factor, ..RetryPolicy::default() }.validate().unwrap_err().field, "factor");
         }

@@ -15,17 +15,18 @@ pub struct Rolling {
 impl Rolling {
     /// Adds `amount`. If a new window starts, returns the sum of the one that ended.
     pub fn add(&mut self, amount: f64, window: f64, now: Time) -> Option<f64> {
-        let (age, mut closed) = (now - self.began, None);
-        if age >= window {
-            closed = Some(self.current);
-            let follows = age < 2.0 * window;
-            (self.previous, self.began) = if follows { (self.current, self.began + window) } else { (0.0, now) };
-            self.current = 0.0;
+        let age = now - self.began;
+        let ended_window = (age >= window).then_some(self.current);
+        if age >= 2.0 * window {
+            *self = Rolling { began: now, ..Rolling::default() };
+        } else if age >= window {
+            *self = Rolling { began: self.began + window, current: 0.0, previous: self.current };
         }
         self.current += amount;
-        closed
+        ended_window
     }
 
+    /// An estimate: the part of a fixed window that is too old is subtracted in proportion to its duration.
     pub fn sum(&self, window: f64, now: Time) -> f64 {
         let windows = now.since(self.began) / window;
         self.current * (2.0 - windows).clamp(0.0, 1.0) + self.previous * (1.0 - windows).max(0.0)

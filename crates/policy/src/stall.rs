@@ -1,8 +1,7 @@
 //! Distinguishes a target that has stopped responding from one that is slow.
 //!
 //! A call's time without data (its silence) is compared with the longest recently seen for similar calls to that
-//! target. Failing over a call that was only slow pays for it twice, so the margins are wide, and widen after a false
-//! alarm.
+//! target. Failing over a call that was only slow pays for it twice, so margins are wide. A false alarm widens them.
 
 use std::collections::BTreeMap;
 
@@ -10,14 +9,17 @@ use crate::{Request, Time};
 
 /// No call is overdue before this many seconds of silence, unless its client is about to give up.
 pub const MIN_OVERDUE: f64 = 20.0;
-/// Answers needed `(to know a call shape's latency, to judge one stream overdue while others are healthy)`.
-const MIN_ANSWERS: (u32, u32) = (3, 20);
+/// The answers needed to know a call shape's latency.
+const MIN_ANSWERS: u32 = 3;
+/// The answers needed to treat one stream as overdue while others are healthy.
+const MIN_ANSWERS_FOR_LONE_STREAM: u32 = 20;
 /// The slowest latency is remembered for one to two times this many answers.
 const HISTORY_ANSWERS: u32 = 512;
 /// This many overdue calls, with no answer meanwhile, indicate a stall.
 const OVERDUE_CALLS: usize = 3;
-/// `(calls, seconds)`: this many calls abandoned after at least this much silence also indicate a stall.
-const SILENT_ABANDONS: (u32, f64) = (2, 3.0);
+/// This many calls that were abandoned after `MIN_ABANDON_SILENCE_SECS` of silence also indicate a stall.
+const SILENT_ABANDONS: u32 = 2;
+const MIN_ABANDON_SILENCE_SECS: f64 = 3.0;
 /// The timeout for a non-streamed reply when there is no other sign of a stall.
 const REPLY_TIMEOUT_SECS: f64 = 330.0;
 /// The minimum time that a stream must receive only pings before it is overdue.
@@ -28,31 +30,24 @@ const PROBE_INTERVAL_SECS: f64 = 50.0;
 const STALE_SECS: f64 = 300.0;
 const MAX_CALLS_CHECKED: usize = 256;
 
-/// A group of calls with similar expected latency.
+/// A group of calls with similar expected latency. `input` and `output` are size classes, from 0 to 2. `is_long` means
+/// that long reasoning or a very long reply is expected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum CallShape {
     /// Until a stream's first content.
-    Stream {
-        input: u8,
-        is_long: bool,
-    },
-    Reply {
-        input: u8,
-        output: u8,
-        is_long: bool,
-    },
+    Stream { input: u8, is_long: bool },
+    /// Until the whole of a non-streamed reply.
+    Reply { input: u8, output: u8, is_long: bool },
     /// Between the chunks of any stream.
     Gap,
 }
 
 impl CallShape {
     fn for_request(request: &Request) -> CallShape {
-        let size = |tokens: f64, steps: [f64; 2]| steps.iter().filter(|step| tokens > **step).count() as u8;
+        let size_class = |tokens: f64, steps: [f64; 2]| steps.iter().filter(|step| tokens > **step).count() as u8;
         let demand = &request.demand;
-        let (input, output) = (
-            size(demand.input.total(), [8000.0, 64_000.0]),
-            size(demand.output_cap.unwrap_or(4096.0), [1024.0, 16_384.0]),
-        );
+        let input = size_class(demand.input.total(), [8000.0, 64_000.0]);
+        let output = size_class(demand.output_cap.unwrap_or(4096.0), [1024.0, 16_384.0]);
         match demand.streamed {
             true => CallShape::Stream { input, is_long: request.expects_long_reasoning },
             false => CallShape::Reply { input, output, is_long: request.expects_long_reasoning || output == 2 },
@@ -65,16 +60,17 @@ impl CallShape {
 
     /// Seconds of silence after which a call is overdue.
     fn timeout(self, slowest: MaxLatency) -> f64 {
-        let (unknown, minimum, margin) = match self {
+        let (if_unknown, minimum, margin) = match self {
             CallShape::Stream { .. } => (55.0, MIN_OVERDUE, 4.0),
             CallShape::Reply { .. } => (90.0, 60.0, 2.0),
             CallShape::Gap => (90.0, 60.0, 4.0),
         };
-        let floor = if slowest.is_known() { minimum } else { unknown };
+        let floor = if slowest.is_known() { minimum } else { if_unknown };
         f64::max(if self.is_long() { 3.0 * floor } else { floor }, margin * slowest.seconds())
     }
 }
 
+/// The longest recent latency, kept as the maxima of two batches of answers.
 #[derive(Clone, Copy, Debug, Default)]
 struct MaxLatency {
     answers: u32,
@@ -96,7 +92,7 @@ impl MaxLatency {
     }
 
     fn is_known(self) -> bool {
-        self.answers >= MIN_ANSWERS.0
+        self.answers >= MIN_ANSWERS
     }
 }
 
@@ -143,6 +139,7 @@ pub(crate) struct StallDetector {
     /// The number of stalls that were inferred from a single call and then disproved by the next answer.
     false_alarms: u32,
     stall: Option<Stall>,
+    /// Calls that were also sent to another target, and may still be answered here.
     failed_over: BTreeMap<u64, TimedCall>,
     /// The longest time to first content, including time with only pings.
     time_to_content: MaxLatency,
@@ -171,13 +168,15 @@ impl StallDetector {
         *self = StallDetector { calls: std::mem::take(&mut self.calls), ..StallDetector::default() };
     }
 
-    pub fn sent(&mut self, number: u64, request: &Request, now: Time) {
+    pub fn record_sent(&mut self, number: u64, request: &Request, now: Time) {
         self.stall.take_if(|stall| now - stall.next_probe >= STALE_SECS);
-        let probed = self.stall.as_mut().filter(|stall| now >= stall.next_probe);
-        let is_probe = probed.map(|stall| stall.next_probe = now + REPLY_TIMEOUT_SECS + PROBE_INTERVAL_SECS).is_some();
-        let shape = CallShape::for_request(request);
+        let mut is_probe = false;
+        if let Some(stall) = self.stall.as_mut().filter(|stall| now >= stall.next_probe) {
+            stall.next_probe = now + REPLY_TIMEOUT_SECS + PROBE_INTERVAL_SECS;
+            is_probe = true;
+        }
         let call = TimedCall {
-            shape,
+            shape: CallShape::for_request(request),
             sent: now,
             silent_since: now,
             longest_silence: 0.0,
@@ -215,7 +214,7 @@ impl StallDetector {
         {
             // The call that was failed over may only have been slow, but its latency will never be known.
             self.false_alarms += 1;
-            if self.false_alarms > 1 || self.slowest(shape).answers < MIN_ANSWERS.1 {
+            if self.false_alarms > 1 || self.slowest(shape).answers < MIN_ANSWERS_FOR_LONE_STREAM {
                 self.slowest.entry(shape).or_default().add(silence);
             }
         }
@@ -226,7 +225,7 @@ impl StallDetector {
         let Some(call) = self.calls.remove(&number) else { return };
         let (silence, slowest) = (now.since(call.silent_since), self.slowest(call.shape));
         // A stream reports its activity only every few seconds.
-        let minimum = if call.shape == CallShape::Gap { MIN_OVERDUE / 2.0 } else { SILENT_ABANDONS.1 };
+        let minimum = if call.shape == CallShape::Gap { MIN_OVERDUE / 2.0 } else { MIN_ABANDON_SILENCE_SECS };
         let is_silent = end == CallResult::Abandoned && silence >= minimum.max(2.0 * slowest.seconds());
         if let Some(stall) = self.stall.as_mut().filter(|_| call.is_probe) {
             stall.next_probe = if is_silent { now + PROBE_INTERVAL_SECS } else { now };
@@ -234,7 +233,7 @@ impl StallDetector {
         }
         if is_silent && self.last_progress(call.shape) <= call.silent_since + silence / 4.0 {
             self.silent_abandons += 1;
-            if self.silent_abandons >= SILENT_ABANDONS.0 {
+            if self.silent_abandons >= SILENT_ABANDONS {
                 self.declare_stall(&call, None, now);
             }
         } else if let Some(first_content) = call.first_content.filter(|_| !is_silent && end != CallResult::Refused) {
@@ -253,30 +252,27 @@ impl StallDetector {
 
     fn declare_stall(&mut self, call: &TimedCall, sole_evidence: Option<(CallShape, f64)>, now: Time) {
         let (since, in_mid_stream) = (call.silent_since, call.shape == CallShape::Gap);
-        let stall = self.stall.get_or_insert(Stall {
-            since,
-            next_probe: now + PROBE_INTERVAL_SECS,
-            in_mid_stream,
-            sole_evidence,
-        });
+        let next_probe = now + PROBE_INTERVAL_SECS;
+        let stall = self.stall.get_or_insert(Stall { since, next_probe, in_mid_stream, sole_evidence });
         stall.in_mid_stream |= in_mid_stream;
     }
 
-    /// Whether the target has answered nothing for most of the last `seconds`.
+    /// Whether no call has completed the stage of `shape` for most of the last `seconds`.
     fn is_quiet(&self, shape: CallShape, seconds: f64, now: Time) -> bool {
         now - self.last_progress(shape) >= 0.75 * seconds
     }
 
     fn is_overdue(&self, call: &TimedCall, now: Time) -> bool {
         let timeout = call.shape.timeout(self.slowest(call.shape));
-        (now - call.silent_since >= timeout && self.is_quiet(call.shape, timeout, now)) || self.only_pings(call, now)
+        (now - call.silent_since >= timeout && self.is_quiet(call.shape, timeout, now))
+            || self.gets_only_pings(call, now)
     }
 
     /// Whether a call has received only pings for far longer than usual, while no other call received content.
-    fn only_pings(&self, call: &TimedCall, now: Time) -> bool {
+    fn gets_only_pings(&self, call: &TimedCall, now: Time) -> bool {
         let timeout = PINGS_ONLY_TIMEOUT_SECS.max(4.0 * self.time_to_content.seconds());
-        let is_checked = self.time_to_content.is_known() && call.shape != CallShape::Gap && !call.shape.is_long();
-        is_checked && call.has_pinged && now - call.sent >= timeout && self.is_quiet(call.shape, timeout, now)
+        let can_be_judged = self.time_to_content.is_known() && call.shape != CallShape::Gap && !call.shape.is_long();
+        can_be_judged && call.has_pinged && now - call.sent >= timeout && self.is_quiet(call.shape, timeout, now)
     }
 
     /// Whether a silent call should fail over. Its client gives up after `client_timeout` seconds of silence.
@@ -293,41 +289,43 @@ impl StallDetector {
         let is_near_client_timeout = client_timeout.is_some_and(|seconds| silence >= 0.7 * seconds)
             && (self.stall.is_some() || (slowest.is_known() && silence >= 4.0 * slowest.seconds()))
             && self.is_quiet(shape, silence, now);
-        let limit = match (self.stall, shape) {
+        let max_silence = match (self.stall, shape) {
             (_, CallShape::Gap) => return false,
-            _ if is_near_client_timeout || (self.stall.is_some() && self.only_pings(&call, now)) => return true,
+            _ if is_near_client_timeout || (self.stall.is_some() && self.gets_only_pings(&call, now)) => return true,
             // Probes get longer as the stall ages, in case the target has only become slow.
             (Some(stall), _) if call.is_probe => {
                 let age = call.silent_since.since(stall.since);
-                let minimum =
-                    if slowest.is_known() { MIN_OVERDUE.max(4.0 * slowest.seconds()).min(timeout) } else { timeout };
-                minimum.max((age / if slowest.is_known() { 20.0 } else { 2.0 }).min(REPLY_TIMEOUT_SECS))
+                if slowest.is_known() {
+                    let minimum = MIN_OVERDUE.max(4.0 * slowest.seconds()).min(timeout);
+                    minimum.max((age / 20.0).min(REPLY_TIMEOUT_SECS))
+                } else {
+                    timeout.max((age / 2.0).min(REPLY_TIMEOUT_SECS))
+                }
             }
             (Some(_), _) if call.has_pinged || shape.is_long() => timeout,
             (Some(_), _) => MIN_OVERDUE.max(2.0 * slowest.seconds()),
             (None, CallShape::Stream { .. })
-                if slowest.answers >= MIN_ANSWERS.1 || self.is_quiet(shape, timeout, now) =>
+                if slowest.answers >= MIN_ANSWERS_FOR_LONE_STREAM || self.is_quiet(shape, timeout, now) =>
             {
                 timeout
             }
             (None, _) => (REPLY_TIMEOUT_SECS * if shape.is_long() { 3.0 } else { 1.0 }).max(4.0 * slowest.seconds()),
         };
-        silence >= limit
+        silence >= max_silence
     }
 
     /// Records that a stuck call is also being sent to another target. After this, only its answer counts as evidence.
     pub fn record_failover(&mut self, number: u64, now: Time) {
         let Some(call) = self.calls.get(&number).copied() else { return };
         let silence = now.since(call.silent_since);
-        if self.only_pings(&call, now) {
-            self.stall
-                .iter_mut()
-                .filter(|_| call.is_probe)
-                .for_each(|stall| stall.next_probe = now + PROBE_INTERVAL_SECS);
+        if self.gets_only_pings(&call, now) {
+            if let Some(stall) = self.stall.as_mut().filter(|_| call.is_probe) {
+                stall.next_probe = now + PROBE_INTERVAL_SECS;
+            }
             self.calls.remove(&number);
         } else if self.is_quiet(call.shape, silence, now) {
-            let is_alone = self.calls.values().filter(|other| other.shape != CallShape::Gap).nth(1).is_none();
-            let is_unsure = is_alone || !self.slowest(call.shape).is_known();
+            let mut unanswered = self.calls.values().filter(|other| other.shape != CallShape::Gap);
+            let is_unsure = unanswered.nth(1).is_none() || !self.slowest(call.shape).is_known();
             self.declare_stall(&call, is_unsure.then_some((call.shape, silence)), now);
         } else {
             // Other calls are answered, so this one may only be slow. Allow the next one more time.

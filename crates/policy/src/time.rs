@@ -15,6 +15,21 @@ impl Time {
     pub fn since(self, earlier: Time) -> f64 {
         (self - earlier).max(0.0)
     }
+
+    /// The start of the next month, in UTC.
+    pub(crate) fn next_month(self) -> Time {
+        let next = || -> Result<Timestamp, jiff::Error> {
+            let today = Timestamp::from_second(self.0 as i64)?.to_zoned_datetime(TimeZone::UTC);
+            Ok(today.last_of_month()?.tomorrow()?.start_of_day()?.timestamp())
+        };
+        next().map_or(self + 31.0 * 86_400.0, |start| Time(start.as_second() as f64))
+    }
+
+    /// Panics if `times` is empty.
+    pub(crate) fn median(mut times: Vec<Time>) -> Time {
+        let middle = times.len() / 2;
+        *times.select_nth_unstable(middle).1
+    }
 }
 
 impl Add<f64> for Time {
@@ -51,17 +66,6 @@ impl PartialEq for Time {
 
 impl Eq for Time {}
 
-impl Time {
-    /// The start of the next month, in UTC.
-    pub fn next_month(self) -> Time {
-        let next = || -> Result<Timestamp, jiff::Error> {
-            let today = Timestamp::from_second(self.0 as i64)?.to_zoned_datetime(TimeZone::UTC);
-            Ok(today.last_of_month()?.tomorrow()?.start_of_day()?.timestamp())
-        };
-        next().map_or(self + 31.0 * 86_400.0, |start| Time(start.as_second() as f64))
-    }
-}
-
 /// The time zone in which a provider's daily quota resets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -71,7 +75,7 @@ pub enum ResetTimeZone {
 }
 
 impl ResetTimeZone {
-    pub fn after(self, now: Time) -> Time {
+    pub fn next_midnight(self, now: Time) -> Time {
         // A POSIX rule follows daylight saving without a time zone database on the machine.
         let rule = match self {
             ResetTimeZone::Utc => return Time(((now.0 / 86_400.0).floor() + 1.0) * 86_400.0),
@@ -95,9 +99,9 @@ mod tests {
 
     #[test]
     fn pacific_midnight_follows_daylight_saving() {
-        assert_eq!(ResetTimeZone::Pacific.after(at("2027-01-02T12:00:00Z")), at("2027-01-03T08:00:00Z"));
-        assert_eq!(ResetTimeZone::Pacific.after(at("2027-07-02T06:59:59Z")), at("2027-07-02T07:00:00Z"));
-        assert_eq!(ResetTimeZone::Utc.after(at("2027-01-02T00:00:00Z")), at("2027-01-03T00:00:00Z"));
+        assert_eq!(ResetTimeZone::Pacific.next_midnight(at("2027-01-02T12:00:00Z")), at("2027-01-03T08:00:00Z"));
+        assert_eq!(ResetTimeZone::Pacific.next_midnight(at("2027-07-02T06:59:59Z")), at("2027-07-02T07:00:00Z"));
+        assert_eq!(ResetTimeZone::Utc.next_midnight(at("2027-01-02T00:00:00Z")), at("2027-01-03T00:00:00Z"));
         assert_eq!(at("2027-12-31T23:59:59Z").next_month(), at("2028-01-01T00:00:00Z"));
     }
 }

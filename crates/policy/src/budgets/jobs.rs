@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{BudgetLedger, SpendChange, Spender};
+use super::{BudgetLedger, SpendChange, Spender, total_of};
 use crate::{Amount, Replica, Time};
 
 /// How long a job is kept after it ends.
@@ -40,8 +40,7 @@ impl Job {
         if is_over {
             job.expires = now + RETENTION_SECS;
         }
-        // A job with a hold is charged to the period that admitted it. An open-ended job is charged to the current
-        // period.
+        // A job with a hold is charged to the period that admitted it, and an open-ended job to the current period.
         for spender in job.spenders.iter_mut().filter(|_| self.is_open_ended()) {
             spender.ends = spender.period.end(now).0 as u64;
         }
@@ -68,7 +67,7 @@ impl BudgetLedger {
         let mut extra = job.charged;
         if let Some(old) = self.jobs.remove(&key) {
             if let Some(held) = old.held() {
-                self.update(&old.spenders, |balance| balance.release_hold(held));
+                self.update_all(&old.spenders, |balance| balance.release_hold(held));
             }
             extra = job.charged.minus(old.charged);
             job.charged = old.charged.plus(extra);
@@ -76,20 +75,18 @@ impl BudgetLedger {
                 (job.is_over, job.expires) = (true, old.expires);
             }
         }
-        self.update(&job.spenders, |balance| {
+        self.update_all(&job.spenders, |balance| {
             (balance.spent, balance.last_used) = (balance.spent.plus(extra), at);
             job.held().into_iter().for_each(|held| balance.hold(held, at));
         });
         self.jobs.insert(key, job);
     }
 
-    /// Charges overdue jobs their maximum and evicts old ones. Each replica does this independently, with the same
-    /// result.
+    /// Charges overdue jobs their maximum and evicts old ones. Each replica does this itself, with the same result.
     pub(super) fn expire_jobs(&mut self, now: Time) {
         let overdue = self.jobs.iter().filter(|(_, job)| !job.is_over && job.expires <= now);
-        for (key, job) in
-            overdue.map(|(key, job)| (*key, job.at_total(job.most, true, job.expires))).collect::<Vec<_>>()
-        {
+        let ended: Vec<_> = overdue.map(|(key, job)| (*key, job.at_total(job.most, true, job.expires))).collect();
+        for (key, job) in ended {
             self.merge_job(key, &job, now);
         }
         let evicted: Vec<_> = self.jobs.extract_if(.., |_, job| job.expires <= now).map(|(_, job)| job).collect();
@@ -97,10 +94,8 @@ impl BudgetLedger {
         for job in evicted.iter().filter(|job| !job.is_open_ended()) {
             for spender in &job.spenders {
                 let Some((_, totals)) = self.balances.get_mut(spender) else { continue };
-                match totals.iter_mut().find(|(replica, _)| *replica == EVICTED_JOBS) {
-                    Some((_, total)) => *total = total.plus(job.charged),
-                    None => totals.push((EVICTED_JOBS, job.charged)),
-                }
+                let total = total_of(totals, EVICTED_JOBS);
+                *total = total.plus(job.charged);
             }
         }
     }
@@ -115,11 +110,11 @@ mod tests {
         Amount { tokens: 0.0, usd }
     }
 
-    fn job(most: f64, period: BudgetPeriod) -> Job {
+    fn job(max_usd: f64, period: BudgetPeriod) -> Job {
         let spender =
             Spender { scope: Scope::Fleet, name: String::new(), period, ends: period.end(Time(0.0)).0 as u64 };
         let (spenders, details) = (vec![spender], String::new());
-        Job { spenders, most: usd(most), charged: usd(0.0), is_over: false, expires: Time(1000.0), details }
+        Job { spenders, most: usd(max_usd), charged: usd(0.0), is_over: false, expires: Time(1000.0), details }
     }
 
     fn spent_and_held(ledger: &BudgetLedger, job: &Job) -> (f64, f64) {
@@ -132,6 +127,7 @@ mod tests {
         let opened = job(5.0, BudgetPeriod::Month);
         let update = [opened.at_total(usd(1.0), false, Time(1.0)), opened.at_total(usd(2.0), true, Time(2.0))];
         let all = [&opened, &update[0], &update[1]];
+        // The base-3 digits of `order` choose each sequence of four updates.
         for order in 0..3_usize.pow(4) {
             let mut ledger = BudgetLedger::default();
             (0..4).for_each(|place| ledger.merge_job(1, all[order / 3_usize.pow(place) % 3], Time(3.0)));
@@ -143,8 +139,8 @@ mod tests {
 
     #[test]
     fn an_overdue_job_is_charged_its_maximum_on_every_replica() {
-        let (opened, mut ledger, mut newcomer) =
-            (job(5.0, BudgetPeriod::Month), BudgetLedger::default(), BudgetLedger::default());
+        let opened = job(5.0, BudgetPeriod::Month);
+        let (mut ledger, mut newcomer) = (BudgetLedger::default(), BudgetLedger::default());
         ledger.merge_job(1, &opened, Time(0.0));
         assert_eq!(spent_and_held(&ledger, &opened), (0.0, 5.0));
         for now in [2000.0, 3.0 * RETENTION_SECS] {
@@ -157,8 +153,8 @@ mod tests {
 
     #[test]
     fn a_session_is_charged_in_the_period_in_which_it_spends() {
-        let (first, mut ledger) =
-            (job(0.0, BudgetPeriod::Hour).at_total(usd(1.0), false, Time(1.0)), BudgetLedger::default());
+        let mut ledger = BudgetLedger::default();
+        let first = job(0.0, BudgetPeriod::Hour).at_total(usd(1.0), false, Time(1.0));
         let second = first.at_total(usd(3.0), false, Time(4000.0));
         [&first, &second].into_iter().for_each(|job| ledger.merge_job(1, job, Time(1.0)));
         assert_eq!([spent_and_held(&ledger, &first), spent_and_held(&ledger, &second)], [(1.0, 0.0), (2.0, 0.0)]);

@@ -6,7 +6,7 @@
 mod jobs;
 
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 pub use jobs::Job;
@@ -42,7 +42,7 @@ impl BudgetPeriod {
     pub fn end(self, now: Time) -> Time {
         match self {
             BudgetPeriod::Hour => Time(((now.0 / 3600.0).floor() + 1.0) * 3600.0),
-            BudgetPeriod::Day => ResetTimeZone::Utc.after(now),
+            BudgetPeriod::Day => ResetTimeZone::Utc.next_midnight(now),
             BudgetPeriod::Month => now.next_month(),
         }
     }
@@ -100,24 +100,22 @@ pub struct TaskReservation {
 pub struct BudgetRequest {
     pub budgets: Vec<Budget>,
     pub task: u64,
+    /// The least that the call can cost.
     pub least: Amount,
     /// The amount charged if the call's replica dies.
     pub presumed: Amount,
+    /// The most that the call can cost, which is the amount held.
     pub most: Amount,
+    /// What the call's task asks to reserve, if it has no reservation yet.
     pub promise: Option<TaskReservation>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum BudgetError {
-    Spent {
-        budget: Budget,
-        left: Amount,
-        need: Amount,
-    },
+    /// The call, or the task that it starts, needs more than is left.
+    Spent { budget: Budget, left: Amount, need: Amount },
     /// The call may fit once calls in flight settle or other tasks release their reservations.
-    Held {
-        spender: Spender,
-    },
+    Held { spender: Spender },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -132,27 +130,15 @@ pub struct Hold {
 /// A change that a replica made to the budgets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SpendChange {
-    Held {
-        call: CallId,
-        hold: Hold,
-        promise: Option<TaskReservation>,
-    },
+    /// A call held its maximum cost. `promise` opens its task's reservation, if the task has none.
+    Held { call: CallId, hold: Hold, promise: Option<TaskReservation> },
     /// `cost` is `None` if the provider rejected the call. `totals` is this replica's cumulative spending for each
     /// spender, so duplicates are harmless and the next change repairs a lost one.
-    Settled {
-        call: CallId,
-        hold: Hold,
-        cost: Option<Amount>,
-        totals: Vec<Amount>,
-    },
-    Released {
-        task: u64,
-    },
+    Settled { call: CallId, hold: Hold, cost: Option<Amount>, totals: Vec<Amount> },
+    /// A task gave up its reservation.
+    Released { task: u64 },
     /// A job's full state, so duplicates are harmless.
-    Job {
-        key: u64,
-        job: Job,
-    },
+    Job { key: u64, job: Job },
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -172,7 +158,9 @@ pub struct BudgetBalance {
 
 impl BudgetBalance {
     fn hold(&mut self, amount: Amount, at: Time) {
-        (self.holds, self.held, self.last_used) = (self.holds + 1, self.held.plus(amount), at);
+        self.holds += 1;
+        self.held = self.held.plus(amount);
+        self.last_used = at;
     }
 
     fn release_hold(&mut self, amount: Amount) {
@@ -187,7 +175,8 @@ struct ReservedAmount {
     left: TaskReservation,
     #[serde(rename = "lapses")]
     expires: Time,
-    begun: bool,
+    #[serde(rename = "begun")]
+    has_charged_call: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -210,17 +199,28 @@ pub struct BudgetLedger {
     jobs: BTreeMap<u64, Job>,
 }
 
+/// A replica's cumulative spending among a balance's `totals`. It is added at zero if missing.
+fn total_of(totals: &mut Vec<(Replica, Amount)>, replica: Replica) -> &mut Amount {
+    if let Some(index) = totals.iter().position(|(id, _)| *id == replica) {
+        return &mut totals[index].1;
+    }
+    totals.reserve_exact(1);
+    &mut totals.push_mut((replica, Amount::default())).1
+}
+
 impl BudgetLedger {
+    /// The balances in order, starting after the spender `last`.
     pub fn tallies_after(&self, last: Option<&Spender>) -> impl Iterator<Item = (&Spender, &BudgetBalance)> {
-        self.balances
-            .range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
-            .map(|(spender, (balance, _))| (spender, balance))
+        let start = last.map_or(Bound::Unbounded, Bound::Excluded);
+        self.balances.range((start, Bound::Unbounded)).map(|(spender, (balance, _))| (spender, balance))
     }
 
+    /// Whether the task holds a reservation.
     pub fn has_promised(&self, task: u64) -> bool {
         self.reservations.contains_key(&task)
     }
 
+    /// The spender's balance.
     pub fn tally(&self, spender: &Spender) -> BudgetBalance {
         self.balances.get(spender).map(|(balance, _)| *balance).unwrap_or_default()
     }
@@ -229,28 +229,28 @@ impl BudgetLedger {
     pub fn check(&mut self, request: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
         self.sweep(now);
         let reservation = self.reservations.get(&request.task);
-        let need = request
-            .promise
-            .filter(|_| reservation.is_none())
-            .map_or(request.least, |promise| promise.amount.with(request.least, f64::max));
-        let (others, mut held) = (f64::from(self.unreachable_peers), None);
+        let need = match request.promise {
+            Some(promise) if reservation.is_none() => promise.amount.with(request.least, f64::max),
+            _ => request.least,
+        };
+        let peers = f64::from(self.unreachable_peers);
+        let mut held = None;
         for budget in &request.budgets {
             let balance = self.tally(&budget.spender);
             let reservation = reservation
                 .filter(|reservation| reservation.spenders.contains(&budget.spender))
                 .map(|reservation| reservation.left.amount);
             // While partitioned, assume that each other replica spends as much as this one.
-            let (spent, promised) = (
-                balance.spent.plus(balance.spent_in_partition.times(others)),
-                balance.promised.minus(reservation.unwrap_or_default()),
-            );
-            let (committed, starts_task) = (spent.plus(promised), request.promise.is_some() && reservation.is_none());
+            let spent = balance.spent.plus(balance.spent_in_partition.times(peers));
+            let reserved_by_others = balance.promised.minus(reservation.unwrap_or_default());
+            let committed = spent.plus(reserved_by_others);
+            let starts_task = request.promise.is_some() && reservation.is_none();
             if (if starts_task { committed } else { spent }).plus(need).exceeds(budget.limit) {
                 return Err(BudgetError::Spent { budget: budget.clone(), left: budget.limit.minus(committed), need });
             }
-            let max_held = balance.held.plus(request.most.with(need, f64::max)).times(others + 1.0);
-            let others_at_risk = budget.counts(balance.held) || (reservation.is_none() && budget.counts(promised));
-            if others_at_risk && committed.plus(max_held).exceeds(budget.limit) {
+            let max_held = balance.held.plus(request.most.with(need, f64::max)).times(peers + 1.0);
+            let others_reserve = reservation.is_none() && budget.counts(reserved_by_others);
+            if (budget.counts(balance.held) || others_reserve) && committed.plus(max_held).exceeds(budget.limit) {
                 held = Some(BudgetError::Held { spender: budget.spender.clone() });
             }
         }
@@ -289,12 +289,13 @@ impl BudgetLedger {
     }
 
     pub fn release(&mut self, task: u64) -> Option<SpendChange> {
-        let promised = self.reservations.remove(&task)?;
-        self.update(&promised.spenders, |balance| balance.promised = balance.promised.minus(promised.left.amount));
+        let ReservedAmount { spenders, left, .. } = self.reservations.remove(&task)?;
+        self.update_all(&spenders, |balance| balance.promised = balance.promised.minus(left.amount));
         Some(SpendChange::Released { task })
     }
 
-    fn update(&mut self, spenders: &[Spender], change: impl Fn(&mut BudgetBalance)) {
+    /// Applies `change` to each spender's balance, which is created if needed.
+    fn update_all(&mut self, spenders: &[Spender], change: impl Fn(&mut BudgetBalance)) {
         for spender in spenders {
             match self.balances.get_mut(spender) {
                 Some((balance, _)) => change(balance),
@@ -305,23 +306,20 @@ impl BudgetLedger {
 
     fn raise_total(&mut self, spender: &Spender, replica: Replica, total: Amount) {
         let (balance, totals) = self.balances.entry(spender.clone()).or_default();
-        let index = totals.iter().position(|(id, _)| *id == replica).unwrap_or_else(|| {
-            totals.reserve_exact(1);
-            totals.push((replica, Amount::default()));
-            totals.len() - 1
-        });
-        let extra = total.minus(totals[index].1);
-        (totals[index].1, balance.spent) = (totals[index].1.plus(extra), balance.spent.plus(extra));
+        let known = total_of(totals, replica);
+        let extra = total.minus(*known);
+        *known = known.plus(extra);
+        balance.spent = balance.spent.plus(extra);
     }
 
     fn charge_estimate(&mut self, call: CallId, hold: Hold) {
-        self.update(&hold.spenders, |balance| balance.spent = balance.spent.plus(hold.presumed));
+        self.update_all(&hold.spenders, |balance| balance.spent = balance.spent.plus(hold.presumed));
         self.presumed.insert(call, hold);
     }
 
     fn drop_hold(&mut self, call: CallId) {
         if let Some((hold, _)) = self.holds.remove(&call) {
-            self.update(&hold.spenders, |balance| balance.release_hold(hold.most));
+            self.update_all(&hold.spenders, |balance| balance.release_hold(hold.most));
         }
     }
 
@@ -330,27 +328,26 @@ impl BudgetLedger {
             SpendChange::Held { call, hold, promise } => {
                 self.drop_hold(*call);
                 self.holds_by_others += u64::from(by_other);
-                self.update(&hold.spenders, |balance| balance.hold(hold.most, at));
+                self.update_all(&hold.spenders, |balance| balance.hold(hold.most, at));
                 self.holds.insert(*call, (hold.clone(), self.holds_by_others));
                 if let Some(left) = promise.filter(|_| !self.reservations.contains_key(&hold.task)) {
-                    self.update(&hold.spenders, |balance| balance.promised = balance.promised.plus(left.amount));
-                    let promised =
-                        ReservedAmount { spenders: hold.spenders.clone(), left, expires: at + left.idle, begun: false };
-                    self.reservations.insert(hold.task, promised);
+                    self.update_all(&hold.spenders, |balance| balance.promised = balance.promised.plus(left.amount));
+                    let (spenders, expires) = (hold.spenders.clone(), at + left.idle);
+                    let reservation = ReservedAmount { spenders, left, expires, has_charged_call: false };
+                    self.reservations.insert(hold.task, reservation);
                 }
             }
             SpendChange::Settled { call, hold, cost, totals } => {
                 self.drop_hold(*call);
                 let presumed = self.presumed.remove(call).map(|hold| hold.presumed).unwrap_or_default();
                 let spent_in_partition = cost.filter(|_| self.unreachable_peers > 0 && !by_other).unwrap_or_default();
-                self.update(&hold.spenders, |balance| {
-                    (balance.spent, balance.spent_in_partition) =
-                        (balance.spent.minus(presumed), balance.spent_in_partition.plus(spent_in_partition))
+                self.update_all(&hold.spenders, |balance| {
+                    balance.spent = balance.spent.minus(presumed);
+                    balance.spent_in_partition = balance.spent_in_partition.plus(spent_in_partition);
                 });
-                hold.spenders
-                    .iter()
-                    .zip(totals)
-                    .for_each(|(spender, total)| self.raise_total(spender, call.replica(), *total));
+                for (spender, total) in hold.spenders.iter().zip(totals) {
+                    self.raise_total(spender, call.replica(), *total);
+                }
                 self.deduct_from_reservation(hold.task, *cost, at);
             }
             SpendChange::Released { task } => drop(self.release(*task)),
@@ -360,15 +357,16 @@ impl BudgetLedger {
 
     /// Deducts a call's cost from its task's reservation.
     fn deduct_from_reservation(&mut self, task: u64, cost: Option<Amount>, at: Time) {
-        let Some(promised) = self.reservations.get_mut(&task) else { return };
-        let deducted = cost.unwrap_or_default().with(promised.left.amount, f64::min);
-        promised.left.amount = promised.left.amount.minus(deducted);
-        promised.left.calls = promised.left.calls.map(|calls| calls - f64::from(cost.is_some()));
-        (promised.expires, promised.begun) = (at + promised.left.idle, promised.begun || cost.is_some());
-        let is_finished =
-            !promised.begun || promised.left.calls.map_or(promised.left.amount.tokens <= 0.0, |calls| calls < 0.5);
-        let spenders = promised.spenders.clone();
-        self.update(&spenders, |balance| balance.promised = balance.promised.minus(deducted));
+        let Some(reservation) = self.reservations.get_mut(&task) else { return };
+        let deducted = cost.unwrap_or_default().with(reservation.left.amount, f64::min);
+        reservation.left.amount = reservation.left.amount.minus(deducted);
+        reservation.left.calls = reservation.left.calls.map(|calls| calls - f64::from(cost.is_some()));
+        reservation.expires = at + reservation.left.idle;
+        reservation.has_charged_call |= cost.is_some();
+        let is_finished = !reservation.has_charged_call
+            || reservation.left.calls.map_or(reservation.left.amount.tokens <= 0.0, |calls| calls < 0.5);
+        let spenders = reservation.spenders.clone();
+        self.update_all(&spenders, |balance| balance.promised = balance.promised.minus(deducted));
         if is_finished {
             self.release(task);
         }
@@ -381,39 +379,37 @@ impl BudgetLedger {
         }
         self.next_sweep = now + 1.0 + (self.balances.len() + self.jobs.len()) as f64 / 20_000.0;
         self.expire_jobs(now);
-        let running: std::collections::BTreeSet<u64> = self.holds.values().map(|(hold, _)| hold.task).collect();
-        let idle =
-            self.reservations.iter().filter(|(task, promised)| promised.expires <= now && !running.contains(task));
-        for task in idle.map(|(task, _)| *task).collect::<Vec<_>>() {
+        let running: BTreeSet<u64> = self.holds.values().map(|(hold, _)| hold.task).collect();
+        let expired = self.reservations.iter().filter(|(_, reservation)| reservation.expires <= now);
+        let idle: Vec<u64> = expired.map(|(task, _)| *task).filter(|task| !running.contains(task)).collect();
+        for task in idle {
             self.release(task);
         }
-        let mut eviction_cutoff = None;
-        if self.balances.len() > MAX_BALANCES {
-            let last_uses_in = |scope| {
-                let in_scope = self.balances.iter().filter(move |(spender, _)| spender.scope == scope);
-                (scope, in_scope.map(|(_, (balance, _))| balance.last_used).collect::<Vec<_>>())
-            };
-            let largest = [Scope::Key, Scope::Agent, Scope::Task]
-                .map(last_uses_in)
-                .into_iter()
-                .max_by_key(|(_, uses)| uses.len());
-            eviction_cutoff = largest.map(|(scope, mut uses)| {
-                let middle = uses.len() / 2;
-                (scope, *uses.select_nth_unstable(middle).1)
-            });
-        }
+        let cutoff = self.eviction_cutoff();
         self.balances.retain(|spender, (balance, _)| {
-            let keep =
-                eviction_cutoff.is_none_or(|(scope, since)| spender.scope != scope || balance.last_used >= since);
+            let keep = cutoff.is_none_or(|(scope, since)| spender.scope != scope || balance.last_used >= since);
             balance.holds > 0 || (keep && now.0 < spender.ends as f64)
         });
         self.presumed.retain(|_, hold| hold.spenders.iter().any(|spender| self.balances.contains_key(spender)));
     }
 
+    /// If there are too many balances: the scope that has the most, and the median time at which they were last used.
+    fn eviction_cutoff(&self) -> Option<(Scope, Time)> {
+        if self.balances.len() <= MAX_BALANCES {
+            return None;
+        }
+        let by_scope = [Scope::Key, Scope::Agent, Scope::Task].map(|scope| {
+            let in_scope = self.balances.iter().filter(|(spender, _)| spender.scope == scope);
+            (scope, in_scope.map(|(_, (balance, _))| balance.last_used).collect::<Vec<_>>())
+        });
+        let (scope, last_uses) = by_scope.into_iter().max_by_key(|(_, last_uses)| last_uses.len())?;
+        Some((scope, Time::median(last_uses)))
+    }
+
     /// Charges a dead replica's calls in flight at their estimates.
     pub fn forget(&mut self, replica: Replica, now: Time) {
-        for call in self.holds.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
-            let hold = self.holds[&call].0.clone();
+        let holds: Vec<_> = self.holds.range(replica.calls()).map(|(call, (hold, _))| (*call, hold.clone())).collect();
+        for (call, hold) in holds {
             self.drop_hold(call);
             self.deduct_from_reservation(hold.task, Some(hold.presumed), now);
             self.charge_estimate(call, hold);
@@ -428,10 +424,10 @@ impl BudgetLedger {
 
     /// Merges the spending from another replica's snapshot.
     pub fn absorb(&mut self, other: BudgetLedger) {
-        let swept = self.next_sweep.max(other.next_sweep);
-        self.expire_jobs(swept);
-        for (key, job) in other.jobs.iter().filter(|(_, job)| job.expires > swept) {
-            self.merge_job(*key, job, swept);
+        let latest_sweep = self.next_sweep.max(other.next_sweep);
+        self.expire_jobs(latest_sweep);
+        for (key, job) in other.jobs.iter().filter(|(_, job)| job.expires > latest_sweep) {
+            self.merge_job(*key, job, latest_sweep);
         }
         for (spender, (_, totals)) in other.balances {
             totals.into_iter().for_each(|(replica, total)| self.raise_total(&spender, replica, total));
@@ -457,7 +453,7 @@ impl BudgetLedger {
 
     /// Whether a hold is still valid, once all earlier log entries from other replicas are applied.
     pub fn is_still_valid(&self, call: CallId, request: &BudgetRequest) -> bool {
-        let contested = self.holds.get(&call).is_some_and(|(_, others_before)| *others_before != self.holds_by_others);
+        let contested = self.holds.get(&call).is_some_and(|(_, at_grant)| *at_grant != self.holds_by_others);
         !contested || !self.would_exceed(request, Amount::default())
     }
 }

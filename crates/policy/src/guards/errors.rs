@@ -6,36 +6,38 @@ use super::{CallEnd, CallStart, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 use crate::rolling::Rolling;
 
-/// Rejections are free, so a stop requires this many times `min_calls` of them in a row.
+/// Rejected calls cost nothing, so a stop requires this many times `min_calls` of them in a row.
 const STOP_FACTOR: u32 = 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct ErrorStats {
     calls: Rolling,
-    mistakes: Rolling,
-    in_a_row: u32,
+    #[serde(rename = "mistakes")]
+    rejections: Rolling,
+    #[serde(rename = "in_a_row")]
+    rejections_in_a_row: u32,
 }
 
 impl ErrorStats {
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) {
-        let continues = call_end.is_caller_error && self.mistakes.sum(rules.window, now) > 0.0;
+        let continues = call_end.is_caller_error && self.rejections.sum(rules.window, now) > 0.0;
         let max_streak = if call_end.unauthorized { rules.min_calls.saturating_mul(STOP_FACTOR - 1) } else { u32::MAX };
-        self.in_a_row =
-            if continues { self.in_a_row.saturating_add(1).min(max_streak) } else { call_end.is_caller_error.into() };
+        let longer_streak = self.rejections_in_a_row.saturating_add(1).min(max_streak);
+        self.rejections_in_a_row = if continues { longer_streak } else { call_end.is_caller_error.into() };
         self.calls.add(1.0, rules.window, now);
-        self.mistakes.add(f64::from(call_end.is_caller_error), rules.window, now);
+        self.rejections.add(f64::from(call_end.is_caller_error), rules.window, now);
     }
 
     /// Errors return sooner than answers, so the total includes `running` calls. Any success ends the pacing.
     pub fn advise(&self, culprit: Culprit, running: f64, rules: &GuardRules, now: Time) -> Option<GuardAction> {
-        let rate = rules.error_rate.filter(|_| self.in_a_row > 0)?;
-        let (mistakes, calls) = (self.mistakes.sum(rules.window, now), self.calls.sum(rules.window, now) + running);
-        let reason = Reason::Errors { mistakes, calls };
-        (calls >= f64::from(rules.min_calls) && mistakes >= rate * calls).then(|| {
-            if self.in_a_row >= rules.min_calls.saturating_mul(STOP_FACTOR) {
+        let max_rate = rules.error_rate.filter(|_| self.rejections_in_a_row > 0)?;
+        let (rejections, calls) = (self.rejections.sum(rules.window, now), self.calls.sum(rules.window, now) + running);
+        let reason = Reason::Errors { mistakes: rejections, calls };
+        (calls >= f64::from(rules.min_calls) && rejections >= max_rate * calls).then(|| {
+            if self.rejections_in_a_row >= rules.min_calls.saturating_mul(STOP_FACTOR) {
                 GuardAction::Stop(reason, culprit)
             } else {
-                GuardAction::Pace(reason, rules.delay(self.in_a_row, 0.0, 0.0))
+                GuardAction::Pace(reason, rules.delay(self.rejections_in_a_row, 0.0, 0.0))
             }
         })
     }
@@ -56,10 +58,8 @@ impl Overflows {
     }
 
     fn is_continued_by(&self, conversation: Option<u64>, length: u64, rules: &GuardRules, now: Time) -> bool {
-        conversation.is_some()
-            && conversation == self.conversation
-            && length >= self.bytes
-            && self.is_recent(rules, now)
+        let is_same_conversation = conversation.is_some() && conversation == self.conversation;
+        is_same_conversation && length >= self.bytes && self.is_recent(rules, now)
     }
 
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) {
@@ -77,8 +77,8 @@ impl Overflows {
 
     pub fn advise(&self, call: &CallStart, rules: &GuardRules, now: Time) -> Option<GuardAction> {
         let id = call.conversation.filter(|_| self.is_continued_by(call.conversation, call.length, rules, now))?;
-        let (paced, reason) =
-            (rules.paced_repeats(self.calls)?, Reason::Overflow { calls: self.calls, bytes: self.bytes });
+        let paced = rules.paced_repeats(self.calls)?;
+        let reason = Reason::Overflow { calls: self.calls, bytes: self.bytes };
         Some(if self.calls >= rules.loop_calls? {
             GuardAction::Stop(reason, Culprit::Conversation(id))
         } else {

@@ -13,6 +13,7 @@ mod turns;
 use std::collections::BTreeMap;
 
 use errors::{ErrorStats, Overflows};
+use hashlink::LruCache;
 use repeats::Repeats;
 pub use rules::GuardRules;
 use serde::{Deserialize, Serialize};
@@ -22,12 +23,13 @@ use turns::TurnStats;
 pub use turns::{RepeatedTurn, TurnKind};
 
 use crate::Time;
-use crate::recent::Recent;
 
 /// Seconds by which replicas may disagree about the time.
-const CLOCK_SKEW: f64 = 0.005;
+const CLOCK_SKEW_SECS: f64 = 0.005;
+const MAX_SUBJECTS: usize = 40_000;
+const MAX_CONVERSATIONS: usize = 10_000;
 const MAX_STOPS: usize = 10_000;
-/// The most callers, and the most conversations, kept in a snapshot. The most recently seen are kept.
+/// A snapshot keeps up to this many subjects, and as many conversations.
 const MAX_SAVED: usize = 2000;
 
 /// A call that is about to be sent.
@@ -71,7 +73,7 @@ pub struct CallEnd {
     /// The request was rejected for exceeding the context length.
     #[serde(default)]
     pub overflowed: bool,
-    /// The API key was rejected. The key can be replaced at any moment, so this never causes a stop.
+    /// The API key was rejected. It can be replaced at any moment, so this never causes a stop.
     #[serde(default)]
     pub unauthorized: bool,
 }
@@ -79,7 +81,7 @@ pub struct CallEnd {
 impl CallEnd {
     /// Whether this call arrived after `end`, and so could be a reaction to the call that ended then.
     fn follows(&self, end: Time) -> bool {
-        self.arrived + CLOCK_SKEW >= end
+        self.arrived + CLOCK_SKEW_SECS >= end
     }
 }
 
@@ -128,47 +130,43 @@ pub(crate) struct Evidence {
     turns: Vec<(u64, TurnStats)>,
 }
 
-#[derive(Default)]
 pub struct Guards {
     pub rules: GuardRules,
-    subjects: Recent<SubjectState, 20_000>,
-    turns: Recent<TurnStats, 5000>,
+    subjects: LruCache<u64, SubjectState>,
+    turns: LruCache<u64, TurnStats>,
     stops: BTreeMap<u64, Stop>,
 }
 
-fn most_recent<'a, V: Clone + 'a>(all: impl Iterator<Item = (u64, &'a V)>, seen: impl Fn(&V) -> Time) -> Vec<(u64, V)> {
-    let mut all: Vec<_> = all.collect();
-    if all.len() > MAX_SAVED {
-        all.select_nth_unstable_by_key(MAX_SAVED, |(_, value)| std::cmp::Reverse(seen(value)));
+/// Copies the `MAX_SAVED` entries that were seen last.
+fn most_recent<V: Clone>(mut entries: Vec<(&u64, &V)>, last_seen: impl Fn(&V) -> Time) -> Vec<(u64, V)> {
+    if entries.len() > MAX_SAVED {
+        entries.select_nth_unstable_by_key(MAX_SAVED, |(_, value)| std::cmp::Reverse(last_seen(value)));
     }
-    all.into_iter().take(MAX_SAVED).map(|(id, value)| (id, value.clone())).collect()
+    entries.into_iter().take(MAX_SAVED).map(|(id, value)| (*id, value.clone())).collect()
 }
 
 impl Guards {
     pub(crate) fn restore(stops: Vec<Stop>, evidence: Evidence) -> Guards {
         let stops = stops.into_iter().map(|stop| (stop.subject.id, stop)).collect();
-        let mut guards = Guards { stops, ..Guards::default() };
-        evidence.subjects.into_iter().for_each(|(id, state)| *guards.state(id) = state);
-        evidence.turns.into_iter().for_each(|(id, turns)| *guards.turns.entry(id, TurnStats::default) = turns);
-        guards
+        let mut subjects = LruCache::new(MAX_SUBJECTS);
+        subjects.extend(evidence.subjects);
+        let mut turns = LruCache::new(MAX_CONVERSATIONS);
+        turns.extend(evidence.turns);
+        Guards { rules: GuardRules::default(), subjects, turns, stops }
     }
 
     pub(crate) fn evidence(&self, now: Time) -> Evidence {
-        let is_relevant = |(_, state): &(u64, &SubjectState)| {
-            state.spending.has_baseline()
-                || Some(now) < state.partly_stopped
-                || now - state.last_end < self.rules.window
-        };
+        let relevant = self.subjects.iter().filter(|(_, state)| {
+            state.spending.has_baseline() || state.is_partly_stopped(now) || now - state.last_end < self.rules.window
+        });
         Evidence {
-            subjects: most_recent(self.subjects.iter().filter(is_relevant), |state| {
-                state.partly_stopped.unwrap_or(state.last_end)
-            }),
-            turns: most_recent(self.turns.iter(), TurnStats::last_end),
+            subjects: most_recent(relevant.collect(), |state| state.partly_stopped.unwrap_or(state.last_end)),
+            turns: most_recent(self.turns.iter().collect(), |stats| stats.last_end),
         }
     }
 
     fn state(&mut self, id: u64) -> &mut SubjectState {
-        self.subjects.entry(id, SubjectState::default)
+        self.subjects.entry(id).or_insert_with(SubjectState::default)
     }
 
     pub fn stops(&self, now: Time) -> impl Iterator<Item = &Stop> {
@@ -181,8 +179,8 @@ impl Guards {
 
     /// The active stop on this call that ends last, if any.
     pub fn stop_blocking_call(&self, call: &CallStart, now: Time) -> Option<&Stop> {
-        let narrow_ids = [call.prompt, call.conversation, call.turn.map(|turn| turn.id)];
-        let ids = [call.agent, call.caller, call.spender].into_iter().chain(narrow_ids.into_iter().flatten());
+        let content_ids = [call.prompt, call.conversation, call.turn.map(|turn| turn.id)];
+        let ids = [call.agent, call.caller, call.spender].into_iter().chain(content_ids.into_iter().flatten());
         ids.filter_map(|id| self.stop_by_subject(id, now))
             .filter(|stop| stop.blocks(call.length))
             .max_by_key(|stop| stop.until)
@@ -190,8 +188,8 @@ impl Guards {
 
     /// Whether the guards need the call's `(prompt, conversation)` digests. Most calls need neither.
     pub fn digests_needed(&self, call: &CallStart, now: Time) -> (bool, bool) {
-        let (caller, agent) = (self.subjects.get(call.caller), self.subjects.get(call.agent));
-        let stopped = caller.into_iter().chain(agent).any(|state| Some(now) < state.partly_stopped);
+        let (caller, agent) = (self.subjects.peek(&call.caller), self.subjects.peek(&call.agent));
+        let stopped = caller.into_iter().chain(agent).any(|state| state.is_partly_stopped(now));
         let caller = caller.filter(|_| self.rules.loop_calls.is_some());
         let has_similar_prompt = caller.is_some_and(|state| state.repeats.has_similar_length(call.length));
         let overflowing = caller.is_some_and(|state| state.overflows.is_recent(&self.rules, now));
@@ -207,20 +205,20 @@ impl Guards {
     /// The strictest action that any guard requires. The call must already be counted as running.
     pub fn advise(&mut self, call: &CallStart, replicas: usize, now: Time) -> Option<GuardAction> {
         self.state(call.caller).end_expired_stop(now);
-        let (rules, caller, agent) = (&self.rules, self.subjects.get(call.caller), self.subjects.get(call.agent));
+        let (rules, caller, agent) = (&self.rules, self.subjects.peek(&call.caller), self.subjects.peek(&call.agent));
         let running = agent.map_or(0.0, |state| f64::from(state.running.saturating_sub(1)) * replicas as f64);
-        let share = || self.subjects.get(call.spender).map(|state| state.share).unwrap_or_default();
-        let whole_agent = agent.filter(|_| call.is_single_agent && call.agent != call.caller);
-        let action = [
-            call.turn.and_then(|turn| TurnStats::advise(self.turns.get(turn.id), turn, rules, now)),
+        let share = || self.subjects.peek(&call.spender).map(|state| state.share).unwrap_or_default();
+        let single_agent = agent.filter(|_| call.is_single_agent && call.agent != call.caller);
+        let actions = [
+            call.turn.and_then(|turn| TurnStats::advise(self.turns.peek(&turn.id), turn, rules, now)),
             caller.and_then(|state| state.overflows.advise(call, rules, now)),
             caller.and_then(|state| state.repeats.advise(call.prompt?, rules, now)),
             caller.and_then(|state| state.errors.advise(Culprit::Caller, running, rules, now)),
-            whole_agent.and_then(|state| state.errors.advise(Culprit::Agent, running, rules, now)),
+            single_agent.and_then(|state| state.errors.advise(Culprit::Agent, running, rules, now)),
             agent.and_then(|state| state.spending.advise(call, share, rules, now)),
         ];
         let severity = |action: &GuardAction| if let GuardAction::Pace(_, delay) = action { *delay } else { f64::MAX };
-        action.into_iter().flatten().rev().max_by(|a, b| severity(a).total_cmp(&severity(b)))
+        actions.into_iter().flatten().rev().max_by(|a, b| severity(a).total_cmp(&severity(b)))
     }
 
     /// Increments the agent's count of local running calls if `begun`, and otherwise decrements it.
@@ -242,8 +240,8 @@ impl Guards {
             self.state(call_end.agent).spending.note_share(call_end.spender, usd);
         }
         if let Some(turn) = call_end.turn {
-            let turns = TurnStats::after(self.turns.get(turn.id), turn, call_end, &rules, now);
-            *self.turns.entry(turn.id, TurnStats::default) = turns;
+            let turns = TurnStats::after(self.turns.peek(&turn.id), turn, call_end, &rules, now);
+            self.turns.insert(turn.id, turns);
         }
         let caller = self.state(call_end.caller);
         caller.end_expired_stop(now);
@@ -260,7 +258,7 @@ impl Guards {
 
     /// Makes the loop guard ignore a conversation's first `repeats` repeated turns.
     pub(crate) fn reset_repeat_count(&mut self, id: u64, repeats: u32, now: Time) {
-        *self.turns.entry(id, TurnStats::default) = TurnStats::ignoring_repeats(repeats, now);
+        self.turns.insert(id, TurnStats::ignoring_repeats(repeats, now));
     }
 
     pub(crate) fn stop(&mut self, stop: Stop, now: Time) {
@@ -291,6 +289,10 @@ impl Guards {
 }
 
 impl SubjectState {
+    fn is_partly_stopped(&self, now: Time) -> bool {
+        self.partly_stopped.is_some_and(|until| now < until)
+    }
+
     fn end_expired_stop(&mut self, now: Time) {
         if self.partly_stopped.take_if(|until| now >= *until).is_some() {
             self.clear_evidence();

@@ -13,7 +13,7 @@ const MAX_PROMPTS: usize = 32;
 const LENGTH_SLACK: u64 = 64;
 /// The sequential repeats needed to treat concurrent calls as a loop. Fewer may be deliberate sampling.
 const MIN_ROUNDS: u32 = 2;
-/// More identical calls at once than this are treated as sampling.
+/// If rounds average more identical calls than this, the caller is assumed to be sampling several replies on purpose.
 const MAX_CALLS_PER_ROUND: u32 = 16;
 /// A call that arrives soon after an answer counts as a reaction to it, even amid other traffic. "Soon" is a tenth of
 /// the call's duration, clamped to these bounds in seconds.
@@ -40,18 +40,20 @@ struct Exchange {
     last_end: Time,
     /// The sequence number of its latest call among the caller's calls.
     number: u64,
-    /// Consecutive calls with this exchange. `rounds` counts those that waited for the previous one.
+    /// Consecutive calls with this prompt and reply.
     calls: u32,
+    /// Sequential rounds of those calls. Calls that overlap a round's first call belong to that round.
     rounds: u32,
     round_end: Time,
 }
 
-/// A call with a new prompt or reply, or whose reply was not compared.
+/// The sequence number and timing of a finished call.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 struct CallRecord {
     number: u64,
     arrived: Time,
     ended: Time,
+    /// The call's prompt, if its reply was not compared with earlier ones.
     uncompared: Option<PromptKey>,
 }
 
@@ -60,7 +62,9 @@ pub(super) struct Repeats {
     #[serde(rename = "asked")]
     prompts: VecDeque<PromptKey>,
     exchanges: VecDeque<Exchange>,
-    ended: u64,
+    #[serde(rename = "ended")]
+    finished_calls: u64,
+    /// The latest call that had a new prompt or reply, or whose reply was not compared.
     #[serde(rename = "last_novel")]
     last_new: CallRecord,
     /// The number of the latest call that repeated an exchange, and when it ended.
@@ -73,7 +77,7 @@ pub(super) struct Repeats {
     waste: f64,
 }
 
-fn push_recent<T>(list: &mut VecDeque<T>, item: T) {
+fn push_and_trim<T>(list: &mut VecDeque<T>, item: T) {
     if list.len() == MAX_PROMPTS {
         list.pop_front();
     }
@@ -88,13 +92,14 @@ impl Exchange {
     }
 
     /// Resets or halves the repeat counts if the caller paused or did other work in between.
-    fn discount(&mut self, others: [CallRecord; 2], call_end: &CallEnd, rules: &GuardRules, now: Time) {
+    fn reduce_counts(&mut self, other_calls: [CallRecord; 2], call_end: &CallEnd, rules: &GuardRules, now: Time) {
         let reaction_secs = (0.1 * (now - call_end.arrived)).clamp(REACTION_SECS.0, REACTION_SECS.1);
-        let (gap, is_newer) = (call_end.arrived - self.last_end, others.map(|other| other.number > self.number));
+        let gap = call_end.arrived - self.last_end;
+        let is_newer = |other: &CallRecord| other.number > self.number;
         let is_between = |other: &CallRecord| other.arrived >= self.last_end && other.ended <= call_end.arrived;
-        if others.iter().zip(is_newer).any(|(other, is_newer)| is_newer && is_between(other)) || !rules.is_tight(gap) {
+        if other_calls.iter().any(|other| is_newer(other) && is_between(other)) || !rules.is_tight(gap) {
             (self.calls, self.rounds) = (0, 0);
-        } else if is_newer.contains(&true) && !(call_end.follows(self.last_end) && gap < reaction_secs) {
+        } else if other_calls.iter().any(is_newer) && !(call_end.follows(self.last_end) && gap < reaction_secs) {
             // The other call overlapped this one, and may belong to another user.
             (self.calls, self.rounds) = (self.calls / 2, self.rounds / 2);
         }
@@ -108,12 +113,12 @@ impl Repeats {
 
     /// Records a prompt. Returns whether it may have been sent before.
     pub fn record_prompt(&mut self, length: u64, prompt: Option<u64>) -> bool {
-        let seen = prompt.is_some_and(|prompt| self.prompts.iter().any(|key| key.may_match(length, prompt)));
+        let may_be_repeat = prompt.is_some_and(|prompt| self.prompts.iter().any(|key| key.may_match(length, prompt)));
         if let Some(index) = self.prompts.iter().rposition(|key| *key == PromptKey(length, prompt)) {
             self.prompts.remove(index);
         }
-        push_recent(&mut self.prompts, PromptKey(length, prompt));
-        seen
+        push_and_trim(&mut self.prompts, PromptKey(length, prompt));
+        may_be_repeat
     }
 
     /// Records a finished call. Returns true if the call repeated a known exchange, unless the streak of repeats is
@@ -122,7 +127,7 @@ impl Repeats {
         let Some((length, digests)) = call_end.loop_fingerprint else { return false };
         let key = PromptKey(length, call_end.prompt);
         self.record_prompt(length, call_end.prompt);
-        self.ended += 1;
+        self.finished_calls += 1;
         let Some((prompt, reply)) = digests else {
             // The first of several concurrent calls has no reply digest, since nothing yet suggested a repeat.
             let is_first_call_of =
@@ -139,16 +144,14 @@ impl Repeats {
             return false;
         };
         let ((number, ended), arrived) = (self.last_repeat, self.last_repeat_arrived);
-        exchange.discount(
-            [self.last_new, CallRecord { number, arrived, ended, uncompared: None }],
-            call_end,
-            rules,
-            now,
-        );
+        let last_repeat = CallRecord { number, arrived, ended, uncompared: None };
+        exchange.reduce_counts([self.last_new, last_repeat], call_end, rules, now);
         if exchange.rounds == 0 || call_end.follows(exchange.round_end) {
             (exchange.rounds, exchange.round_end) = (exchange.rounds + 1, now);
         }
-        (exchange.calls, exchange.last_end, exchange.number) = (exchange.calls + 1, now, self.ended);
+        exchange.calls += 1;
+        exchange.last_end = now;
+        exchange.number = self.finished_calls;
         self.exchanges.push_back(exchange);
         if call_end.arrived - self.last_repeat.1 > rules.polling_gap {
             (self.repeats_in_a_row, self.waste) = (0, 0.0);
@@ -157,12 +160,12 @@ impl Repeats {
         if call_end.follows(exchange.first_end) {
             (self.repeats_in_a_row, self.waste) = (self.repeats_in_a_row.saturating_add(1), self.waste + call_end.cost);
         }
-        (self.last_repeat, self.last_repeat_arrived) = ((self.ended, now), call_end.arrived);
+        (self.last_repeat, self.last_repeat_arrived) = ((self.finished_calls, now), call_end.arrived);
         self.repeats_in_a_row as usize <= MAX_PROMPTS
     }
 
     fn record_new_exchange(&mut self, uncompared: Option<PromptKey>, call_end: &CallEnd, now: Time) {
-        self.last_new = CallRecord { number: self.ended, arrived: call_end.arrived, ended: now, uncompared };
+        self.last_new = CallRecord { number: self.finished_calls, arrived: call_end.arrived, ended: now, uncompared };
         (self.repeats_in_a_row, self.waste) = (0, 0.0);
     }
 
@@ -171,7 +174,8 @@ impl Repeats {
         for other in self.exchanges.iter_mut().filter(|other| other.prompt == prompt) {
             (other.calls, other.rounds) = (0, 0);
         }
-        let first = Some(self.last_new).filter(|new| new.uncompared.is_some_and(|key| key.may_match(length, prompt)));
+        // The previous call may have had this prompt too, with a reply that was not compared.
+        let first_call = self.last_new.uncompared.filter(|key| key.may_match(length, prompt)).map(|_| self.last_new);
         let exchange = Exchange {
             prompt,
             reply,
@@ -179,19 +183,19 @@ impl Repeats {
             rejected: call_end.is_caller_error || call_end.overflowed,
             first_end: now,
             last_end: now,
-            number: self.ended,
-            calls: 1 + u32::from(first.is_some()),
-            rounds: 1 + u32::from(first.is_some_and(|first| call_end.follows(first.ended))),
+            number: self.finished_calls,
+            calls: 1 + u32::from(first_call.is_some()),
+            rounds: 1 + u32::from(first_call.is_some_and(|first| call_end.follows(first.ended))),
             round_end: now,
         };
-        push_recent(&mut self.exchanges, exchange);
+        push_and_trim(&mut self.exchanges, exchange);
         self.record_new_exchange(None, call_end, now);
     }
 
     pub fn advise(&self, prompt: u64, rules: &GuardRules, now: Time) -> Option<GuardAction> {
         let exchange = self.exchanges.iter().rfind(|known| known.prompt == prompt)?;
-        let paused = now.since(self.last_repeat.1.max(exchange.last_end));
-        let limit = rules.loop_calls.filter(|_| paused <= rules.polling_gap)?;
+        let paused_secs = now.since(self.last_repeat.1.max(exchange.last_end));
+        let limit = rules.loop_calls.filter(|_| paused_secs <= rules.polling_gap)?;
         let repeats_back_to_back = exchange.rounds > 1
             && (exchange.number >= self.last_repeat.0 || self.last_repeat_arrived < exchange.last_end);
         let seen_since_new_exchange = exchange.number >= self.last_new.number;
@@ -200,12 +204,12 @@ impl Repeats {
         let calls = repeats_in_a_row.max(if repeats_back_to_back { exchange.calls } else { 0 });
         let paced = rules.paced_repeats(calls)?;
         let reason = if exchange.rejected { Reason::SameRejection { calls } } else { Reason::SamePrompt { calls } };
-        Some(if repeats_back_to_back && exchange.is_certain_loop(limit) && rules.is_tight(paused) {
+        Some(if repeats_back_to_back && exchange.is_certain_loop(limit) && rules.is_tight(paused_secs) {
             GuardAction::Stop(reason, Culprit::Prompt(prompt))
         } else if waste > rules.waste_usd && rules.paced_repeats(calls - 1).is_some() {
             GuardAction::Stop(Reason::Waste { calls, usd: waste }, Culprit::Prompt(prompt))
         } else {
-            GuardAction::Pace(reason, rules.delay(paced, waste, paused))
+            GuardAction::Pace(reason, rules.delay(paced, waste, paused_secs))
         })
     }
 }

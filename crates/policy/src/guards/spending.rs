@@ -61,18 +61,18 @@ impl SpendRate {
         (is_warmed_up && spent > rules.min_usd && spent > rules.velocity? * self.usual).then_some(spent)
     }
 
-    /// Returns when the burst began, if the call counts toward one.
+    /// Records a call's cost. If the call counts toward a burst, returns when that burst began.
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) -> Option<Time> {
         // Windows in a burst are left out of the baseline.
-        let closed = self.recent.add(call_end.cost, rules.window, now);
-        if let Some(closed) = closed.filter(|closed| *closed > 0.0 && !self.in_burst()) {
+        let ended_window_usd = self.recent.add(call_end.cost, rules.window, now);
+        if let Some(usd) = ended_window_usd.filter(|usd| *usd > 0.0 && !self.in_burst()) {
             self.windows += 1.0;
-            self.usual += (closed - self.usual) / self.windows.min(BASELINE_WINDOWS);
+            self.usual += (usd - self.usual) / self.windows.min(BASELINE_WINDOWS);
         }
-        let new = Burst { began: now, usd: 0.0, top: (0, 0.0) };
-        let earlier = self.burst;
-        self.burst = self.excessive_spending(rules, now).map(|_| earlier.unwrap_or(new));
-        let burst = self.burst.as_mut().filter(|burst| earlier.is_some() && call_end.arrived >= burst.began)?;
+        let new_burst = Burst { began: now, usd: 0.0, top: (0, 0.0) };
+        let earlier_burst = self.burst;
+        self.burst = self.excessive_spending(rules, now).map(|_| earlier_burst.unwrap_or(new_burst));
+        let burst = self.burst.as_mut().filter(|burst| earlier_burst.is_some() && call_end.arrived >= burst.began)?;
         burst.usd += call_end.cost;
         Some(burst.began)
     }
@@ -95,14 +95,12 @@ impl SpendRate {
         let main_spender = Some(burst.top.0).filter(|id| *id != call.agent && 2.0 * burst.top.1 > burst.usd);
         let is_paced_separately = call.caller != call.agent && (!call.is_single_agent || main_spender.is_some());
         let own_usd = if is_paced_separately { share().spent_in(burst.began) } else { burst.usd };
+        let is_over_allowance = burst.usd > rules.waste_usd;
         match main_spender {
-            Some(id) if burst.usd > rules.waste_usd && id == call.spender => {
-                Some(GuardAction::Stop(reason, Culprit::Spender))
-            }
-            None if burst.usd > rules.waste_usd => Some(GuardAction::Stop(reason, Culprit::Agent)),
-            _ => {
-                (own_usd > 0.0 || !is_paced_separately).then(|| GuardAction::Pace(reason, rules.delay(1, own_usd, 0.0)))
-            }
+            Some(id) if is_over_allowance && id == call.spender => Some(GuardAction::Stop(reason, Culprit::Spender)),
+            None if is_over_allowance => Some(GuardAction::Stop(reason, Culprit::Agent)),
+            _ if own_usd > 0.0 || !is_paced_separately => Some(GuardAction::Pace(reason, rules.delay(1, own_usd, 0.0))),
+            _ => None,
         }
     }
 

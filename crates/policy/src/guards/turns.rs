@@ -6,7 +6,7 @@ use super::{CallEnd, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 
 /// Polling at intervals shorter than this many seconds counts as a tight loop.
-const MIN_POLL_PERIOD: f64 = 1.0;
+const MIN_POLL_PERIOD_SECS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TurnKind {
@@ -38,19 +38,17 @@ pub(super) struct TurnStats {
     #[serde(rename = "forgiven")]
     ignored_repeats: u32,
     /// Repeats in a row that came with no pause.
-    tight: u32,
-    waste: f64,
+    #[serde(rename = "tight")]
+    tight_repeats: u32,
+    #[serde(rename = "waste")]
+    wasted_usd: f64,
     last_arrival: Time,
-    last_end: Time,
+    pub last_end: Time,
 }
 
 impl TurnStats {
     pub fn ignoring_repeats(repeats: u32, now: Time) -> TurnStats {
         TurnStats { repeats, ignored_repeats: repeats, last_arrival: now, last_end: now, ..TurnStats::default() }
-    }
-
-    pub fn last_end(&self) -> Time {
-        self.last_end
     }
 
     /// The stored stats, unless the conversation has started over.
@@ -61,16 +59,13 @@ impl TurnStats {
     fn on_arrival(stored: Option<TurnStats>, turn: RepeatedTurn, rules: &GuardRules, now: Time) -> TurnStats {
         let RepeatedTurn { repeats, kind, .. } = turn;
         let Some(stored) = stored else {
-            return TurnStats {
-                repeats,
-                tight: if kind == TurnKind::ToolCall { repeats } else { 0 },
-                ..TurnStats::default()
-            };
+            let tight_repeats = if kind == TurnKind::ToolCall { repeats } else { 0 };
+            return TurnStats { repeats, tight_repeats, ..TurnStats::default() };
         };
         let gap = now - stored.last_end;
         let is_tight = match kind {
             TurnKind::ToolCall => rules.is_tight(gap),
-            TurnKind::Poll => now - stored.last_arrival < MIN_POLL_PERIOD,
+            TurnKind::Poll => now - stored.last_arrival < MIN_POLL_PERIOD_SECS,
             TurnKind::Message => false,
         };
         if gap > rules.polling_gap || repeats < stored.repeats {
@@ -78,7 +73,7 @@ impl TurnStats {
         } else if repeats == stored.repeats {
             stored
         } else {
-            TurnStats { repeats, tight: if is_tight { stored.tight + 1 } else { 0 }, ..stored }
+            TurnStats { repeats, tight_repeats: if is_tight { stored.tight_repeats + 1 } else { 0 }, ..stored }
         }
     }
 
@@ -92,8 +87,9 @@ impl TurnStats {
     ) -> TurnStats {
         let stored = TurnStats::unless_restarted(stored, turn);
         stored.filter(|stored| turn.repeats <= stored.repeats).unwrap_or_else(|| {
-            let turns = TurnStats::on_arrival(stored, turn, rules, call_end.arrived);
-            TurnStats { waste: turns.waste + call_end.cost, last_arrival: call_end.arrived, last_end: now, ..turns }
+            let stats = TurnStats::on_arrival(stored, turn, rules, call_end.arrived);
+            let wasted_usd = stats.wasted_usd + call_end.cost;
+            TurnStats { wasted_usd, last_arrival: call_end.arrived, last_end: now, ..stats }
         })
     }
 
@@ -103,19 +99,19 @@ impl TurnStats {
         rules: &GuardRules,
         now: Time,
     ) -> Option<GuardAction> {
-        let turns = TurnStats::on_arrival(TurnStats::unless_restarted(stored, turn), turn, rules, now);
-        let (calls, culprit) = (turns.repeats - turns.ignored_repeats, Culprit::Conversation(turn.id));
+        let stats = TurnStats::on_arrival(TurnStats::unless_restarted(stored, turn), turn, rules, now);
+        let (calls, culprit) = (stats.repeats - stats.ignored_repeats, Culprit::Conversation(turn.id));
         let paced = rules.paced_repeats(calls)?;
         let reason = match turn.kind {
             TurnKind::Message => Reason::SameAnswer { turns: turn.repeats },
             _ => Reason::SameToolCall { turns: turn.repeats },
         };
-        Some(if turns.tight >= rules.loop_calls? {
+        Some(if stats.tight_repeats >= rules.loop_calls? {
             GuardAction::Stop(reason, culprit)
-        } else if turns.waste > rules.waste_usd && rules.paced_repeats(calls - 1).is_some() {
-            GuardAction::Stop(Reason::Waste { calls, usd: turns.waste }, culprit)
+        } else if stats.wasted_usd > rules.waste_usd && rules.paced_repeats(calls - 1).is_some() {
+            GuardAction::Stop(Reason::Waste { calls, usd: stats.wasted_usd }, culprit)
         } else {
-            GuardAction::Pace(reason, rules.delay(paced, turns.waste, now.since(turns.last_end)))
+            GuardAction::Pace(reason, rules.delay(paced, stats.wasted_usd, now.since(stats.last_end)))
         })
     }
 }

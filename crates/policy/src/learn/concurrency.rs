@@ -15,43 +15,43 @@ pub(crate) struct ConcurrencyLimit {
 }
 
 /// Detects an unstated concurrency limit: a number of running calls at which the next is consistently refused.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ConcurrencyDetector {
-    running: u32,
+    suspected_limit: u32,
+    /// Rises with each refusal that fits the suspected limit, and falls with each outcome that contradicts it.
     evidence: u32,
 }
 
 impl ConcurrencyDetector {
-    pub fn refused(&mut self, running: u32) {
-        if self.evidence == 0 || running == 0 || (running < self.running && self.evidence <= 2) {
-            *self = ConcurrencyDetector { running, evidence: (running > 0).into() };
-        } else if running == self.running || (running == self.running + 1 && running > 2) {
+    pub fn record_refused(&mut self, running: u32) {
+        if self.evidence == 0 || running == 0 || (running < self.suspected_limit && self.evidence <= 2) {
+            *self = ConcurrencyDetector { suspected_limit: running, evidence: (running > 0).into() };
+        } else if running == self.suspected_limit || (running == self.suspected_limit + 1 && running > 2) {
             self.evidence = (self.evidence + 1).min(2 * MIN_EVIDENCE);
-        } else if running < self.running {
+        } else if running < self.suspected_limit {
             self.evidence -= 2;
         }
     }
 
     /// Records a call accepted while `running` others were in flight. One acceptance does not disprove the limit, since
     /// another call may have just ended. A limit of one is easily confused with a rate limit, so it is dropped sooner.
-    pub fn accepted(&mut self, running: u32) {
-        if running >= self.running {
-            self.evidence = self.evidence.saturating_sub(if self.running > 1 { 1 } else { 3 });
+    pub fn record_accepted(&mut self, running: u32) {
+        if running >= self.suspected_limit {
+            self.evidence = self.evidence.saturating_sub(if self.suspected_limit > 1 { 1 } else { 3 });
         }
     }
 
     pub fn limit(&self) -> Option<u32> {
-        (self.evidence >= MIN_EVIDENCE).then_some(self.running)
+        (self.evidence >= MIN_EVIDENCE).then_some(self.suspected_limit)
     }
 }
 
 impl ConcurrencyLimit {
-    /// The provider refused a call while `others` were running.
-    pub fn after_refusal(others: u32) -> ConcurrencyLimit {
-        ConcurrencyLimit { limit: others.max(1), successes: 0, raises: 0 }
+    pub fn new(limit: u32) -> ConcurrencyLimit {
+        ConcurrencyLimit { limit, successes: 0, raises: 0 }
     }
 
-    pub fn succeeded(&mut self, in_flight: u32) {
+    pub fn record_success(&mut self, in_flight: u32) {
         self.successes += u32::from(in_flight >= self.limit);
         if self.successes >= (SUCCESSES_PER_SLOT.saturating_mul(self.limit).min(200) >> self.raises.min(4)) {
             self.raises += 1;

@@ -28,27 +28,30 @@ struct LimitProbe {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Confidence {
-    until: Time,
+    #[serde(rename = "until")]
+    trusted_until: Time,
     confirmations: usize,
-    confirmed: Time,
-    enforced_until: Time,
+    #[serde(rename = "confirmed")]
+    last_confirmed: Time,
+    #[serde(rename = "enforced_until")]
+    headers_enforced_until: Time,
     #[serde(rename = "test")]
     probe: Option<LimitProbe>,
 }
 
 impl Confidence {
     /// When the next probe is due, or `None` if it is due already.
-    pub fn ends(&self, now: Time) -> Option<Time> {
-        (now < self.until).then_some(self.until)
+    pub fn next_probe(&self, now: Time) -> Option<Time> {
+        (now < self.trusted_until).then_some(self.trusted_until)
     }
 
     /// Whether inferred limits are reliable enough to reject a call.
-    pub fn is_firm(&self) -> bool {
+    pub fn is_confirmed(&self) -> bool {
         self.confirmations == TRUST_SECS.len() && self.probe.is_none()
     }
 
     pub fn was_confirmed_recently(&self, now: Time) -> bool {
-        now - self.confirmed < MAX_UNTESTED_SECS
+        now - self.last_confirmed < MAX_UNTESTED_SECS
     }
 
     fn active_probe(&self, now: Time) -> Option<LimitProbe> {
@@ -64,45 +67,45 @@ impl Confidence {
     }
 
     /// Records a call that exceeds the limits, and returns the count of such calls in this probe.
-    pub fn exceed(&mut self, now: Time) -> u32 {
+    pub fn record_excess_call(&mut self, now: Time) -> u32 {
         let probe = self.active_probe(now).unwrap_or(LimitProbe { began: now, latest: now, excess: 0 });
         self.probe.insert(LimitProbe { latest: now, excess: probe.excess.saturating_add(1), ..probe }).excess
     }
 
-    /// Whether a refusal at this point matches a confirmed limit: a probe has only just exceeded it.
+    /// Whether a refusal is expected, because a probe has just begun to exceed a limit that was confirmed before.
     pub fn predicts_refusal(&self, now: Time) -> bool {
         self.confirmations > 0 && self.active_probe(now).is_some_and(|probe| probe.excess <= 2)
     }
 
     /// Records that a refusal confirmed a limit. `proven` means that our own usage count agrees.
     pub fn confirm(&mut self, proven: bool, now: Time) {
-        let previous = if now - self.confirmed < MAX_CONFIRMATION_GAP_SECS { self.confirmations } else { 0 };
+        let previous = if now - self.last_confirmed < MAX_CONFIRMATION_GAP_SECS { self.confirmations } else { 0 };
         self.confirmations = if proven { TRUST_SECS.len() } else { TRUST_SECS.len().min(previous + 1) };
-        (self.until, self.confirmed, self.probe) = (now + TRUST_SECS[self.confirmations - 1], now, None);
+        (self.trusted_until, self.last_confirmed, self.probe) = (now + TRUST_SECS[self.confirmations - 1], now, None);
     }
 
     pub fn note_headers_enforced(&mut self, now: Time) {
-        self.enforced_until = now + HEADER_TRUST_SECS;
+        self.headers_enforced_until = now + HEADER_TRUST_SECS;
     }
 
     pub fn are_headers_enforced(&self, now: Time) -> bool {
-        now < self.enforced_until
+        now < self.headers_enforced_until
     }
 
-    /// Postpones the next probe, unless one is in progress.
-    pub fn renew(&mut self, now: Time) {
+    /// Does nothing while a probe is in progress.
+    pub fn postpone_probe(&mut self, now: Time) {
         if self.active_probe(now).is_none() {
-            (self.until, self.probe) = (now + MAX_UNTESTED_SECS, None);
+            (self.trusted_until, self.probe) = (now + MAX_UNTESTED_SECS, None);
         }
     }
 
     /// Expires trust, so that the limits are probed as soon as they would delay a call.
-    pub fn end(&mut self, now: Time) {
-        self.until = self.until.min(now);
+    pub fn probe_now(&mut self, now: Time) {
+        self.trusted_until = self.trusted_until.min(now);
     }
 
-    /// Clears the confirmations, after the limits proved too low.
-    pub fn forget(&mut self) {
+    /// Called after the limits proved too low.
+    pub fn clear_confirmations(&mut self) {
         self.confirmations = 0;
     }
 }

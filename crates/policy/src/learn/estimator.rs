@@ -23,18 +23,20 @@ const MAX_FOREIGN_WAIT_SECS: f64 = 20.0;
 /// unaffected.
 const ESTIMATE_MARGIN: f64 = 1.1;
 const MARGIN_HALF_LIFE: f64 = 30.0;
-/// The runs of refusals needed to trust a counter again after an anomalous reading.
+/// The streaks of refusals needed to trust a counter again after an anomalous reading.
 const REQUIRED_CONFIRMATIONS: u8 = 2;
 /// A counter is doubted if this many calls in a row succeed while it shows as empty.
 const MAX_SERVED_WHILE_EMPTY: u8 = 3;
 /// A counter is dropped after this many consecutive replies without it, or fewer if it was rarely seen.
 const MAX_ABSENCES: u32 = 100;
 
+/// The counter as it was when the call with this `number` was sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Checkpoint {
     meter: Meter,
     number: u64,
     at: Time,
+    /// How many earlier calls may have reached the provider after that call.
     #[serde(rename = "crowd")]
     overtaken: f64,
 }
@@ -47,32 +49,35 @@ pub(crate) struct QuotaEstimator {
     #[serde(rename = "shape")]
     refill_model: RefillModel,
     anchor: Checkpoint,
-    live: Meter,
+    /// The anchor's meter, less the calls sent since.
+    #[serde(rename = "live")]
+    current: Meter,
     /// Each possible metering, with its accumulated prediction error.
     candidates: Vec<(Metering, f64)>,
     pub metering: Metering,
     usual_charge: Average,
     /// Use by other clients, and the seconds over which it was observed. Both decay.
-    foreign: (f64, f64),
+    #[serde(rename = "foreign")]
+    foreign_usage: (f64, f64),
     /// A safety margin added after a refusal that was not predicted, and when it was set.
     margin: (f64, Time),
+    /// Consecutive successful replies that did not show this counter.
     absences: u32,
     /// Consecutive readings that reported the current limit.
-    #[serde(default)]
-    #[serde(rename = "agreeing")]
+    #[serde(default, rename = "agreeing")]
     agreeing_readings: u32,
-    /// Set after an anomalous reading, to stop enforcing the counter. The time of that reading or the last excess call.
-    #[serde(default)]
-    doubted: Option<Time>,
-    #[serde(default)]
-    #[serde(rename = "proofs_owed")]
+    /// While set, the counter is not enforced. It is the time of the anomalous reading that raised the doubt, or of the
+    /// latest call that exceeded the counter since.
+    #[serde(default, rename = "doubted")]
+    doubted_at: Option<Time>,
+    #[serde(default, rename = "proofs_owed")]
     confirmations_needed: u8,
     /// The counter has appeared on a refusal. Some providers show it nowhere else.
     #[serde(default)]
     was_on_refusal: bool,
     /// When the provider last changed the limit.
-    #[serde(default)]
-    changed: Time,
+    #[serde(default, rename = "changed")]
+    limit_changed_at: Time,
     #[serde(default)]
     served_while_empty: u8,
 }
@@ -80,27 +85,27 @@ pub(crate) struct QuotaEstimator {
 impl QuotaEstimator {
     /// Creates an estimator for a new counter, assumed to be full before the unconfirmed calls.
     pub fn new(reading: &CounterReading, preset: Metering, at: Time) -> QuotaEstimator {
-        let mut refill_model = RefillModel::new();
-        let capacity = refill_model.meter(reading, 0.0, at).capacity();
-        let meter = refill_model.meter(reading, capacity, Time::default());
+        let mut refill_model = RefillModel::default();
+        let capacity = refill_model.update_from_reading(reading, 0.0, at).capacity();
+        let meter = refill_model.update_from_reading(reading, capacity, Time::default());
         QuotaEstimator {
             resource: reading.resource,
             named_period: reading.period,
             project: reading.project,
-            refill_model: RefillModel::new(),
-            live: meter.clone(),
+            refill_model: RefillModel::default(),
+            current: meter.clone(),
             anchor: Checkpoint { meter, number: 0, at: Time::default(), overtaken: 0.0 },
             candidates: preset.candidates(reading.resource).into_iter().map(|metering| (metering, 0.0)).collect(),
             metering: preset,
             usual_charge: Average::default(),
-            foreign: (0.0, 0.0),
+            foreign_usage: (0.0, 0.0),
             margin: (0.0, at),
             absences: 0,
             agreeing_readings: 0,
-            doubted: None,
+            doubted_at: None,
             confirmations_needed: 0,
             was_on_refusal: false,
-            changed: Time::default(),
+            limit_changed_at: Time::default(),
             served_while_empty: 0,
         }
     }
@@ -110,27 +115,21 @@ impl QuotaEstimator {
     }
 
     pub fn limit(&self) -> Limit {
-        Limit {
-            resource: self.resource,
-            period: self.refill_model.period,
-            amount: self.refill_model.limit,
-            source: Source::Headers,
-        }
+        let RefillModel { period, limit: amount, .. } = self.refill_model;
+        Limit { resource: self.resource, period, amount, source: Source::Headers }
     }
 
     /// The limit, if it is reliable enough to reject a larger call. It must be recent, since limits get raised.
     pub fn reliable_limit(&self, now: Time) -> Option<Limit> {
         let is_reliable =
-            self.refill_model.declared && self.agreeing_readings > 1 && now - self.anchor.at < MAX_UNTESTED_SECS;
+            self.refill_model.is_limit_stated && self.agreeing_readings > 1 && now - self.anchor.at < MAX_UNTESTED_SECS;
         is_reliable.then(|| self.limit())
     }
 
     /// Whether the headers contradict the limit that a refusal named.
     pub fn contradicts(&self, named: &Limit) -> bool {
         let limit = self.limit();
-        self.refill_model.declared
-            && (limit.resource, limit.period) == (named.resource, named.period)
-            && limit.amount != named.amount
+        self.refill_model.is_limit_stated && limit.is_same_kind(named) && limit.amount != named.amount
     }
 
     /// Whether the provider has served more in a minute than this counter allows.
@@ -138,15 +137,15 @@ impl QuotaEstimator {
         let refill =
             if let Meter::Bucket { rate, .. } = self.anchor.meter { 60.0 * rate } else { self.refill_model.limit };
         // The usage count decays over two minutes, so it may include calls served under an earlier limit.
-        now - self.changed > 120.0 && used > 1.1 * (self.refill_model.limit + refill)
+        now - self.limit_changed_at > 120.0 && used > 1.1 * (self.refill_model.limit + refill)
     }
 
     /// Records a successful call's reading, given what we `used` in the last minute. Returns whether the counter keeps
     /// showing as empty although our use cannot explain that.
-    pub fn stays_empty(&mut self, reading: &CounterReading, used: f64) -> bool {
-        let missing = reading.reset.map_or(0.0, |reset| self.refill_model.limit * (reset.low / 60.0).min(1.0));
+    pub fn record_served_reading(&mut self, reading: &CounterReading, used: f64) -> bool {
+        let implied_use = reading.reset.map_or(0.0, |reset| self.refill_model.limit * (reset.low / 60.0).min(1.0));
         let is_anomalous =
-            self.refill_model.period == Period::Minute && reading.remaining.low < 1.0 && used < 0.2 * missing;
+            self.refill_model.period == Period::Minute && reading.remaining.low < 1.0 && used < 0.2 * implied_use;
         self.served_while_empty = if is_anomalous { self.served_while_empty.saturating_add(1) } else { 0 };
         self.served_while_empty >= MAX_SERVED_WHILE_EMPTY
     }
@@ -160,23 +159,23 @@ impl QuotaEstimator {
     }
 
     pub fn doubt(&mut self, now: Time) {
-        (self.doubted, self.confirmations_needed) = (Some(now), REQUIRED_CONFIRMATIONS);
+        (self.doubted_at, self.confirmations_needed) = (Some(now), REQUIRED_CONFIRMATIONS);
     }
 
     pub fn is_doubted(&self) -> bool {
-        self.doubted.is_some()
+        self.doubted_at.is_some()
     }
 
     /// Whether a single refusal that shows this counter as empty justifies a pause.
-    pub fn is_proven(&self) -> bool {
+    pub fn is_trusted(&self) -> bool {
         self.confirmations_needed == 0
     }
 
-    /// Updates doubt as a call is sent. Doubt lasts for as long as calls keep exceeding this counter.
-    pub fn review_doubt(&mut self, exceeded: bool, now: Time) {
-        if exceeded && !self.is_proven() {
-            self.doubted = Some(now);
-        } else if self.doubted.take_if(|since| now - *since > MAX_UNTESTED_SECS).is_some() {
+    /// Called as a call is sent. The counter stays doubted for as long as calls keep exceeding it.
+    pub fn update_doubt(&mut self, exceeded: bool, now: Time) {
+        if exceeded && !self.is_trusted() {
+            self.doubted_at = Some(now);
+        } else if self.doubted_at.take_if(|since| now - *since > MAX_UNTESTED_SECS).is_some() {
             self.confirmations_needed = 0;
         }
     }
@@ -191,15 +190,15 @@ impl QuotaEstimator {
     }
 
     pub fn meter(&self) -> &Meter {
-        &self.live
+        &self.current
     }
 
     pub fn charge(&self, size: &Size) -> f64 {
         self.metering.charge(self.resource, size)
     }
 
-    /// Records a successful reply. Returns whether the provider still reports this counter.
-    pub fn is_still_reported(&mut self, readings: &[CounterReading]) -> bool {
+    /// Records whether a successful reply shows this counter. Returns whether the estimator is still worth keeping.
+    pub fn record_presence(&mut self, readings: &[CounterReading]) -> bool {
         self.absences =
             if readings.iter().any(|reading| self.matches_reading(reading)) { 0 } else { self.absences + 1 };
         self.absences < if self.was_on_refusal { MAX_ABSENCES } else { self.agreeing_readings.clamp(1, MAX_ABSENCES) }
@@ -207,17 +206,17 @@ impl QuotaEstimator {
 
     /// Folds the unconfirmed calls into the anchor, since they do not survive a restart.
     pub fn restart(&mut self) {
-        (self.anchor.meter, self.anchor.number) = (self.live.clone(), 0);
+        (self.anchor.meter, self.anchor.number) = (self.current.clone(), 0);
     }
 
     /// Clears the use attributed to other clients after a partition ends, since it came from our own replicas.
     pub fn clear_foreign_usage(&mut self) {
-        (self.foreign, self.margin.0) = ((0.0, 0.0), 0.0);
+        (self.foreign_usage, self.margin.0) = ((0.0, 0.0), 0.0);
     }
 
     fn foreign_rate(&self) -> f64 {
         // The extra two seconds keep one early reading from implying a huge rate.
-        self.foreign.0.max(0.0) / (self.foreign.1 + 2.0)
+        self.foreign_usage.0.max(0.0) / (self.foreign_usage.1 + 2.0)
     }
 
     fn margin(&self, now: Time) -> f64 {
@@ -227,27 +226,27 @@ impl QuotaEstimator {
 
     /// Seconds until a call of `size` fits, with `streaming` output tokens of open streams still to be counted.
     pub fn wait(&self, size: &Size, streaming: f64, now: Time) -> f64 {
-        let unbilled = self.charge(&Size { output: streaming, ..Size::default() }) - self.charge(&Size::default());
-        let margin = match self.live {
+        let uncounted = self.charge(&Size { output: streaming, ..Size::default() }) - self.charge(&Size::default());
+        let margin = match self.current {
             Meter::Bucket { capacity, .. } => (self.margin(now) + self.foreign_rate()).min(capacity / 4.0),
             // A window's unused capacity is lost at its end, so a margin would cost throughput.
             _ => 0.0,
         };
         let charge = self.charge(size) * if self.resource == Resource::Requests { 1.0 } else { ESTIMATE_MARGIN };
-        let (need, mut without_others) = (charge + unbilled + margin, self.live.clone());
+        let (need, mut without_others) = (charge + uncounted + margin, self.current.clone());
         if let (Meter::Bucket { rate, at, .. }, Meter::Bucket { rate: full_rate, .. }) =
             (&mut without_others, &self.anchor.meter)
         {
             (*rate, *at) = (*full_rate, *at + MAX_FOREIGN_WAIT_SECS);
         }
-        self.live.wait(need, now).min(without_others.wait(need, now))
+        self.current.wait(need, now).min(without_others.wait(need, now))
     }
 
     pub fn take(&mut self, size: &Size, now: Time) {
-        self.live.take(self.charge(size), now);
+        self.current.take(self.charge(size), now);
     }
 
-    /// Replaces a reservation with the real size, unless a reading has already shown it.
+    /// Corrects a call's charge from its reserved size to its actual size, unless a reading already includes the call.
     pub fn settle(&mut self, sent: &UnconfirmedCall, reserved: &Size, actual: &Size, now: Time) {
         let counted = if sent.number > self.anchor.number {
             *reserved
@@ -257,14 +256,14 @@ impl QuotaEstimator {
         } else {
             return;
         };
-        self.live.correct(self.charge(actual) - self.charge(&counted), sent.at, now);
+        self.current.correct(self.charge(actual) - self.charge(&counted), sent.at, now);
     }
 
     /// Notes a refusal by this counter, and widens the margin.
     pub fn confirm(&mut self, size: &Size, now: Time) {
-        (self.doubted, self.confirmations_needed) = (None, self.confirmations_needed.saturating_sub(1));
-        self.margin = ((2.0 * self.margin(now)).max(self.charge(size)).min(self.live.capacity()), now);
-        self.refill_model.doubt();
+        (self.doubted_at, self.confirmations_needed) = (None, self.confirmations_needed.saturating_sub(1));
+        self.margin = ((2.0 * self.margin(now)).max(self.charge(size)).min(self.current.capacity()), now);
+        self.refill_model.forget_peak();
     }
 
     /// Records the reading from the reply to `sent`. Returns whether it is anomalous: far below the prediction, for a
@@ -282,18 +281,18 @@ impl QuotaEstimator {
         }
         // A refusal's reading is always applied, even if a later call was answered first.
         let (number, at) = (sent.number.max(self.anchor.number), sent.at.max(self.anchor.at));
-        let calls: Vec<(Time, Size)> =
-            unconfirmed.between(self.anchor.number, number).map(|call| (call.at, call.likely(calibration))).collect();
+        let since_anchor = unconfirmed.between(self.anchor.number, number);
+        let calls: Vec<(Time, Size)> = since_anchor.map(|call| (call.at, call.likely_size(calibration))).collect();
         let rate = self.refill_model.limit / self.refill_model.period.seconds();
         if !refused {
-            self.usual_charge.add(self.charge(&sent.likely(calibration)));
+            self.usual_charge.add(self.charge(&sent.likely_size(calibration)));
         }
         let uncertainty = |overtaken: f64| overtaken * self.usual_charge.mean + rate * TRANSIT_JITTER_SECS;
         let (call_uncertainty, total_uncertainty) =
             (uncertainty(sent.overtaken), uncertainty(sent.overtaken + self.anchor.overtaken));
-        let comparable =
+        let has_same_limit =
             reading.limit.is_none_or(|limit| limit == self.refill_model.limit || self.refill_model.limit == 0.0);
-        if comparable && self.candidates.len() > 1 {
+        if has_same_limit && self.candidates.len() > 1 {
             self.choose_metering(&calls, reading, total_uncertainty, at);
         }
 
@@ -308,38 +307,39 @@ impl QuotaEstimator {
             predicted.max(lowest)
         };
         let elapsed = at.since(self.anchor.at);
-        if comparable && elapsed < 6.0 * FOREIGN_WINDOW_SECS {
+        if has_same_limit && elapsed < 6.0 * FOREIGN_WINDOW_SECS {
             let decay = (-elapsed / FOREIGN_WINDOW_SECS).exp();
-            self.foreign = (self.foreign.0 * decay + predicted - level, self.foreign.1 * decay + elapsed);
+            let (used, seconds) = self.foreign_usage;
+            self.foreign_usage = (used * decay + predicted - level, seconds * decay + elapsed);
         } else {
-            self.foreign = (0.0, 0.0);
+            self.foreign_usage = (0.0, 0.0);
         }
         let before = self.limit();
-        self.anchor =
-            Checkpoint { meter: self.refill_model.meter(reading, level, at), number, at, overtaken: sent.overtaken };
+        let meter = self.refill_model.update_from_reading(reading, level, at);
+        self.anchor = Checkpoint { meter, number, at, overtaken: sent.overtaken };
         self.replay(unconfirmed, calibration);
-        let is_first = before.amount == 0.0;
-        let is_same = comparable && before.period == self.refill_model.period;
+        let is_unchanged = has_same_limit && before.period == self.refill_model.period;
         self.was_on_refusal |= refused;
-        if !comparable {
-            self.changed = at;
+        if !has_same_limit {
+            self.limit_changed_at = at;
         }
-        self.agreeing_readings = if is_same { self.agreeing_readings.saturating_add(1) } else { 1 };
-        match is_first {
-            true => excess > 0.0 && reading.remaining.high < 2.0 * self.charge(&sent.likely(calibration)),
-            false => !comparable || self.refill_model.period > before.period || excess > self.refill_model.limit / 2.0,
+        self.agreeing_readings = if is_unchanged { self.agreeing_readings.saturating_add(1) } else { 1 };
+        let is_first_reading = before.amount == 0.0;
+        if is_first_reading {
+            return excess > 0.0 && reading.remaining.high < 2.0 * self.charge(&sent.likely_size(calibration));
         }
+        !has_same_limit || self.refill_model.period > before.period || excess > self.refill_model.limit / 2.0
     }
 
-    /// Rebuilds the live meter from the anchor and the calls sent since.
+    /// Rebuilds the current meter from the anchor and the calls sent since.
     fn replay(&mut self, unconfirmed: &UnconfirmedCalls, calibration: &Calibration) {
-        let foreign = self.foreign_rate();
-        self.live = self.anchor.meter.clone();
-        if let Meter::Bucket { rate, .. } = &mut self.live {
-            *rate -= foreign.min(*rate * MAX_FOREIGN_SHARE);
+        let foreign_rate = self.foreign_rate();
+        self.current = self.anchor.meter.clone();
+        if let Meter::Bucket { rate, .. } = &mut self.current {
+            *rate -= foreign_rate.min(*rate * MAX_FOREIGN_SHARE);
         }
         for call in unconfirmed.between(self.anchor.number, u64::MAX) {
-            self.take(&call.cautious(calibration), call.at);
+            self.take(&call.cautious_size(calibration), call.at);
         }
     }
 

@@ -11,7 +11,7 @@ use crate::{Limit, Period, Resource, Source, Time};
 
 /// Refusals further apart than this are treated as unrelated.
 const MAX_REFUSAL_GAP_SECS: f64 = 180.0;
-/// Idle time says nothing about the limit, so each gap counts for at most this long.
+/// Idle time says nothing about the limit, so each gap between calls counts for at most this long.
 const MAX_IDLE_SECS: f64 = 0.5;
 /// The accepted calls between refusals needed to infer a rate.
 const MIN_EVIDENCE_CALLS: f64 = 1.9;
@@ -21,13 +21,15 @@ const MAX_GROWTH: f64 = 16.0;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct InferredRate {
     pub meter: Option<Meter>,
-    /// Calls accepted between refusals, and the seconds that they spanned. Older spans decay.
+    /// Calls accepted between refusals, and the seconds that they spanned. Older measurements decay.
     evidence: (f64, f64),
     last_refusal: Option<Time>,
     /// Calls sent since the last refusal, and the seconds for which there was demand.
-    span: (f64, f64),
+    #[serde(rename = "span")]
+    since_refusal: (f64, f64),
     last_sent: Time,
-    paused: f64,
+    #[serde(rename = "paused")]
+    pause_secs: f64,
 }
 
 impl InferredRate {
@@ -42,17 +44,17 @@ impl InferredRate {
 
     /// Records a call sent after `waited` seconds in the queue. `charge` is zero for a probe.
     pub fn take(&mut self, charge: f64, waited: f64, now: Time) {
-        if now - self.last_sent > MAX_REFUSAL_GAP_SECS + waited.max(self.paused) {
+        if now - self.last_sent > MAX_REFUSAL_GAP_SECS + waited.max(self.pause_secs) {
             *self = InferredRate::default();
         }
-        let busy = now.since(self.last_sent).min(waited.max(self.paused) + MAX_IDLE_SECS);
-        self.span = (self.span.0 + 1.0, self.span.1 + busy);
-        (self.last_sent, self.paused) = (now, 0.0);
+        let busy_secs = now.since(self.last_sent).min(waited.max(self.pause_secs) + MAX_IDLE_SECS);
+        self.since_refusal = (self.since_refusal.0 + 1.0, self.since_refusal.1 + busy_secs);
+        (self.last_sent, self.pause_secs) = (now, 0.0);
         let measured = self.measured_rate();
         let Some(meter) = &mut self.meter else { return };
         meter.take(charge, now);
         let ramp_calls = self.evidence.0.clamp(2.0, (20.0 * measured).max(60.0));
-        let growth = 0.95 + 0.25 * (self.span.0 / ramp_calls).powi(2);
+        let growth = 0.95 + 0.25 * (self.since_refusal.0 / ramp_calls).powi(2);
         match meter {
             Meter::Bucket { rate, .. } if growth < MAX_GROWTH => *rate = measured * growth,
             _ => *self = InferredRate::default(),
@@ -61,30 +63,31 @@ impl InferredRate {
 
     /// Refunds a call that got a stray refusal, since it used none of the limit.
     pub fn refund(&mut self, now: Time) {
-        self.span.0 = (self.span.0 - 1.0).max(0.0);
+        self.since_refusal.0 = (self.since_refusal.0 - 1.0).max(0.0);
         self.meter.iter_mut().for_each(|meter| meter.correct(-1.0, now, now));
     }
 
-    /// Records the first refusal of a run. `refused_calls` counts the refused call and those sent after it.
-    pub fn refused(&mut self, refused_calls: u64, wait: f64, now: Time) {
-        let accepted = (self.span.0 - refused_calls as f64).max(0.0);
+    /// Records a streak's first refusal. `refused_calls` counts the refused call and those sent after it.
+    pub fn record_refusal(&mut self, refused_calls: u64, wait: f64, now: Time) {
+        let accepted = (self.since_refusal.0 - refused_calls as f64).max(0.0);
         match self.last_refusal {
             Some(last) if now - last < MAX_REFUSAL_GAP_SECS + wait => {
                 if accepted == 0.0 {
-                    // The same run of refusals continues, and its duration counts toward the next measurement.
-                    (self.span.0, self.paused) = (0.0, wait);
+                    // The same streak of refusals continues, and its duration counts toward the next measurement.
+                    (self.since_refusal.0, self.pause_secs) = (0.0, wait);
                     if let Some(Meter::Bucket { capacity, rate, .. }) = &mut self.meter {
                         *capacity += *rate * wait;
                     }
                     return;
                 }
-                self.evidence = (self.evidence.0 * 0.6 + accepted, self.evidence.1 * 0.6 + self.span.1);
+                self.evidence = (self.evidence.0 * 0.6 + accepted, self.evidence.1 * 0.6 + self.since_refusal.1);
                 let rate = self.measured_rate() * 0.95;
                 let meter = Meter::Bucket { capacity: 1.0 + rate * wait.max(1.0), rate, level: 0.0, at: now };
                 self.meter = (self.evidence.0 >= MIN_EVIDENCE_CALLS).then_some(meter);
             }
-            _ => self.evidence = if self.meter.is_some() { self.evidence } else { (0.0, 0.0) },
+            _ if self.meter.is_none() => self.evidence = (0.0, 0.0),
+            _ => {}
         }
-        (self.last_refusal, self.span, self.paused) = (Some(now), (0.0, 0.0), wait);
+        (self.last_refusal, self.since_refusal, self.pause_secs) = (Some(now), (0.0, 0.0), wait);
     }
 }

@@ -43,6 +43,6 @@ pub struct CounterReading {
     pub project: bool,
     pub limit: Option<f64>,
     pub remaining: Range,
-    /// Seconds until the allowance is full again.
+    /// Seconds until the counter is full again.
     pub reset: Option<Range>,
 }

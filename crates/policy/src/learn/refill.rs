@@ -10,32 +10,30 @@ use super::{CounterReading, Range};
 use crate::meter::{Meter, TRANSIT_JITTER_SECS};
 use crate::{Period, Resource, Time};
 
-/// A reset this many seconds away can still belong to a minute limit.
-const MINUTE_AND_ROUNDING: f64 = 62.0;
+/// A reset this many seconds away can still belong to a per-minute limit, since headers are rounded.
+const MAX_MINUTE_RESET_SECS: f64 = 62.0;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct RefillModel {
     pub limit: f64,
-    pub declared: bool,
+    /// A header gives `limit`. Otherwise `limit` is the highest remaining quota seen.
+    #[serde(rename = "declared")]
+    pub is_limit_stated: bool,
     pub period: Period,
     /// The highest remaining quota seen in any reading.
     peak: f64,
-    /// While the allowance looks like a fixed window: when the current one ends.
+    /// While the limit looks like a fixed window: when the current one ends.
     window_ends: Option<Time>,
 }
 
 impl RefillModel {
-    pub fn new() -> RefillModel {
-        RefillModel { limit: 0.0, declared: false, period: Period::Minute, peak: 0.0, window_ends: None }
-    }
-
     /// Clears the observed peak, which a refusal has shown to be unreliable.
-    pub fn doubt(&mut self) {
+    pub fn forget_peak(&mut self) {
         self.peak = 0.0;
     }
 
     /// Updates the model from a reading as of `at`, and returns a meter of the inferred type, set to `level`.
-    pub fn meter(&mut self, reading: &CounterReading, level: f64, at: Time) -> Meter {
+    pub fn update_from_reading(&mut self, reading: &CounterReading, level: f64, at: Time) -> Meter {
         if reading.limit.is_some_and(|limit| limit != self.limit) {
             self.peak = 0.0;
         }
@@ -43,14 +41,14 @@ impl RefillModel {
         let this_request = if reading.resource == Resource::Requests { 1.0 } else { 0.0 };
         self.peak = self.peak.max(reading.remaining.low + this_request).max(1.0);
         self.limit = reading.limit.unwrap_or(self.limit.max(self.peak));
-        self.declared = reading.limit.is_some();
+        self.is_limit_stated = reading.limit.is_some();
         self.period = reading.period.unwrap_or(Period::Minute);
         let (Some(reset), Some(_)) = (reading.reset, reading.limit) else {
             // Without a reset time, the safe burst size is the highest remaining quota seen.
             let capacity = if self.peak < self.limit / 2.0 { self.peak } else { self.limit };
             return Meter::Bucket { capacity, rate: self.limit / self.period.seconds(), level, at };
         };
-        if reading.period.is_none() && reset.low > MINUTE_AND_ROUNDING {
+        if reading.period.is_none() && reset.low > MAX_MINUTE_RESET_SECS {
             let hourly = self.refills_to_limit(reading, reset, Period::Hour);
             let daily = self.refills_to_limit(reading, reset, Period::Day);
             self.period = if hourly && !daily { Period::Hour } else { Period::Day };
@@ -61,7 +59,8 @@ impl RefillModel {
         let implied_capacity = self.implied_capacity(reading, reset, self.period);
         self.track_window_end(implied_capacity.low > self.limit * 1.02 + 1.0, reset, at);
         if let Some(ends) = self.window_ends {
-            return Meter::window(self.limit, self.period.seconds(), level, at, ends + 2.0 * TRANSIT_JITTER_SECS);
+            let (period, ends) = (self.period.seconds(), ends + 2.0 * TRANSIT_JITTER_SECS);
+            return Meter::Window { capacity: self.limit, period, level, opened: at, ends, midnight: None };
         }
         let mut rate = self.limit / self.period.seconds();
         let has_shorter_period = implied_capacity.high < self.limit * 0.9;
@@ -87,14 +86,14 @@ impl RefillModel {
 
     /// Tracks a fixed window's end. Late in a window the readings can resemble a bucket's, but a bucket's end keeps
     /// moving.
-    fn track_window_end(&mut self, surely_window: bool, reset: Range, at: Time) {
+    fn track_window_end(&mut self, is_surely_window: bool, reset: Range, at: Time) {
         let ends = at + (reset.low + reset.high) / 2.0;
         self.window_ends = match self.window_ends {
             // A reading is taken some time after its call was sent, so the latest end seen is the most accurate.
             Some(known) if (ends - known).abs() <= 1.0 + (reset.high - reset.low) => Some(known.max(ends)),
-            Some(known) if at < known && ends > known && !surely_window => None,
+            Some(known) if at < known && ends > known && !is_surely_window => None,
             Some(_) => Some(ends),
-            None => surely_window.then_some(ends),
+            None => is_surely_window.then_some(ends),
         };
     }
 }

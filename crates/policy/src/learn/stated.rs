@@ -47,7 +47,7 @@ impl StatedLimit {
     }
 
     /// An unused sliding window of `requests` per minute.
-    pub fn window(requests: f64) -> StatedLimit {
+    pub fn unused_window(requests: f64) -> StatedLimit {
         let period = Period::Minute;
         let limit = Limit { resource: Resource::Requests, period, amount: requests, source: Source::Refusals };
         let meter = Meter::Sliding { capacity: requests, period: period.seconds(), spent: [].into() };

@@ -2,8 +2,6 @@
 
 use std::collections::VecDeque;
 
-use serde::{Deserialize, Serialize};
-
 use crate::calibration::Calibration;
 use crate::demand::Size;
 use crate::{Demand, Time};
@@ -12,7 +10,7 @@ const MAX_ENTRIES: usize = 4096;
 /// Calls sent within about this many seconds of each other may reach the provider in any order.
 const REORDER_WINDOW_SECS: f64 = 0.1;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct UnconfirmedCall {
     pub number: u64,
     pub at: Time,
@@ -20,41 +18,37 @@ pub(crate) struct UnconfirmedCall {
     /// The call's actual size, once known.
     pub settled: Option<Size>,
     /// How many earlier calls may have reached the provider after this one.
-    #[serde(rename = "crowd")]
     pub overtaken: f64,
 }
 
 impl UnconfirmedCall {
-    pub fn likely(&self, calibration: &Calibration) -> Size {
-        self.settled.unwrap_or_else(|| calibration.likely(&self.demand))
+    pub fn likely_size(&self, calibration: &Calibration) -> Size {
+        self.settled.unwrap_or_else(|| calibration.likely_size(&self.demand))
     }
 
-    pub fn cautious(&self, calibration: &Calibration) -> Size {
-        self.settled.unwrap_or_else(|| calibration.cautious(&self.demand))
+    pub fn cautious_size(&self, calibration: &Calibration) -> Size {
+        self.settled.unwrap_or_else(|| calibration.cautious_size(&self.demand))
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct UnconfirmedCalls {
     entries: VecDeque<UnconfirmedCall>,
     /// The number of the latest call. Numbers start at 1.
-    latest: u64,
+    pub latest: u64,
     latest_at: Time,
-    #[serde(rename = "lately_sent")]
+    /// A count of the calls sent, which decays over `REORDER_WINDOW_SECS`.
     recently_sent: f64,
 }
 
 impl UnconfirmedCalls {
-    pub fn latest(&self) -> u64 {
-        self.latest
-    }
-
     pub fn record(&mut self, demand: Demand, in_flight: u32, now: Time) -> UnconfirmedCall {
         self.recently_sent *= (-now.since(self.latest_at) / REORDER_WINDOW_SECS).exp();
         self.latest += 1;
         let overtaken = self.recently_sent.min(f64::from(in_flight));
         let sent = UnconfirmedCall { number: self.latest, at: now, demand, settled: None, overtaken };
-        (self.recently_sent, self.latest_at) = (self.recently_sent + 1.0, now);
+        self.recently_sent += 1.0;
+        self.latest_at = now;
         if self.entries.len() == MAX_ENTRIES {
             self.entries.pop_front();
         }

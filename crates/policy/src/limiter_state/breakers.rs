@@ -42,16 +42,16 @@ impl LimiterState {
 
     /// Whether a route should try its other targets first, since this one has stalled.
     pub fn is_demoted(&self, circuit: CircuitId, now: Time) -> bool {
-        self.circuits.stalls(circuit).is_some_and(|stalls| stalls.is_demoted(now))
+        self.circuits.stall_detector(circuit).is_some_and(|detector| detector.is_demoted(now))
     }
 
     /// The target's slowest recent non-streamed reply, in seconds.
     pub fn slowest_reply(&self, circuit: CircuitId) -> f64 {
-        self.circuits.stalls(circuit).map_or(0.0, StallDetector::slowest_reply)
+        self.circuits.stall_detector(circuit).map_or(0.0, StallDetector::slowest_reply)
     }
 
     pub fn is_stalled(&self, circuit: CircuitId, now: Time) -> bool {
-        self.circuits.stalls(circuit).is_some_and(|stalls| stalls.is_stalled(now))
+        self.circuits.stall_detector(circuit).is_some_and(|detector| detector.is_stalled(now))
     }
 
     /// Whether a target is worth failing over to: its breaker is not open, and it is neither demoted nor parked.
@@ -68,15 +68,14 @@ impl LimiterState {
 
     /// Whether a call that is receiving no data should fail over. May mark the target as stalled.
     pub fn is_stuck(&mut self, call: CallId, client_timeout: Option<f64>, now: Time) -> bool {
-        self.circuits
-            .stall_detector_for(call)
-            .is_some_and(|(stalls, number)| stalls.is_stuck(number, client_timeout, now))
+        let Some((detector, number)) = self.circuits.stall_detector_for(call) else { return false };
+        detector.is_stuck(number, client_timeout, now)
     }
 
     /// Records that a stuck call is also being sent to another target.
     pub fn note_moved(&mut self, call: CallId, now: Time) {
-        if let Some((stalls, number)) = self.circuits.stall_detector_for(call) {
-            stalls.record_failover(number, now);
+        if let Some((detector, number)) = self.circuits.stall_detector_for(call) {
+            detector.record_failover(number, now);
         }
     }
 
@@ -105,7 +104,8 @@ impl LimiterState {
         self.circuits.check(request, 1.0, now).map(drop)
     }
 
-    /// Checks an admitted call against its breaker. Returns whether the call is the probe.
+    /// Checks an admitted call against its breaker. Returns whether the call is the probe. `contested` means that
+    /// another replica may claim the probe too, so the claim holds only after `confirm_circuit`.
     pub fn pass_circuit(&mut self, request: &Request, contested: bool, now: Time) -> Result<bool, BreakerError> {
         // Admission has already charged the retry budget.
         let permit = self.circuits.check(request, 0.0, now)?;
@@ -113,7 +113,7 @@ impl LimiterState {
             Permit::Free => {}
             Permit::Trial => self.circuits.breaker(request.circuit).begin_trial(now),
             Permit::Probe => {
-                self.circuits.claim(request.circuit, request.call, contested, now);
+                self.circuits.claim_probe(request.circuit, request.call, contested, now);
                 self.write(Mutation::Probing(request.circuit, request.call), true, now);
             }
         }
@@ -130,16 +130,12 @@ impl LimiterState {
     }
 
     pub fn affinity(&self, conversation: u64) -> Option<Affinity> {
-        self.affinities.get(conversation).copied()
+        self.affinities.peek(&conversation).copied()
     }
 
-    pub(super) fn set_affinity(&mut self, conversation: u64, affinity: Affinity) {
-        *self.affinities.entry(conversation, || affinity) = affinity;
-    }
-
-    pub fn record_affinity(&mut self, conversation: u64, home: Affinity, now: Time) {
-        let home = Affinity { at: now, ..home };
-        self.set_affinity(conversation, home);
-        self.write(Mutation::Settled { conversation, home }, true, now);
+    pub fn record_affinity(&mut self, conversation: u64, affinity: Affinity, now: Time) {
+        let affinity = Affinity { at: now, ..affinity };
+        self.affinities.insert(conversation, affinity);
+        self.write(Mutation::AffinitySet { conversation, affinity }, true, now);
     }
 }

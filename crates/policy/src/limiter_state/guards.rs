@@ -17,7 +17,7 @@ impl LimiterState {
 
     pub fn reset_repeat_count(&mut self, turn: RepeatedTurn, now: Time) {
         self.guards.reset_repeat_count(turn.id, turn.repeats, now);
-        self.write(Mutation::RepeatsReset { conversation: turn.id, forgiven: Some(turn.repeats) }, false, now);
+        self.write(Mutation::RepeatsReset { conversation: turn.id, ignored_repeats: Some(turn.repeats) }, false, now);
     }
 
     /// Stops `subject` for the cooldown. `owner` is the caller or agent whose record holds the evidence.
@@ -29,6 +29,7 @@ impl LimiterState {
         stop
     }
 
+    /// Lifts a subject's stop and clears the evidence against it.
     pub fn reset(&mut self, subject: u64, now: Time) {
         self.guards.reset(subject);
         self.write(Mutation::Reset(subject), true, now);

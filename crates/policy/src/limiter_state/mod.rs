@@ -7,26 +7,26 @@
 mod breakers;
 mod guards;
 
-use serde::{Deserialize, Serialize};
-
-use crate::calibration::Calibration;
 pub use breakers::Affinity;
+use hashlink::LruCache;
+use serde::{Deserialize, Serialize};
 
 use crate::breaker::Breaker;
 use crate::budgets::SpendChange;
+use crate::calibration::Calibration;
 use crate::circuits::{Circuits, Transition};
 use crate::guards::Evidence;
-use crate::kept_positions::SavedPositions;
-use crate::recent::Recent;
+use crate::saved_positions::SavedPositions;
 use crate::{
-    Account, Amount, BudgetError, BudgetLedger, BudgetRequest, CallId, Demand, Estimate, FastHashMap, Job, Pool,
-    PoolChange, PoolSnapshot, PoolSpec, Replica, Spender, Time,
+    Account, Amount, BudgetError, BudgetLedger, BudgetRequest, CallEnd, CallId, CircuitId, Demand, Estimate,
+    FastHashMap, Guards, Job, Pool, PoolChange, PoolSnapshot, PoolSpec, Replica, Spender, Stop, Time,
 };
-use crate::{CallEnd, CircuitId, Guards, Stop};
 
-/// Above this many pools, idle ones with no configured rate limit are evicted, least recently used first and up to half
-/// of all. Their limits are learned again on next use.
+/// At this many pools, up to half are evicted: the least recently used of those that are idle and have no configured
+/// rate limit. Their limits are learned again on next use.
 const MAX_POOLS: usize = 10_000;
+/// The capacity of each map that remembers something per task, conversation or reference.
+const MAX_REMEMBERED: usize = 100_000;
 /// Pools unused for this long are left out of snapshots.
 const POOL_RETENTION_SECS: f64 = 30.0 * 86_400.0;
 
@@ -37,35 +37,41 @@ pub struct PoolId(pub u64);
 /// A change that other replicas must apply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Mutation {
+    /// The replica created or reconfigured a pool.
     Opened(PoolId, PoolSpec),
+    /// A call was queued, admitted, answered or finished, or the pool changed in some other way.
     Pool(PoolId, PoolChange),
+    /// A budget was held, settled or released.
     Spend(SpendChange),
     /// A rejected call's queue position was saved for its retry.
-    PlaceKept {
-        fingerprint: u64,
-        since: Time,
-    },
-    PlaceClaimed {
-        fingerprint: u64,
-        since: Time,
-    },
+    #[serde(rename = "PlaceKept")]
+    PositionSaved { fingerprint: u64, since: Time },
+    /// The retry arrived and took that position.
+    #[serde(rename = "PlaceClaimed")]
+    PositionClaimed { fingerprint: u64, since: Time },
+    /// A breaker opened.
     Tripped(CircuitId),
+    /// A call claimed the probe of an open breaker.
     Probing(CircuitId, CallId),
-    /// A conversation's affinity was set.
-    Settled {
+    #[serde(rename = "Settled")]
+    AffinitySet {
         conversation: u64,
-        home: Affinity,
+        #[serde(rename = "home")]
+        affinity: Affinity,
     },
     /// A call ended, which is evidence for the guards.
     #[serde(rename = "Behaved")]
     CallEnded(CallEnd),
-    /// The loop guard no longer counts a conversation's first `forgiven` repeated turns.
+    /// The loop guard no longer counts a conversation's first `ignored_repeats` repeated turns.
     #[serde(rename = "InRut")]
     RepeatsReset {
         conversation: u64,
-        forgiven: Option<u32>,
+        #[serde(rename = "forgiven")]
+        ignored_repeats: Option<u32>,
     },
+    /// A guard stopped a subject.
     Stopped(Stop),
+    /// A subject's stop was lifted and its evidence cleared.
     Reset(u64),
 }
 
@@ -74,7 +80,8 @@ enum Mutation {
 pub struct Entry(Time, Mutation);
 
 impl Entry {
-    /// Shifts an entry written before the clock jumped `seconds` ahead to `at`, so that it does not look old.
+    /// The clock jumped ahead by `seconds`, to `at`. If the entry was written before that, moves its time ahead too, so
+    /// that it does not look old.
     pub fn follow_jump(&mut self, at: Time, seconds: f64) {
         if at - self.0 > seconds / 2.0 {
             self.0 = self.0 + seconds;
@@ -103,17 +110,17 @@ pub struct Snapshot {
 /// One replica's view of all pools, budgets, breakers and guards.
 pub struct LimiterState {
     me: Replica,
-    /// The flag is set once this replica has opened the pool, after which its own configuration applies.
-    pools: FastHashMap<PoolId, (Pool, bool)>,
+    pools: FastHashMap<PoolId, Pool>,
     spend: BudgetLedger,
     saved_positions: SavedPositions,
-    tasks: Recent<Time, 50_000>,
-    affinities: Recent<Affinity, 50_000>,
-    hidden_inputs: Recent<u64, 50_000>,
+    task_starts: LruCache<u64, Time>,
+    affinities: LruCache<u64, Affinity>,
+    hidden_inputs: LruCache<u64, u64>,
     circuits: Circuits,
     guards: Guards,
     /// `None` if the state is not shared.
     journal: Option<Vec<Entry>>,
+    /// The journal should be flushed at once.
     urgent: bool,
     /// Calls admitted here since the journal was last taken.
     admitted: usize,
@@ -127,16 +134,12 @@ impl LimiterState {
         spend.set_share(None);
         LimiterState {
             me,
-            pools: snapshot
-                .pools
-                .into_iter()
-                .map(|(id, pool_snapshot)| (id, (Pool::restore(me, pool_snapshot), false)))
-                .collect(),
+            pools: snapshot.pools.into_iter().map(|(id, saved)| (id, Pool::restore(me, saved))).collect(),
             spend,
             saved_positions: SavedPositions::default(),
-            tasks: Recent::default(),
-            affinities: Recent::default(),
-            hidden_inputs: Recent::default(),
+            task_starts: LruCache::new(MAX_REMEMBERED),
+            affinities: LruCache::new(MAX_REMEMBERED),
+            hidden_inputs: LruCache::new(MAX_REMEMBERED),
             circuits: Circuits::restore(snapshot.open_circuits),
             guards: Guards::restore(snapshot.stops, snapshot.evidence),
             journal: shared.then(Vec::new),
@@ -147,9 +150,9 @@ impl LimiterState {
     }
 
     pub fn snapshot(&self, now: Time) -> Snapshot {
-        let recent = self.pools.iter().filter(|(_, (pool, _))| now - pool.last_used() < POOL_RETENTION_SECS);
+        let recent = self.pools.iter().filter(|(_, pool)| now - pool.last_used() < POOL_RETENTION_SECS);
         Snapshot {
-            pools: recent.map(|(id, (pool, _))| (*id, pool.snapshot())).collect(),
+            pools: recent.map(|(id, pool)| (*id, pool.snapshot())).collect(),
             spend: self.spend.clone(),
             open_circuits: self.circuits.open_breakers(),
             stops: self.guards.stops(now).cloned().collect(),
@@ -161,8 +164,8 @@ impl LimiterState {
     pub fn absorb(&mut self, snapshot: Snapshot, now: Time) {
         for (id, pool_snapshot) in snapshot.pools {
             match self.pools.get_mut(&id) {
-                Some((pool, _)) => pool.absorb(&pool_snapshot, now),
-                None => drop(self.pools.insert(id, (Pool::restore(self.me, pool_snapshot), false))),
+                Some(pool) => pool.absorb(&pool_snapshot, now),
+                None => drop(self.pools.insert(id, Pool::restore(self.me, pool_snapshot))),
             }
         }
         self.spend.absorb(snapshot.spend);
@@ -191,18 +194,16 @@ impl LimiterState {
 
     pub fn take_journal(&mut self) -> Vec<Entry> {
         (self.urgent, self.admitted) = (false, 0);
-        self.journal
-            .as_mut()
-            .map(|journal| std::mem::replace(journal, Vec::with_capacity(journal.len())))
-            .unwrap_or_default()
+        let Some(journal) = &mut self.journal else { return Vec::new() };
+        std::mem::replace(journal, Vec::with_capacity(journal.len()))
     }
 
-    fn insert(&mut self, id: PoolId, spec: PoolSpec, now: Time) {
+    fn insert_pool(&mut self, id: PoolId, spec: PoolSpec, now: Time) {
         if self.pools.len() >= MAX_POOLS && self.pools.len().is_multiple_of(MAX_POOLS / 4) {
             let is_evictable =
                 |pool: &Pool| pool.waiting() + pool.in_flight() == 0 && pool.spec().ceiling.rates.is_empty();
-            let idle = self.pools.iter().filter(|(_, (pool, _))| is_evictable(pool));
-            let mut idle: Vec<_> = idle.map(|(id, (pool, _))| (pool.last_used(), *id)).collect();
+            let idle = self.pools.iter().filter(|(_, pool)| is_evictable(pool));
+            let mut idle: Vec<_> = idle.map(|(id, pool)| (pool.last_used(), *id)).collect();
             idle.sort_unstable();
             for (_, id) in idle.iter().take(self.pools.len() / 2) {
                 self.pools.remove(id);
@@ -210,67 +211,65 @@ impl LimiterState {
         }
         let mut pool = Pool::new(self.me, spec, now);
         pool.set_share(self.partition_replicas);
-        self.pools.insert(id, (pool, false));
+        self.pools.insert(id, pool);
     }
 
     /// Creates the pool if needed, and applies this replica's configuration on first use.
     pub fn open(&mut self, id: PoolId, spec: impl FnOnce() -> PoolSpec, now: Time) {
-        if self.pools.get(&id).is_some_and(|(_, is_configured_here)| *is_configured_here) {
+        if self.pools.get(&id).is_some_and(|pool| pool.is_configured_here) {
             return;
         }
         let spec = spec();
         if !self.pools.contains_key(&id) {
-            self.insert(id, spec.clone(), now);
+            self.insert_pool(id, spec.clone(), now);
         }
-        if let Some((pool, is_configured_here)) = self.pools.get_mut(&id) {
+        if let Some(pool) = self.pools.get_mut(&id) {
             pool.configure(spec.clone(), now);
-            *is_configured_here = true;
+            pool.is_configured_here = true;
         }
         self.write(Mutation::Opened(id, spec), false, now);
     }
 
     /// Updates a pool's limits if `spec` differs. Usage so far is kept.
     pub fn configure(&mut self, id: PoolId, spec: &PoolSpec, now: Time) {
-        if let Some((pool, is_configured_here)) = self.pools.get_mut(&id) {
-            *is_configured_here &= pool.spec() == spec;
+        if let Some(pool) = self.pools.get_mut(&id) {
+            pool.is_configured_here &= pool.spec() == spec;
         }
         self.open(id, || spec.clone(), now);
     }
 
     /// The pools that use this replica's configuration.
     pub fn own_specs(&self) -> Vec<(PoolId, PoolSpec)> {
-        self.pools
-            .iter()
-            .filter(|(_, (_, is_configured_here))| *is_configured_here)
-            .map(|(id, (pool, _))| (*id, pool.spec().clone()))
-            .collect()
+        let configured_here = self.pools().filter(|(_, pool)| pool.is_configured_here);
+        configured_here.map(|(id, pool)| (id, pool.spec().clone())).collect()
     }
 
     pub fn pool(&self, id: PoolId) -> Option<&Pool> {
-        self.pools.get(&id).map(|(pool, _)| pool)
+        self.pools.get(&id)
     }
 
     pub fn pools(&self) -> impl Iterator<Item = (PoolId, &Pool)> {
-        self.pools.iter().map(|(id, (pool, _))| (*id, pool))
+        self.pools.iter().map(|(id, pool)| (*id, pool))
     }
 
     /// Runs `action` on a pool, then journals its changes and passes them to the breakers.
     pub fn with_pool<T>(&mut self, id: PoolId, now: Time, action: impl FnOnce(&mut Pool) -> T) -> Option<T> {
-        let (pool, _) = self.pools.get_mut(&id)?;
-        let (contended, result) = (pool.waiting() > 0, action(pool));
+        let pool = self.pools.get_mut(&id)?;
+        let had_waiters = pool.waiting() > 0;
+        let result = action(pool);
         let mut transition = None;
         for change in pool.take_changes() {
             transition = self.circuits.observe(&change, now).or(transition);
             self.admitted += usize::from(matches!(change, PoolChange::Admitted { .. }));
             if let Some(journal) = &mut self.journal {
-                self.urgent |= contended || change.is_urgent();
+                self.urgent |= had_waiters || change.is_urgent();
                 journal.push(Entry(now, Mutation::Pool(id, change)));
             }
         }
         match transition {
             Some(Transition::Opened(circuit)) => self.write(Mutation::Tripped(circuit), true, now),
             Some(Transition::Closed) => {
-                pool.start_cold();
+                pool.restart_ramp_up();
                 self.urgent = true;
             }
             None => {}
@@ -306,17 +305,20 @@ impl LimiterState {
 
     /// The input tokens that the provider added for `references` when this replica last sent them.
     pub fn hidden_input(&self, references: u64) -> Option<u64> {
-        self.hidden_inputs.get(references).copied()
+        self.hidden_inputs.peek(&references).copied()
     }
 
     pub fn note_hidden_input(&mut self, references: u64, tokens: u64) {
-        *self.hidden_inputs.entry(references, || tokens) = tokens;
+        self.hidden_inputs.insert(references, tokens);
     }
 
     /// Releases a task's reservations. Returns whether it had any.
     pub fn release(&mut self, task: u64, now: Time) -> bool {
-        let mut released =
-            self.spend.release(task).map(|change| self.write(Mutation::Spend(change), true, now)).is_some();
+        let mut released = false;
+        if let Some(change) = self.spend.release(task) {
+            self.write(Mutation::Spend(change), true, now);
+            released = true;
+        }
         for id in self.pools.keys().copied().collect::<Vec<_>>() {
             released |= self.with_pool(id, now, |pool| pool.release(task, now)) == Some(true);
         }
@@ -324,31 +326,33 @@ impl LimiterState {
     }
 
     pub fn estimate(&self, id: PoolId, account: Account, demand: &Demand) -> Estimate {
-        self.pool(id)
-            .and_then(|pool| pool.estimate(account, demand))
-            .unwrap_or_else(|| Calibration::default().estimate(demand))
+        let learned = self.pool(id).and_then(|pool| pool.estimate(account, demand));
+        learned.unwrap_or_else(|| Calibration::default().estimate(demand))
     }
 
-    /// When a task was first seen.
-    pub fn task_started(&mut self, task: u64, seen: Time) -> Time {
-        let started = self.tasks.entry(task, || seen);
-        *started = seen.min(*started);
+    /// Records that a task was running at `seen_at`. Returns the earliest such time.
+    pub fn task_started(&mut self, task: u64, seen_at: Time) -> Time {
+        let started = self.task_starts.entry(task).or_insert_with(|| seen_at);
+        *started = seen_at.min(*started);
         *started
     }
 
+    /// Saves a rejected call's queue position for the client's retry. The call first arrived at `since`.
     pub fn keep_place(&mut self, fingerprint: u64, since: Time, now: Time) {
         self.saved_positions.keep(fingerprint, since, now);
-        self.write(Mutation::PlaceKept { fingerprint, since }, true, now);
+        self.write(Mutation::PositionSaved { fingerprint, since }, true, now);
     }
 
+    /// Drops expired queue positions, and returns whether any are still saved.
     pub fn keeps_places(&mut self, now: Time) -> bool {
-        self.saved_positions.prune_and_has_any(now)
+        self.saved_positions.prune(now);
+        !self.saved_positions.is_empty()
     }
 
     /// Claims a retried call's saved queue position. Returns when the call first arrived.
     pub fn claim_place(&mut self, fingerprint: u64, now: Time) -> Option<Time> {
         let since = self.saved_positions.claim(fingerprint)?;
-        self.write(Mutation::PlaceClaimed { fingerprint, since }, true, now);
+        self.write(Mutation::PositionClaimed { fingerprint, since }, true, now);
         Some(since)
     }
 
@@ -357,9 +361,9 @@ impl LimiterState {
         let at = now.min(*at);
         match mutation {
             Mutation::Opened(id, spec) => match self.pools.get_mut(id) {
-                Some((pool, false)) => pool.configure(spec.clone(), at),
-                Some((_, true)) => {}
-                None => self.insert(*id, spec.clone(), at),
+                Some(pool) if pool.is_configured_here => {}
+                Some(pool) => pool.configure(spec.clone(), at),
+                None => self.insert_pool(*id, spec.clone(), at),
             },
             Mutation::Pool(id, change) => {
                 if let PoolChange::Queued { request, .. } | PoolChange::Admitted { request, .. } = change
@@ -368,10 +372,10 @@ impl LimiterState {
                     self.task_started(request.task, request.order.started);
                 }
                 let transition = self.circuits.observe(change, at);
-                if let Some((pool, _)) = self.pools.get_mut(id) {
+                if let Some(pool) = self.pools.get_mut(id) {
                     pool.apply(change, at);
                     if transition == Some(Transition::Closed) {
-                        pool.start_cold();
+                        pool.restart_ramp_up();
                     }
                     applied.pools.extend((applied.pools.last() != Some(id)).then_some(*id));
                 }
@@ -380,22 +384,22 @@ impl LimiterState {
                 self.spend.apply(change, true, at);
                 applied.spenders.extend_from_slice(BudgetLedger::freed_by(change));
             }
-            Mutation::PlaceKept { fingerprint, since } => self.saved_positions.keep(*fingerprint, *since, at),
-            Mutation::PlaceClaimed { fingerprint, since } => self.saved_positions.remove(*fingerprint, *since),
+            Mutation::PositionSaved { fingerprint, since } => self.saved_positions.keep(*fingerprint, *since, at),
+            Mutation::PositionClaimed { fingerprint, since } => self.saved_positions.remove(*fingerprint, *since),
             Mutation::Tripped(circuit) => self.circuits.trip(*circuit, at),
-            Mutation::Probing(circuit, call) => self.circuits.claim(*circuit, *call, false, at),
-            Mutation::Settled { conversation, home } => self.set_affinity(*conversation, *home),
+            Mutation::Probing(circuit, call) => self.circuits.claim_probe(*circuit, *call, false, at),
+            Mutation::AffinitySet { conversation, affinity } => drop(self.affinities.insert(*conversation, *affinity)),
             Mutation::CallEnded(call_end) => drop(self.guards.observe(call_end, at)),
-            Mutation::RepeatsReset { conversation, forgiven: Some(turns) } => {
+            Mutation::RepeatsReset { conversation, ignored_repeats: Some(turns) } => {
                 self.guards.reset_repeat_count(*conversation, *turns, at)
             }
-            Mutation::RepeatsReset { forgiven: None, .. } => {}
+            Mutation::RepeatsReset { ignored_repeats: None, .. } => {}
             Mutation::Stopped(stop) => self.guards.stop(stop.clone(), at),
             Mutation::Reset(subject) => self.guards.reset(*subject),
         }
     }
 
-    /// Journals this replica's pools and calls again, for replicas that missed them.
+    /// Writes this replica's pools and calls to the journal again, for replicas that missed them.
     pub fn announce(&mut self, now: Time) {
         for (id, spec) in self.own_specs() {
             self.write(Mutation::Opened(id, spec), true, now);
@@ -404,18 +408,18 @@ impl LimiterState {
     }
 
     pub fn postpone_leases(&mut self, seconds: f64) {
-        self.pools.values_mut().for_each(|(pool, _)| pool.postpone_leases(seconds));
+        self.pools.values_mut().for_each(|pool| pool.postpone_leases(seconds));
     }
 
     /// Frees a dead replica's slots and queue positions, and charges its budget holds at their estimates.
     pub fn forget(&mut self, replica: Replica, now: Time) {
-        self.pools.values_mut().for_each(|(pool, _)| pool.forget(replica, now));
+        self.pools.values_mut().for_each(|pool| pool.forget(replica, now));
         self.spend.forget(replica, now);
         self.circuits.forget(replica, now);
     }
 
     pub fn forget_waiters_of(&mut self, replica: Replica) {
-        self.pools.values_mut().for_each(|(pool, _)| pool.forget_waiters_of(replica));
+        self.pools.values_mut().for_each(|pool| pool.forget_waiters_of(replica));
     }
 
     /// Restricts this replica to an equal share of every limit and budget, because `others` are unreachable.
@@ -426,6 +430,7 @@ impl LimiterState {
         }
     }
 
+    /// Whether this replica is partitioned from the others.
     pub fn is_alone(&self) -> bool {
         self.partition_replicas.is_some()
     }
@@ -436,7 +441,7 @@ impl LimiterState {
 
     fn set_share(&mut self, replicas: Option<u32>) {
         self.partition_replicas = replicas;
-        self.pools.values_mut().for_each(|(pool, _)| pool.set_share(replicas));
+        self.pools.values_mut().for_each(|pool| pool.set_share(replicas));
         self.spend.set_share(replicas);
     }
 }

@@ -20,9 +20,10 @@ use crate::{CircuitId, Demand, Limit, Metering, Resource, Source, Time};
 const COLD_AFTER_SECS: f64 = 60.0;
 /// A call that waited less than this is treated as not delayed by any limit.
 const NEGLIGIBLE_WAIT_SECS: f64 = 0.05;
-/// `(calls, share of the last minute's calls)`: inferred limits are dropped once the calls that exceeded them without a
-/// refusal pass both thresholds.
-const DISPROOF_THRESHOLDS: (f64, f64) = (32.0, 0.25);
+/// Limits learned from refusals are dropped once a probe has exceeded them, with no refusal, by more than this many
+/// calls and by more than `DISPROOF_SHARE` of the last minute's calls.
+const DISPROOF_CALLS: f64 = 32.0;
+const DISPROOF_SHARE: f64 = 0.25;
 
 /// The persisted part of an account's state.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -35,8 +36,7 @@ pub(super) struct LearnedLimits {
     #[serde(rename = "pace")]
     pub inferred_rate: InferredRate,
     pub slots: Option<ConcurrencyLimit>,
-    #[serde(default)]
-    #[serde(rename = "trust")]
+    #[serde(default, rename = "trust")]
     pub confidence: Confidence,
     #[serde(rename = "hold")]
     pub pause_state: PauseState,
@@ -45,7 +45,7 @@ pub(super) struct LearnedLimits {
 }
 
 /// A call in flight.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct AccountCall {
     pub sent: UnconfirmedCall,
     /// The size currently charged: the estimate at first, and the actual size once settled.
@@ -55,71 +55,65 @@ pub(super) struct AccountCall {
     pub streaming: f64,
     pub answered: bool,
     /// The number of calls in flight when this one was sent.
-    #[serde(default)]
     pub running_before: u32,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub(super) struct AccountState {
     pub preset: Metering,
     pub learned: LearnedLimits,
-    #[serde(rename = "ledger")]
     pub unconfirmed: UnconfirmedCalls,
     pub refusals: RefusalStats,
-    #[serde(rename = "crowding")]
     pub concurrency_detector: ConcurrencyDetector,
     /// The provider has named a limit in a refusal, so a refusal that names none has another cause.
-    #[serde(rename = "names_limits")]
     pub refusals_name_limits: bool,
     pub in_flight: u32,
+    /// The sum of `streaming` over the calls in flight.
     pub streaming: f64,
     /// Charges in the last minute, by resource.
     charged: [Rolling; 4],
-    /// The part of `charged` that the provider served. `refused` counts the calls that it refused.
+    /// The part of `charged` that the provider served.
     served: [Rolling; 4],
+    /// The calls that the provider throttled in the last minute.
     pub refused: Rolling,
     /// When the provider's window would have started, if it uses fixed windows.
     pub window_opened: Time,
 }
 
 impl LearnedLimits {
-    pub fn clear_foreign_usage(&mut self) {
-        self.estimators.iter_mut().for_each(QuotaEstimator::clear_foreign_usage);
-    }
-
     pub fn concurrency(&self) -> Option<u32> {
         self.slots.map(|slots| slots.limit)
     }
 
-    pub fn has_inferred(&self) -> bool {
+    pub fn has_limit_from_refusals(&self) -> bool {
         !self.stated.is_empty() || self.inferred_rate.meter.is_some() || self.slots.is_some()
     }
 
     fn knows_limits(&self) -> bool {
-        !self.estimators.is_empty() || self.has_inferred()
+        !self.estimators.is_empty() || self.has_limit_from_refusals()
     }
 
-    pub fn take_stated(&mut self, limit: &Limit) -> Option<StatedLimit> {
-        let is_same_kind = |old: &StatedLimit| (old.limit.resource, old.limit.period) == (limit.resource, limit.period);
-        self.stated.iter().position(is_same_kind).map(|index| self.stated.swap_remove(index))
+    pub fn remove_stated(&mut self, limit: &Limit) -> Option<StatedLimit> {
+        let index = self.stated.iter().position(|old| old.limit.is_same_kind(limit))?;
+        Some(self.stated.swap_remove(index))
     }
 
     /// The meters learned from refusals. Header estimators are excluded, since they apply their own margins.
-    fn inferred(&self) -> impl Iterator<Item = (Limit, &Meter)> {
+    fn meters_from_refusals(&self) -> impl Iterator<Item = (Limit, &Meter)> {
         let rate = self.inferred_rate.meter.iter().map(|meter| (self.inferred_rate.limit(), meter));
         self.stated.iter().map(|stated| (stated.limit, &stated.meter)).chain(rate)
     }
 
     pub fn meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
-        self.estimators.iter().map(|estimator| (estimator.limit(), estimator.meter())).chain(self.inferred())
+        let from_headers = self.estimators.iter().map(|estimator| (estimator.limit(), estimator.meter()));
+        from_headers.chain(self.meters_from_refusals())
     }
 
     /// The meters that are reliable enough for forecasting waits and rejecting calls.
-    pub fn firm_meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
+    pub fn reliable_meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
         let estimators = self.estimators.iter().filter(|estimator| !estimator.is_doubted());
-        estimators
-            .map(|estimator| (estimator.limit(), estimator.meter()))
-            .chain(self.inferred().filter(|_| self.confidence.is_firm()))
+        let from_refusals = self.meters_from_refusals().filter(|_| self.confidence.is_confirmed());
+        estimators.map(|estimator| (estimator.limit(), estimator.meter())).chain(from_refusals)
     }
 }
 
@@ -132,30 +126,15 @@ fn add_charges(sums: &mut [Rolling; 4], charges: &Charges, now: Time) {
 impl AccountState {
     pub fn new(preset: Metering, mut learned: LearnedLimits) -> AccountState {
         learned.estimators.iter_mut().for_each(QuotaEstimator::restart);
-        learned.pause_state.start_cold();
-        AccountState {
-            preset,
-            window_opened: learned.last_sent,
-            learned,
-            unconfirmed: UnconfirmedCalls::default(),
-            refusals: RefusalStats::default(),
-            concurrency_detector: ConcurrencyDetector::default(),
-            refusals_name_limits: false,
-            in_flight: 0,
-            streaming: 0.0,
-            charged: Default::default(),
-            served: Default::default(),
-            refused: Rolling::default(),
-        }
+        learned.pause_state.restart_ramp_up();
+        AccountState { preset, window_opened: learned.last_sent, learned, ..AccountState::default() }
     }
 
     /// Clears what was learned. Calls in flight keep their concurrency slots.
     pub fn reset(&mut self) {
-        self.learned = LearnedLimits {
-            circuit: self.learned.circuit,
-            last_sent: self.learned.last_sent,
-            ..LearnedLimits::default()
-        };
+        let LearnedLimits { circuit, last_sent, .. } = self.learned;
+        self.learned = LearnedLimits { circuit, last_sent, ..LearnedLimits::default() };
+        self.learned.pause_state.restart_ramp_up();
         (self.refusals, self.concurrency_detector, self.refusals_name_limits) = Default::default();
     }
 
@@ -176,18 +155,16 @@ impl AccountState {
 
     /// What a call would reserve.
     pub fn charges(&self, demand: &Demand) -> Charges {
-        self.charges_for(&self.learned.calibration.cautious(demand))
+        self.charges_for(&self.learned.calibration.cautious_size(demand))
     }
 
     /// The least that a call could cost.
     pub fn min_charges(&self, demand: &Demand) -> Charges {
-        self.charges_for(&self.learned.calibration.minimum(demand))
+        self.charges_for(&self.learned.calibration.minimum_size(demand))
     }
 
-    /// A limit from recent headers that is smaller than `minimum`.
-    pub fn limit_smaller_than(&self, minimum: &Charges, now: Time) -> Option<Limit> {
-        let mut limits = self.learned.estimators.iter().filter_map(|estimator| estimator.reliable_limit(now));
-        limits.find(|limit| minimum[limit.resource] > limit.amount)
+    pub fn reliable_header_limits(&self, now: Time) -> impl Iterator<Item = Limit> {
+        self.learned.estimators.iter().filter_map(move |estimator| estimator.reliable_limit(now))
     }
 
     /// The wait in seconds for each learned limit, with its estimator if the limit comes from headers.
@@ -197,21 +174,19 @@ impl AccountState {
         now: Time,
     ) -> impl Iterator<Item = (f64, Blocker, Option<&QuotaEstimator>)> {
         let learned = &self.learned;
-        let size = learned.calibration.cautious(demand);
+        let size = learned.calibration.cautious_size(demand);
         let (charges, minimum) = (self.charges_for(&size), self.min_charges(demand));
         let from_headers = learned
             .estimators
             .iter()
             .map(move |estimator| (estimator.wait(&size, self.streaming, now), estimator.limit(), Some(estimator)));
-        let inferred =
-            learned.inferred().map(move |(limit, meter)| (meter.wait(charges[limit.resource], now), limit, None));
+        let meter_wait = move |(limit, meter): (Limit, &Meter)| (meter.wait(charges[limit.resource], now), limit, None);
+        let rates = from_headers.chain(learned.meters_from_refusals().map(meter_wait));
         // Waiting cannot help a call larger than the limit. Send it at once, in case the limit has been raised.
-        let rates = from_headers.chain(inferred).filter(move |(_, limit, _)| minimum[limit.resource] <= limit.amount);
-        let full = learned.slots.filter(|slots| self.in_flight >= slots.limit);
-        let slots = full.map(|ConcurrencyLimit { limit, .. }| {
-            (f64::INFINITY, Blocker::Concurrency { limit, source: Source::Refusals }, None)
-        });
-        rates.map(|(wait, limit, estimator)| (wait, Blocker::Limit(limit), estimator)).chain(slots)
+        let rates = rates.filter(move |(_, limit, _)| minimum[limit.resource] <= limit.amount);
+        let reached = learned.concurrency().filter(|limit| self.in_flight >= *limit);
+        let slot = reached.map(|limit| (f64::INFINITY, Blocker::Concurrency { limit, source: Source::Refusals }, None));
+        rates.map(|(wait, limit, estimator)| (wait, Blocker::Limit(limit), estimator)).chain(slot)
     }
 
     /// Seconds until a call may be sent, and what blocks it. Infinite if it must wait for a running call to end.
@@ -222,8 +197,10 @@ impl AccountState {
             return longest;
         }
         for (wait, blocker, estimator) in self.learned_waits(demand, now) {
-            let wait = match confidence.ends(now).filter(|_| !estimator.is_some_and(QuotaEstimator::is_doubted)) {
-                Some(_) if estimator.map_or(confidence.is_firm(), QuotaEstimator::is_proven) => wait,
+            let is_doubted = estimator.is_some_and(QuotaEstimator::is_doubted);
+            // A limit that is not yet trusted delays a call only until the next probe.
+            let wait = match confidence.next_probe(now).filter(|_| !is_doubted) {
+                Some(_) if estimator.map_or(confidence.is_confirmed(), QuotaEstimator::is_trusted) => wait,
                 Some(next_probe) => wait.min(next_probe - now),
                 None => wait.min(confidence.probe_wait(now)),
             };
@@ -239,66 +216,64 @@ impl AccountState {
         if !self.learned.knows_limits() {
             return false;
         }
-        let is_probe = self.learned.confidence.ends(now).is_none()
+        let is_probe = self.learned.confidence.next_probe(now).is_none()
             || self.learned.estimators.iter().any(QuotaEstimator::is_doubted);
-        let exceeds = is_probe && self.learned_waits(demand, now).any(|(wait, ..)| wait > NO_WAIT_SECS);
-        let last_minute = self.charged_in_last_minute(Resource::Requests, now);
+        let is_excess = is_probe && self.learned_waits(demand, now).any(|(wait, ..)| wait > NO_WAIT_SECS);
+        let calls_in_last_minute = self.charged_in_last_minute(Resource::Requests, now);
         let learned = &mut self.learned;
-        for estimator in learned.estimators.iter_mut().filter(|estimator| !estimator.is_proven()) {
-            estimator.review_doubt(exceeds && estimator.wait(size, self.streaming, now) > NO_WAIT_SECS, now);
+        for estimator in learned.estimators.iter_mut().filter(|estimator| !estimator.is_trusted()) {
+            estimator.update_doubt(is_excess && estimator.wait(size, self.streaming, now) > NO_WAIT_SECS, now);
         }
-        if exceeds {
-            let excess = f64::from(learned.confidence.exceed(now));
-            if excess > DISPROOF_THRESHOLDS.0.max(DISPROOF_THRESHOLDS.1 * last_minute)
-                && learned.confidence.ends(now).is_none()
+        if is_excess {
+            let excess = f64::from(learned.confidence.record_excess_call(now));
+            if excess > DISPROOF_CALLS.max(DISPROOF_SHARE * calls_in_last_minute)
+                && learned.confidence.next_probe(now).is_none()
             {
                 (learned.stated, learned.inferred_rate, learned.slots) = Default::default();
-                learned.confidence.forget();
+                learned.confidence.clear_confirmations();
             }
         } else if waited < NEGLIGIBLE_WAIT_SECS
-            && !learned.has_inferred()
-            && learned.estimators.iter().all(QuotaEstimator::is_proven)
+            && !learned.has_limit_from_refusals()
+            && learned.estimators.iter().all(QuotaEstimator::is_trusted)
         {
-            learned.confidence.renew(now);
+            learned.confidence.postpone_probe(now);
         }
-        exceeds
+        is_excess
     }
 
     pub fn send(&mut self, demand: Demand, waited: f64, now: Time) -> AccountCall {
-        let size = self.learned.calibration.cautious(&demand);
+        let size = self.learned.calibration.cautious_size(&demand);
         let charges = self.charges_for(&size);
-        let exceeds = self.update_confidence(&demand, &size, waited, now);
+        let is_excess = self.update_confidence(&demand, &size, waited, now);
         let learned = &mut self.learned;
         if now - learned.last_sent > COLD_AFTER_SECS + waited {
             self.window_opened = now;
             if learned.knows_limits() {
-                learned.pause_state.start_cold();
+                learned.pause_state.restart_ramp_up();
             }
         }
         learned.last_sent = now;
-        learned.pause_state.sent(now);
+        learned.pause_state.record_sent(now);
         learned.estimators.iter_mut().for_each(|estimator| estimator.take(&size, now));
         // A probe is sent in addition to normal traffic, so it is not charged to a meter that it exceeds.
-        let charge_for =
-            |meter: &Meter, charge: f64| if exceeds && meter.wait(charge, now) > NO_WAIT_SECS { 0.0 } else { charge };
+        let charge_for = |meter: &Meter, charge: f64| {
+            if is_excess && meter.wait(charge, now) > NO_WAIT_SECS { 0.0 } else { charge }
+        };
         for StatedLimit { limit, meter, .. } in &mut learned.stated {
             meter.take(charge_for(meter, charges[limit.resource]), now);
         }
-        learned.inferred_rate.take(
-            learned.inferred_rate.meter.as_ref().map_or(1.0, |meter| charge_for(meter, 1.0)),
-            waited,
-            now,
-        );
+        let rate_charge = learned.inferred_rate.meter.as_ref().map_or(1.0, |meter| charge_for(meter, 1.0));
+        learned.inferred_rate.take(rate_charge, waited, now);
         add_charges(&mut self.charged, &charges, now);
         let sent = self.unconfirmed.record(demand, self.in_flight, now);
-        self.refusals.sent(sent.number, now);
+        self.refusals.record_sent(sent.number, now);
         self.in_flight += 1;
         AccountCall { sent, size, charges, streaming: 0.0, answered: false, running_before: self.in_flight - 1 }
     }
 
     /// Tracks a call reported late by another replica, without charging the meters or learning from its headers.
     pub fn adopt(&mut self, demand: Demand, at: Time) -> AccountCall {
-        let size = self.learned.calibration.cautious(&demand);
+        let size = self.learned.calibration.cautious_size(&demand);
         let sent = UnconfirmedCall { number: 0, at, demand, settled: None, overtaken: 0.0 };
         self.in_flight += 1;
         AccountCall { sent, size, charges: self.charges_for(&size), streaming: 0.0, answered: true, running_before: 0 }
@@ -306,7 +281,7 @@ impl AccountState {
 
     /// Charges a call `sent` earlier to the estimators whose latest reading does not include it.
     pub fn charge_unless_in_headers(&mut self, demand: &Demand, sent: Time, now: Time) {
-        let size = self.learned.calibration.cautious(demand);
+        let size = self.learned.calibration.cautious_size(demand);
         let not_included = self.learned.estimators.iter_mut().filter(|estimator| !estimator.reading_includes(sent));
         not_included.for_each(|estimator| estimator.take(&size, now));
     }
@@ -316,7 +291,7 @@ impl AccountState {
         let demand = call.sent.demand;
         let actual = match settlement {
             Settlement::Used(usage) => {
-                let usage = demand.plausible(usage);
+                let usage = demand.clamp_to_plausible(usage);
                 self.learned.calibration.learn(&demand, &usage);
                 Size::used(&demand, &usage)
             }
@@ -328,8 +303,8 @@ impl AccountState {
         let extra = charges.minus(&call.charges);
         add_charges(&mut self.charged, &extra, now);
         if let Settlement::Used(_) | Settlement::Unknown = settlement {
-            let known = if *settlement == Settlement::Unknown { self.min_charges(&demand) } else { charges };
-            add_charges(&mut self.served, &known, now);
+            let served = if *settlement == Settlement::Unknown { self.min_charges(&demand) } else { charges };
+            add_charges(&mut self.served, &served, now);
         }
         for stated in &mut self.learned.stated {
             stated.meter.correct(extra[stated.limit.resource], call.sent.at, now);
@@ -338,10 +313,12 @@ impl AccountState {
             estimator.settle(&call.sent, &call.size, &actual, now);
         }
         self.unconfirmed.settle(call.sent.number, actual);
-        (call.size, call.charges, call.sent.settled) = (actual, charges, Some(actual));
+        call.size = actual;
+        call.charges = charges;
+        call.sent.settled = Some(actual);
     }
 
-    /// Frees the call's concurrency slot.
+    /// Frees the call's concurrency slot, and drops the unconfirmed calls that no estimator needs any more.
     pub fn release_slot(&mut self, call: &AccountCall) {
         self.in_flight -= 1;
         self.streaming = if self.in_flight == 0 { 0.0 } else { self.streaming - call.streaming };

@@ -16,16 +16,22 @@ enum QueueHead {
     Decided(CallId, Decision),
     /// The next call belongs to another replica, which must decide it.
     OtherReplica,
+    /// No call can be decided yet. Holds when to check again, and what blocks the queue.
     Waits(Option<(Time, Blocker)>),
 }
 
 impl Pool {
+    /// Creates the request's account if needed, and brings the reservations and derived meters up to date.
+    pub(super) fn prepare_to_decide(&mut self, request: &Request, now: Time) {
+        self.open_account(request.account);
+        self.reservations.expire(now);
+        self.sync_derived_meters(request, now);
+    }
+
     /// Decides a call at once, or queues it and returns `None`.
     pub fn request(&mut self, mut request: Request, now: Time) -> Option<Decision> {
         request.deadline = request.deadline.max(now + MIN_WAIT_SECS);
-        self.open_account(request.account);
-        self.reservations.expire(now);
-        self.sync_derived_meters(&request, now);
+        self.prepare_to_decide(&request, now);
         if let Some(prepaid) = self.reservations.is_prepaid(request.task, request.account) {
             request.order.continuing = true;
             request.order.ahead |= prepaid;
@@ -41,7 +47,7 @@ impl Pool {
             // Fail fast if the deadline will be missed, unless refunds from calls in flight could still make room.
             let (wait, blocker) = self.backlog(&request, now);
             if now + wait > request.deadline
-                && (self.is_firm(&request, blocker, now) || self.queue.len() > self.in_flight())
+                && (self.is_late_despite_refunds(&request, blocker, now) || self.queue.len() > self.in_flight())
             {
                 return Some(Decision::Deny(Denial::TooLong { wait, blocker }));
             }
@@ -64,7 +70,7 @@ impl Pool {
                 self.decide(request.call, Decision::Deny(denial), &mut dispatch, now);
             }
         }
-        while let Some(oldest) = self.oldest_own_waiter() {
+        while let Some(oldest) = self.oldest_local_waiter() {
             let head = match self.examine_head(now) {
                 QueueHead::OtherReplica => self.pass_other_replica(&oldest, now),
                 head => {
@@ -117,7 +123,7 @@ impl Pool {
         Some(Decision::Deny(Denial::TooLong { wait, blocker }))
     }
 
-    fn oldest_own_waiter(&self) -> Option<Request> {
+    fn oldest_local_waiter(&self) -> Option<Request> {
         self.queue.in_range(self.me.calls()).next().map(|waiter| waiter.request)
     }
 
@@ -132,51 +138,49 @@ impl Pool {
     /// When to recheck a call that has to `wait`.
     fn next_check(&self, request: &Request, (wait, blocker): Wait, now: Time) -> (Time, Blocker) {
         let at = if wait.is_finite() { now + wait } else { self.first_expiry.max(now + MIN_WAIT_SECS) };
-        let next_probe = self.accounts[&request.account].learned.confidence.ends(now);
+        let next_probe = self.accounts[&request.account].learned.confidence.next_probe(now);
         (self.reservations.first_expiry().into_iter().chain(next_probe).fold(at, Time::min), blocker)
     }
 
+    /// Finds the first queued call, in order of rank, that can be admitted or rejected.
     fn examine_head(&mut self, now: Time) -> QueueHead {
         let mut next: Option<(Time, Blocker)> = None;
-        let (mut blocked, mut last) = (BTreeSet::new(), None);
-        let mut new_work_waits = false;
-        while let Some((rank, request)) = self.queue.head_after(last) {
-            last = Some(rank);
+        let mut blocked_accounts = BTreeSet::new();
+        let mut last_rank = None;
+        let mut only_reserved_may_go = false;
+        while let Some((rank, request)) = self.queue.head_after(last_rank) {
+            last_rank = Some(rank);
             let is_local = request.call.replica() == self.me;
-            // A call blocked by other tasks' reservations does not block those tasks.
-            if blocked.contains(&request.account) || (new_work_waits && !request.order.continuing) {
+            let decided =
+                |decision| if is_local { QueueHead::Decided(request.call, decision) } else { QueueHead::OtherReplica };
+            // A call that waits for other tasks' reservations does not block the calls of those tasks.
+            if blocked_accounts.contains(&request.account) || (only_reserved_may_go && !request.order.continuing) {
                 continue;
             }
             self.sync_derived_meters(&request, now);
             if let Some(denial) = self.denial_for(&request, now) {
-                return if is_local {
-                    QueueHead::Decided(request.call, Decision::Deny(denial))
-                } else {
-                    QueueHead::OtherReplica
-                };
+                return decided(Decision::Deny(denial));
             }
             // A wait for an account's own limits blocks only that account. A wait for a configured limit blocks all.
-            let (wait, blocks_all) = if let Some(wait) = self.reserved_wait(&request, now) {
-                new_work_waits = true;
+            let (wait, blocks_all) = if let Some(wait) = self.unreserved_wait(&request, now) {
+                only_reserved_may_go = true;
                 (wait, false)
             } else if let Some(wait) = self.account_wait(&request, now) {
-                blocked.insert(request.account);
+                blocked_accounts.insert(request.account);
                 (wait, false)
             } else if let Some(wait) = self.configured_wait(&request, now) {
                 (wait, true)
             } else {
-                return if is_local { QueueHead::Decided(request.call, Decision::Go) } else { QueueHead::OtherReplica };
+                return decided(Decision::Go);
             };
-            let is_late = is_local && now + wait.0 > request.deadline;
-            if is_late && self.is_firm(&request, wait.1, now) {
-                return QueueHead::Decided(
-                    request.call,
-                    Decision::Deny(Denial::TooLong { wait: wait.0, blocker: wait.1 }),
-                );
+            let (seconds, blocker) = wait;
+            let is_late = is_local && now + seconds > request.deadline;
+            if is_late && self.is_late_despite_refunds(&request, blocker, now) {
+                return decided(Decision::Deny(Denial::TooLong { wait: seconds, blocker }));
             }
-            let recheck = (is_late && now < self.contested_until).then_some((self.contested_until, wait.1));
-            next =
-                next.into_iter().chain([self.next_check(&request, wait, now)]).chain(recheck).min_by_key(|(at, _)| *at);
+            let after_withdrawals = (is_late && now < self.contested_until).then_some((self.contested_until, blocker));
+            let checks = [next, Some(self.next_check(&request, wait, now)), after_withdrawals];
+            next = checks.into_iter().flatten().min_by_key(|(at, _)| *at);
             if blocks_all {
                 break;
             }
@@ -186,9 +190,9 @@ impl Pool {
 
     /// Admits a local call out of turn if the whole queue fits, or if the other replica does not take its turn.
     fn pass_other_replica(&mut self, request: &Request, now: Time) -> QueueHead {
-        let overdue = *self.peer_turn_since.get_or_insert(now) + PEER_TURN_TIMEOUT_SECS;
-        if now < overdue && !self.has_room(request, &self.queue.total(), self.queue.len(), now) {
-            return QueueHead::Waits(Some((overdue, self.backlog(request, now).1)));
+        let turn_expires = *self.peer_turn_since.get_or_insert(now) + PEER_TURN_TIMEOUT_SECS;
+        if now < turn_expires && !self.has_room(request, &self.queue.total_charges(), self.queue.len(), now) {
+            return QueueHead::Waits(Some((turn_expires, self.backlog(request, now).1)));
         }
         self.sync_derived_meters(request, now);
         match (self.denial_for(request, now), self.wait(request, now)) {

@@ -19,28 +19,24 @@ pub(super) struct ConfiguredMeters {
 }
 
 impl ConfiguredMeters {
-    /// Meters for `ceiling` that carry over what `previous` had spent.
-    pub fn new(ceiling: &ConfiguredLimits, previous: &ConfiguredMeters, now: Time) -> ConfiguredMeters {
+    /// Meters for `limits` that carry over what `previous` had spent.
+    pub fn new(limits: &ConfiguredLimits, previous: &ConfiguredMeters, now: Time) -> ConfiguredMeters {
         let carry_over = |&(limit, refill): &(Limit, Refill)| {
             let mut meter = Meter::full(&limit, refill, now);
-            match previous.rates.iter().find(|(old, ..)| (old.resource, old.period) == (limit.resource, limit.period)) {
+            match previous.rates.iter().find(|(old, ..)| old.is_same_kind(&limit)) {
                 Some((old_limit, old_refill, old)) if (limit, refill) == (*old_limit, *old_refill) => {
-                    meter = old.clone();
+                    meter = old.clone()
                 }
                 Some((.., old)) => meter.take(old.capacity() - old.level(now), now),
                 None => {}
             }
             (limit, refill, meter)
         };
-        ConfiguredMeters { rates: ceiling.rates.iter().map(carry_over).collect() }
+        ConfiguredMeters { rates: limits.rates.iter().map(carry_over).collect() }
     }
 
     pub fn meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
         self.rates.iter().map(|(limit, _, meter)| (*limit, meter))
-    }
-
-    pub fn limit_smaller_than(&self, minimum: &Charges) -> Option<Limit> {
-        self.meters().map(|(limit, _)| limit).find(|limit| minimum[limit.resource] > limit.amount)
     }
 
     /// Adopts another copy's usage wherever it is higher.
@@ -58,8 +54,8 @@ impl ConfiguredMeters {
         }
     }
 
-    /// Charges a call that was reported late. A bucket is not overdrawn, since refill that it discarded while full
-    /// would have covered the call.
+    /// Charges a call that was reported late. A bucket is not overdrawn, because it may have been full when the call
+    /// was sent, and then the refill that it discarded would have covered the call.
     pub fn take_late(&mut self, charges: &Charges, now: Time) {
         for (limit, _, meter) in &mut self.rates {
             let max_charge = if matches!(meter, Meter::Bucket { .. }) { meter.level(now).max(0.0) } else { f64::MAX };

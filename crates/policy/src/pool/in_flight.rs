@@ -1,36 +1,33 @@
 //! Calls in flight, from their lease to their settlement.
 
-use serde::{Deserialize, Serialize};
-
 use super::account::AccountCall;
 use super::{Account, CallId, Pool, PoolChange, ProviderFeedback, Request, Requeue, Settlement};
 use crate::Time;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Lease {
     pub request: Request,
-    #[serde(rename = "flight")]
     pub account_call: AccountCall,
     pub expires: Time,
     /// The call was charged to its task's reservation.
     pub reserved: bool,
     /// The lease was granted during a partition, and charged in full to this replica's share.
-    from_share: bool,
+    in_partition: bool,
     /// The number of other replicas' admissions that had been applied when the lease was granted.
-    pub others_before: u64,
+    pub peer_admissions: u64,
 }
 
 impl Pool {
     pub(super) fn admit(&mut self, request: &Request, now: Time) {
         let waited = self.queue.get(request.call).map_or(0.0, |waiter| now.since(waiter.joined));
-        let turn = self.queue.turn(request, self.share_of(request, &self.charges(request)));
-        self.queue.apply_advance(request, turn);
+        let advance = self.queue.advance_for(request, self.fair_queue_weight(request, &self.charges(request)));
+        self.queue.apply_advance(request, advance);
         self.start_call(request, Some(waited), now);
         if let (Some((_, share)), Some(lease)) = (&mut self.partition, self.leases.get_mut(&request.call)) {
             share.take(request.account, |limit, _| lease.account_call.charges[limit.resource], now);
-            lease.from_share = true;
+            lease.in_partition = true;
         }
-        self.changes.push(PoolChange::Admitted { request: *request, waited, turn });
+        self.changes.push(PoolChange::Admitted { request: *request, waited, turn: advance });
     }
 
     /// Charges a call and grants its lease. `waited` is the time spent queued. It is `None` if another replica reported
@@ -46,22 +43,22 @@ impl Pool {
             None => state.adopt(demand, now),
         };
         match waited {
-            Some(_) => self.ceiling.take(&account_call.charges, now),
-            None => self.ceiling.take_late(&account_call.charges, now),
+            Some(_) => self.configured.take(&account_call.charges, now),
+            None => self.configured.take_late(&account_call.charges, now),
         }
-        if let Some(need) = request.need.filter(|_| self.reservations.is_prepaid(task, account).is_none()) {
+        if let Some(need) = request.need.filter(|_| !self.reservations.has(task, account)) {
             self.reservations.open(task, account, &need, &account_call.charges, now);
         }
         let reserved = self.reservations.take(task, account, &account_call.charges, now);
-        self.latest = self.latest.max(now);
-        self.lease(request, account_call, reserved, now);
+        self.last_admission = self.last_admission.max(now);
+        self.grant_lease(request, account_call, reserved, now);
     }
 
-    pub(super) fn lease(&mut self, request: &Request, account_call: AccountCall, reserved: bool, now: Time) {
+    pub(super) fn grant_lease(&mut self, request: &Request, account_call: AccountCall, reserved: bool, now: Time) {
         let expires = now + request.lease;
         self.first_expiry = if self.leases.is_empty() { expires } else { self.first_expiry.min(expires) };
-        let others_before = self.admissions_by_others;
-        let lease = Lease { request: *request, account_call, expires, reserved, from_share: false, others_before };
+        let peer_admissions = self.admissions_by_others;
+        let lease = Lease { request: *request, account_call, expires, reserved, in_partition: false, peer_admissions };
         self.leases.insert(request.call, lease.into());
     }
 
@@ -79,11 +76,11 @@ impl Pool {
     }
 
     pub fn renew(&mut self, call: CallId, expires: Time) {
-        self.extend(call, expires);
+        self.extend_lease(call, expires);
         self.changes.push(PoolChange::Renewed { call, expires });
     }
 
-    pub(super) fn extend(&mut self, call: CallId, expires: Time) {
+    pub(super) fn extend_lease(&mut self, call: CallId, expires: Time) {
         if let Some(lease) = self.leases.get_mut(&call) {
             lease.expires = lease.expires.max(expires);
         }
@@ -96,7 +93,7 @@ impl Pool {
         let account = request.account;
         let Some(state) = self.accounts.get_mut(&account) else { return Requeue::Unchanged };
         let paused_before = state.learned.pause_state.paused_until();
-        let requeue = state.answer(account_call, answer, now);
+        let requeue = state.record_feedback(account_call, answer, now);
         let until = state.learned.pause_state.paused_until();
         if until > paused_before {
             // Pause all of the pool's models for this API key. Other API keys have their own quotas.
@@ -115,20 +112,20 @@ impl Pool {
         now: Time,
     ) -> Requeue {
         // Settle first: a header reading is more informative once the call's actual size is known.
-        if let Some(Lease { request, account_call, reserved, from_share, .. }) =
+        if let Some(Lease { request, account_call, reserved, in_partition, .. }) =
             self.leases.get_mut(&call).map(Box::as_mut)
             && let Some(state) = self.accounts.get_mut(&request.account)
         {
-            let (account, before, sent) = (request.account, account_call.charges, account_call.sent.at);
+            let (account, reserved_charges, sent) = (request.account, account_call.charges, account_call.sent.at);
             state.settle(account_call, ending, now);
-            let extra = account_call.charges.minus(&before);
-            self.ceiling.correct(&extra, sent, now);
+            let extra = account_call.charges.minus(&reserved_charges);
+            self.configured.correct(&extra, sent, now);
             let failed = matches!(ending, Settlement::Rejected | Settlement::NotSent);
             self.reservations.settle(reserved.then_some(request.task), account, &extra, failed, sent, now);
             if let Some((replicas, share)) = self.partition.as_mut().filter(|_| call.replica() == self.me) {
                 // This call was admitted before the partition and then not sent. Its charge was split among the
                 // replicas' shares, and the others cannot see the withdrawal, so refund only 1/replicas of it.
-                let withdrawn = !*from_share && *ending == Settlement::NotSent;
+                let withdrawn = !*in_partition && *ending == Settlement::NotSent;
                 let part = if withdrawn { f64::from(*replicas).recip() } else { 1.0 };
                 share.correct(account, |limit, _| part * extra[limit.resource], sent, now);
             }

@@ -8,18 +8,18 @@ use crate::learn::{ConcurrencyLimit, InferredRate, QuotaEstimator, StatedLimit, 
 use crate::{Class, CounterReading, Failure, Limit, NamedLimit, Period, Resource, Source, Time};
 
 /// The minimum assumed probability that a call is refused while the account is near a limit.
-const REFUSED_NEAR_A_LIMIT: f64 = 0.55;
+const MIN_REFUSED_SHARE_NEAR_A_LIMIT: f64 = 0.55;
 
 impl AccountState {
     /// Records the provider's response to a call.
-    pub fn answer(&mut self, call: &mut AccountCall, answer: &ProviderFeedback, now: Time) -> Requeue {
+    pub fn record_feedback(&mut self, call: &mut AccountCall, answer: &ProviderFeedback, now: Time) -> Requeue {
         if !std::mem::replace(&mut call.answered, true) {
-            self.observe(answer, &call.sent, now);
+            self.record_readings(answer, &call.sent, now);
         }
         match &answer.verdict {
-            Verdict::Accepted => self.accepted(call, &answer.readings, now),
+            Verdict::Accepted => self.record_accepted(call, &answer.readings, now),
             Verdict::Throttled { named, throttle } => {
-                return self.throttled(call, &answer.readings, *named, throttle, now);
+                return self.record_throttled(call, &answer.readings, *named, throttle, now);
             }
             Verdict::Failed(failure @ Failure { class: Class::QuotaExhausted, .. }) => {
                 self.park_if_repeated(call, Some(failure), now);
@@ -30,46 +30,44 @@ impl AccountState {
         Requeue::Unchanged
     }
 
-    fn observe(&mut self, answer: &ProviderFeedback, sent: &UnconfirmedCall, now: Time) {
+    fn record_readings(&mut self, answer: &ProviderFeedback, sent: &UnconfirmedCall, now: Time) {
         let (refused, is_short_wait) = match answer.verdict {
             Verdict::Throttled { throttle, .. } => (true, throttle.delay <= SHORT_WAIT_SECS),
             _ => (false, false),
         };
         for reading in &answer.readings {
-            let used = self.served_in_last_minute(reading.resource, now);
+            let served = self.served_in_last_minute(reading.resource, now);
             let charged = self.charged_in_last_minute(reading.resource, now);
             let LearnedLimits { estimators, calibration, confidence, .. } = &mut self.learned;
             if estimators.is_empty() {
-                confidence.renew(now);
+                confidence.postpone_probe(now);
             }
-            let index =
-                estimators.iter().position(|estimator| estimator.matches_reading(reading)).unwrap_or_else(|| {
-                    estimators.push(QuotaEstimator::new(reading, self.preset, sent.at));
-                    estimators.len() - 1
-                });
-            let estimator = &mut estimators[index];
+            let estimator = match estimators.iter().position(|estimator| estimator.matches_reading(reading)) {
+                Some(index) => &mut estimators[index],
+                None => estimators.push_mut(QuotaEstimator::new(reading, self.preset, sent.at)),
+            };
             let is_anomalous = estimator.observe(reading, sent, refused, &self.unconfirmed, calibration);
-            let stays_empty = !refused && estimator.stays_empty(reading, charged);
+            let stays_empty = !refused && estimator.record_served_reading(reading, charged);
             let is_unexplained = refused && estimator.is_unexplained_empty(is_anomalous, charged);
-            if (is_anomalous && !is_short_wait) || stays_empty || is_unexplained || estimator.is_exceeded_by(used, now)
-            {
+            let is_implausible = (is_anomalous && !is_short_wait) || stays_empty || is_unexplained;
+            if is_implausible || estimator.is_exceeded_by(served, now) {
                 estimator.doubt(now);
             }
         }
     }
 
-    fn accepted(&mut self, call: &mut AccountCall, readings: &[CounterReading], now: Time) {
+    fn record_accepted(&mut self, call: &mut AccountCall, readings: &[CounterReading], now: Time) {
         if self.refusals.follows_no_refusal(call.sent.number) {
-            self.concurrency_detector.accepted(call.running_before);
+            self.concurrency_detector.record_accepted(call.running_before);
         }
         let learned = &mut self.learned;
-        learned.estimators.retain_mut(|estimator| estimator.is_still_reported(readings));
-        learned.pause_state.accepted(call.sent.at);
-        if !readings.is_empty() && learned.confidence.are_headers_enforced(now) && !learned.has_inferred() {
-            learned.confidence.renew(now);
+        learned.estimators.retain_mut(|estimator| estimator.record_presence(readings));
+        learned.pause_state.record_accepted(call.sent.at);
+        if !readings.is_empty() && learned.confidence.are_headers_enforced(now) && !learned.has_limit_from_refusals() {
+            learned.confidence.postpone_probe(now);
         }
         if let Some(slots) = &mut learned.slots {
-            slots.succeeded(self.in_flight);
+            slots.record_success(self.in_flight);
         }
         if call.sent.settled.is_none() {
             // On average an open stream has produced half of its output, and the readings show that half.
@@ -81,9 +79,9 @@ impl AccountState {
     /// Parks the account, so that its calls are rejected locally, after repeated quota or API key errors. A single
     /// error may be specific to one request.
     fn park_if_repeated(&mut self, call: &AccountCall, quota: Option<&Failure>, now: Time) {
-        let run = self.refusals.refused(call.sent.number, true, now);
-        if run.is_long || run.continues || self.learned.pause_state.is_parked() {
-            self.refusals.blame_limit(run);
+        let streak = self.refusals.record_refused(call.sent.number, true, now);
+        if streak.is_long || streak.is_at_limit || self.learned.pause_state.is_parked() {
+            self.refusals.attribute_to_limit(streak);
             self.learned.pause_state.park(quota, &call.sent.demand, now);
         }
     }
@@ -93,8 +91,8 @@ impl AccountState {
         let (charges, minimum) = (self.charges(&sent.demand), self.min_charges(&sent.demand));
         let in_headers = readings.iter().any(|reading| {
             reading.limit.filter(|_| reading.resource != Resource::Requests).is_some_and(|limit| {
-                let is_full = reading.remaining.high >= limit;
-                limit < if is_full { charges[reading.resource] } else { minimum[reading.resource] }
+                let is_unused = reading.remaining.high >= limit;
+                limit < if is_unused { charges[reading.resource] } else { minimum[reading.resource] }
             })
         });
         in_headers || named.is_some_and(|limit| minimum[limit.resource] > limit.amount)
@@ -113,7 +111,8 @@ impl AccountState {
         limit.period == Period::Minute && difference <= tolerance * limit.amount && self.refusals.are_rare()
     }
 
-    fn throttled(
+    /// Decides whether a limit caused a refusal. If so, learns that limit. A rate limit also pauses the account.
+    fn record_throttled(
         &mut self,
         call: &AccountCall,
         readings: &[CounterReading],
@@ -132,22 +131,23 @@ impl AccountState {
         if self.never_fits(sent, readings, named_rate) {
             return Requeue::NeverFits;
         }
-        let run = self.refusals.refused(sent.number, throttle.count == 1, now);
-        let is_count_reliable =
+        let streak = self.refusals.record_refused(sent.number, throttle.count == 1, now);
+        let is_running_count_reliable =
             self.refusals.follows_no_refusal(sent.number) || self.in_flight == call.running_before + 1;
-        if is_count_reliable && throttle.count == 1 {
-            self.concurrency_detector.refused(call.running_before);
+        if is_running_count_reliable && throttle.count == 1 {
+            self.concurrency_detector.record_refused(call.running_before);
         }
         let concurrency_limit =
             self.concurrency_detector.limit().filter(|limit| named.is_none() && call.running_before >= *limit);
-        let size = self.learned.calibration.cautious(&sent.demand);
+        let size = self.learned.calibration.cautious_size(&sent.demand);
         // The size estimate may be low, so a counter with little more than that left also counts as the cause.
-        let is_empty = |estimator: &QuotaEstimator| {
+        let looks_empty = |estimator: &QuotaEstimator| {
             readings.iter().any(|reading| {
                 estimator.matches_reading(reading) && reading.remaining.low < 1.5 * estimator.charge(&size)
             })
         };
-        let in_headers = self.learned.estimators.iter().any(|estimator| estimator.is_proven() && is_empty(estimator));
+        let in_headers =
+            self.learned.estimators.iter().any(|estimator| estimator.is_trusted() && looks_empty(estimator));
         let explained =
             in_headers || throttle.is_certain || named_rate.is_some_and(|limit| self.has_reached(&limit, now));
         self.refusals_name_limits |= named_rate.is_some();
@@ -155,66 +155,71 @@ impl AccountState {
             && self.refusals.are_rare()
             && (named.is_some() || !self.refusals_name_limits);
         let is_new_evidence = self.learned.pause_state.is_new_evidence(sent.at);
-        if !(explained || predicted || concurrency_limit.is_some() || run.is_long || run.continues) {
-            self.learned.inferred_rate.refund(now);
-            let is_near_a_limit = self.learned.has_inferred() || self.learned.confidence.was_confirmed_recently(now);
-            if named.is_none() && !is_near_a_limit {
-                self.refusals.note_stray(throttle.count, now);
-            }
-            // Probe the inferred limits: if one of them caused this refusal, the next call will be refused too.
-            if is_new_evidence && self.learned.has_inferred() {
-                self.learned.confidence.end(now);
-            }
-            let min_share = if is_near_a_limit { REFUSED_NEAR_A_LIMIT } else { 0.0 };
-            return Requeue::Alone { stray_share: self.refusals.share_excluding_one().max(min_share) };
+        if !(explained || predicted || concurrency_limit.is_some() || streak.is_long || streak.is_at_limit) {
+            return self.record_stray_refusal(named.is_some(), throttle.count, is_new_evidence, now);
         }
 
-        self.refusals.blame_limit(run);
+        self.refusals.attribute_to_limit(streak);
         // Exclude calls sent after this one, since they are about to be refused too.
         let running = (self.in_flight - 1).saturating_sub(self.refusals.unrefused_since(sent.number));
         let slots = match named {
-            Some(NamedLimit::Concurrency) if is_count_reliable => Some(call.running_before),
+            Some(NamedLimit::Concurrency) if is_running_count_reliable => Some(call.running_before),
             Some(NamedLimit::Concurrency) => self.learned.concurrency().max(Some(running)),
             _ => {
                 let has_risen = |slots: ConcurrencyLimit| named.is_none() && running > slots.limit;
-                concurrency_limit
-                    .or(self.learned.slots.is_some_and(has_risen).then_some(running))
-                    .filter(|_| !explained)
+                let raised_limit = self.learned.slots.is_some_and(has_risen).then_some(running);
+                concurrency_limit.or(raised_limit).filter(|_| !explained)
             }
         };
         if let Some(slots) = slots.filter(|slots| *slots > 0) {
             // No pause is needed: the next call is sent when a running one ends.
-            self.learned.slots = Some(ConcurrencyLimit::after_refusal(slots));
+            self.learned.slots = Some(ConcurrencyLimit::new(slots));
             self.learned.inferred_rate = InferredRate::default();
             self.learned.confidence.confirm(false, now);
             return Requeue::InPlace;
         }
         self.learned.slots.take_if(|slots| named.is_none() && running < slots.limit);
-        if is_new_evidence && !run.continues {
+        if is_new_evidence && !streak.is_at_limit {
             self.learned.pause_state.refusal_period =
                 RefusalPeriod::new(self.accepted_in_last_minute(Resource::Requests, now), self.window_opened, now);
         }
-        let pause = self.learned.pause_state.throttled(sent.at, throttle, explained, now);
+        let pause = self.learned.pause_state.record_throttled(sent.at, throttle, explained, now);
         if is_new_evidence {
-            let mut has_counter = false;
+            let mut has_empty_counter = false;
             for index in 0..self.learned.estimators.len() {
-                let used = self.served_in_last_minute(self.learned.estimators[index].resource, now);
+                let served = self.served_in_last_minute(self.learned.estimators[index].resource, now);
                 let estimator = &mut self.learned.estimators[index];
-                if is_empty(estimator) && !estimator.is_exceeded_by(used, now) {
+                if looks_empty(estimator) && !estimator.is_exceeded_by(served, now) {
                     estimator.confirm(&size, now);
-                    has_counter = true;
+                    has_empty_counter = true;
                 }
             }
             self.learned.confidence.confirm(explained, now);
             if in_headers {
                 self.learned.confidence.note_headers_enforced(now);
             }
-            if !has_counter && named != Some(NamedLimit::Concurrency) {
+            if !has_empty_counter && named != Some(NamedLimit::Concurrency) {
                 self.infer_rate(sent, &size, named_rate, throttle, pause, now);
             }
         }
         // The refusals may be specific to this request, so after a repeat let other requests probe the pause.
         if explained || throttle.count == 1 { Requeue::InPlace } else { Requeue::AtTheBack }
+    }
+
+    /// Handles a refusal that no limit explains. Only the refused call backs off. `count` is how often it was refused.
+    fn record_stray_refusal(&mut self, names_limit: bool, count: u32, is_new_evidence: bool, now: Time) -> Requeue {
+        let learned = &mut self.learned;
+        learned.inferred_rate.refund(now);
+        let is_near_a_limit = learned.has_limit_from_refusals() || learned.confidence.was_confirmed_recently(now);
+        if !names_limit && !is_near_a_limit {
+            self.refusals.note_stray(count, now);
+        }
+        // Probe the inferred limits: if one of them caused this refusal, the next call will be refused too.
+        if is_new_evidence && learned.has_limit_from_refusals() {
+            learned.confidence.probe_now(now);
+        }
+        let min_share = if is_near_a_limit { MIN_REFUSED_SHARE_NEAR_A_LIMIT } else { 0.0 };
+        Requeue::Alone { stray_share: self.refusals.share_excluding_one().max(min_share) }
     }
 
     /// Learns from a refusal at a limit that no header shows.
@@ -230,29 +235,31 @@ impl AccountState {
         let charges = self.charges_for(size);
         let named = named.filter(|limit| {
             // Ignore a named limit that contradicts the headers or the traffic that the provider has accepted.
-            let is_contradicted = self.learned.estimators.iter().any(|estimator| estimator.contradicts(limit));
-            !is_contradicted
-                && (limit.period != Period::Minute
-                    || self.accepted_in_last_minute(limit.resource, now) <= 2.2 * limit.amount)
+            let contradicts_headers = self.learned.estimators.iter().any(|estimator| estimator.contradicts(limit));
+            let fits_traffic = limit.period != Period::Minute
+                || self.accepted_in_last_minute(limit.resource, now) <= 2.2 * limit.amount;
+            !contradicts_headers && fits_traffic
         });
         let learned = &mut self.learned;
-        let is_full =
+        let is_used_up =
             |stated: &StatedLimit| stated.is_window() && stated.meter.level(now) < charges[stated.limit.resource];
-        if learned.stated.iter().any(is_full) {
+        if learned.stated.iter().any(is_used_up) {
             learned.inferred_rate = InferredRate::default();
         } else {
-            learned.inferred_rate.refused((self.unconfirmed.latest() + 1).saturating_sub(sent.number), pause, now);
+            let refused_calls = (self.unconfirmed.latest + 1).saturating_sub(sent.number);
+            learned.inferred_rate.record_refusal(refused_calls, pause, now);
         }
         if let Some(limit) = named {
-            let previous = learned.take_stated(&limit);
+            let previous = learned.remove_stated(&limit);
             let charge = charges[limit.resource];
             learned.stated.push(StatedLimit::after_refusal(previous.as_ref(), limit, charge, throttle.delay, now));
-        } else if let Some(window) = learned.pause_state.refusal_period.window(now).map(StatedLimit::window) {
-            learned.take_stated(&window.limit);
+        } else if let Some(requests) = learned.pause_state.refusal_period.inferred_window_limit(now) {
+            let window = StatedLimit::unused_window(requests);
+            learned.remove_stated(&window.limit);
             learned.stated.push(window);
             learned.inferred_rate = InferredRate::default();
             // The refusals may be a brief incident, so probe the inferred limit before it delays a call.
-            learned.confidence.end(now);
+            learned.confidence.probe_now(now);
             self.window_opened = now + pause;
         }
     }

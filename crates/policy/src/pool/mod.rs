@@ -4,6 +4,7 @@ mod account;
 mod admission;
 mod capacity;
 mod configured;
+mod derived;
 mod in_flight;
 mod learning;
 mod pause;
@@ -11,7 +12,6 @@ mod protocol;
 mod queue;
 mod replication;
 mod reservations;
-mod scratch;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -19,12 +19,12 @@ use std::collections::BTreeMap;
 use account::{AccountState, LearnedLimits};
 pub use configured::ConfiguredLimits;
 use configured::ConfiguredMeters;
+use derived::DerivedMeters;
 use in_flight::Lease;
 pub use protocol::*;
 use queue::Queue;
 pub use replication::PoolChange;
 use reservations::Reservations;
-use scratch::ScratchMeters;
 use serde::{Deserialize, Serialize};
 pub use usage::{Gauge, PoolUsage};
 
@@ -35,7 +35,7 @@ use crate::{Demand, Estimate, Limit, Metering, Time};
 const MAX_ACCOUNTS: usize = 1024;
 
 /// A pool's configuration.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PoolSpec {
     /// A display name, such as `provider/model`.
     pub name: String,
@@ -48,92 +48,72 @@ pub struct PoolSpec {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PoolSnapshot {
     spec: PoolSpec,
-    ceiling: ConfiguredMeters,
+    #[serde(rename = "ceiling")]
+    configured: ConfiguredMeters,
     accounts: Vec<(Account, LearnedLimits)>,
     reservations: Reservations,
-    latest: Time,
+    #[serde(rename = "latest")]
+    last_admission: Time,
 }
 
 /// The state of one provider quota.
 ///
 /// [`request`](Pool::request) decides a call at once or queues it. [`dispatch`](Pool::dispatch) decides queued calls;
-/// call it after every change and at the time that it returns. A call that stops waiting leaves by
+/// run it after every change, and at the time given in its result. A call that stops waiting leaves by
 /// [`cancel`](Pool::cancel) or [`give_up`](Pool::give_up). An admitted call holds a lease until
 /// [`finish`](Pool::finish). A stream reports its start earlier, by [`answer`](Pool::answer).
 ///
 /// Each replica's copy tracks the calls of all replicas, but decides only its own. Its changes are read with
 /// [`take_changes`](Pool::take_changes) and passed to the other copies with [`apply`](Pool::apply).
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub struct Pool {
     me: Replica,
     spec: PoolSpec,
-    ceiling: ConfiguredMeters,
+    /// This replica has opened the pool, so its own configuration applies, not another replica's.
+    pub(crate) is_configured_here: bool,
+    configured: ConfiguredMeters,
     /// Boxed, like leases and waiters: a `BTreeMap` node allocates eleven slots, and most pools use one or none.
-    #[serde(rename = "lanes")]
     accounts: BTreeMap<Account, Box<AccountState>>,
     queue: Queue,
     leases: BTreeMap<CallId, Box<Lease>>,
     reservations: Reservations,
     /// While partitioned: the total number of replicas, and this replica's share of each meter.
-    #[serde(rename = "alone")]
-    partition: Option<(u32, ScratchMeters)>,
+    partition: Option<(u32, DerivedMeters)>,
     changes: Vec<PoolChange>,
-    /// When a call was last admitted.
-    latest: Time,
+    last_admission: Time,
     admissions_by_others: u64,
     /// Until this time, another replica may withdraw an admission that raced with one earlier in the log.
     contested_until: Time,
     /// When this replica began waiting for another replica to decide the call at the head of the queue.
-    #[serde(rename = "their_turn")]
     peer_turn_since: Option<Time>,
     /// No lease expires before this.
     first_expiry: Time,
     /// Some account was paused or parked since the last dispatch.
-    #[serde(rename = "newly_held")]
     newly_paused: bool,
 }
 
 impl Pool {
     pub fn new(me: Replica, spec: PoolSpec, now: Time) -> Pool {
-        let ceiling = ConfiguredMeters::new(&spec.ceiling, &ConfiguredMeters::default(), now);
-        Pool::restore(
-            me,
-            PoolSnapshot { spec, ceiling, accounts: Vec::new(), reservations: Reservations::default(), latest: now },
-        )
+        let configured = ConfiguredMeters::new(&spec.ceiling, &ConfiguredMeters::default(), now);
+        Pool { me, spec, configured, last_admission: now, first_expiry: now, ..Pool::default() }
     }
 
     pub fn restore(me: Replica, snapshot: PoolSnapshot) -> Pool {
-        let PoolSnapshot { spec, ceiling, accounts, mut reservations, latest } = snapshot;
+        let PoolSnapshot { spec, configured, accounts, mut reservations, last_admission } = snapshot;
         reservations.restart();
-        Pool {
-            me,
-            accounts: accounts
-                .into_iter()
-                .map(|(account, learned)| (account, AccountState::new(spec.preset, learned).into()))
-                .collect(),
-            spec,
-            ceiling,
-            queue: Queue::default(),
-            leases: BTreeMap::new(),
-            reservations,
-            partition: None,
-            changes: Vec::new(),
-            latest,
-            admissions_by_others: 0,
-            contested_until: Time::default(),
-            peer_turn_since: None,
-            first_expiry: latest,
-            newly_paused: false,
-        }
+        let restore = |(account, learned)| (account, AccountState::new(spec.preset, learned).into());
+        let accounts = accounts.into_iter().map(restore).collect();
+        let first_expiry = last_admission;
+        Pool { me, spec, configured, accounts, reservations, last_admission, first_expiry, ..Pool::default() }
     }
 
     pub fn snapshot(&self) -> PoolSnapshot {
         PoolSnapshot {
             spec: self.spec.clone(),
-            ceiling: self.ceiling.clone(),
+            configured: self.configured.clone(),
             accounts: self.accounts.iter().map(|(account, state)| (*account, state.learned.clone())).collect(),
             reservations: self.reservations.clone(),
-            latest: self.latest,
+            last_admission: self.last_admission,
         }
     }
 
@@ -143,7 +123,7 @@ impl Pool {
 
     /// Changes the configured limits. Usage so far is kept.
     pub fn configure(&mut self, spec: PoolSpec, now: Time) {
-        self.ceiling = ConfiguredMeters::new(&spec.ceiling, &self.ceiling, now);
+        self.configured = ConfiguredMeters::new(&spec.ceiling, &self.configured, now);
         self.accounts.values_mut().for_each(|state| state.preset = spec.preset);
         self.spec = spec;
     }
@@ -155,34 +135,43 @@ impl Pool {
 
     /// Every limit on `account`, with what is left of it.
     pub fn levels(&self, account: Account, now: Time) -> impl Iterator<Item = (Limit, f64)> {
-        meters(&self.ceiling, &self.accounts, account).map(move |(limit, meter)| (limit, meter.level(now)))
+        self.meters(account).map(move |(limit, meter)| (limit, meter.level(now)))
+    }
+
+    fn meters(&self, account: Account) -> impl Iterator<Item = (Limit, &Meter)> {
+        reliable_meters(&self.configured, self.accounts.get(&account).map(Box::as_ref))
+    }
+
+    /// The account's meters, then their shadow copies, from which tasks' reservations are deducted.
+    fn meters_and_shadows(&self, account: Account) -> impl Iterator<Item = (Limit, &Meter)> {
+        self.meters(account).chain(self.reservations.shadow.for_account(account))
     }
 
     pub(crate) fn estimate(&self, account: Account, demand: &Demand) -> Option<Estimate> {
         Some(self.accounts.get(&account)?.learned.calibration.estimate(demand))
     }
 
-    /// The share of the tightest limit left after serving the queue. Negative if calls have to wait.
+    /// The share of the tightest limit that would be left after serving the queue. Negative if calls have to wait.
     pub(crate) fn headroom(&self, account: Account, now: Time) -> f64 {
-        let (queued, busy) = (self.queue.total(), (self.waiting() + self.in_flight()) as f64);
-        let shares = meters(&self.ceiling, &self.accounts, account)
-            .map(|(limit, meter)| (meter.level(now) - queued[limit.resource]) / meter.capacity());
-        let slots = self.spec.ceiling.concurrency.map(|limit| 1.0 - busy / f64::from(limit));
-        let paused =
+        let queued = self.queue.total_charges();
+        let calls = (self.waiting() + self.in_flight()) as f64;
+        let shares =
+            self.meters(account).map(|(limit, meter)| (meter.level(now) - queued[limit.resource]) / meter.capacity());
+        let slots = self.spec.ceiling.concurrency.map(|limit| 1.0 - calls / f64::from(limit));
+        let paused_secs =
             self.accounts.get(&account).map_or(0.0, |state| state.learned.pause_state.paused_until().since(now));
         // The last term breaks ties, including when no limit is known, in favour of the less busy pool.
-        shares.chain(slots).fold(if paused > 0.0 { -paused / 60.0 } else { 1.0 }, f64::min) - busy * 1e-6
+        shares.chain(slots).fold(if paused_secs > 0.0 { -paused_secs / 60.0 } else { 1.0 }, f64::min) - calls * 1e-6
     }
 
     pub(crate) fn is_parked(&self, account: Account, now: Time) -> bool {
-        self.accounts
-            .get(&account)
-            .is_some_and(|state| state.learned.pause_state.parked_denial(f64::MAX, 0, now).is_some())
+        let Some(state) = self.accounts.get(&account) else { return false };
+        state.learned.pause_state.parked_denial(f64::MAX, 0, now).is_some()
     }
 
     /// Restarts the ramp-up, so that calls that waited out an outage are not all sent at once.
-    pub(crate) fn start_cold(&mut self) {
-        self.accounts.values_mut().for_each(|state| state.learned.pause_state.start_cold());
+    pub(crate) fn restart_ramp_up(&mut self) {
+        self.accounts.values_mut().for_each(|state| state.learned.pause_state.restart_ramp_up());
     }
 
     /// The number of queued calls. Like [`in_flight`](Pool::in_flight), it covers all replicas.
@@ -194,56 +183,55 @@ impl Pool {
         self.leases.len()
     }
 
+    /// When a call was last admitted.
     pub fn last_used(&self) -> Time {
-        self.latest
+        self.last_admission
     }
 
     /// Releases a task's reservation early. Returns whether it had one.
     pub fn release(&mut self, task: u64, now: Time) -> bool {
-        let had = self.reservations.release(task, now);
-        self.changes.extend(had.then_some(PoolChange::Released { task }));
-        had
+        let had_reservation = self.reservations.release(task, now);
+        self.changes.extend(had_reservation.then_some(PoolChange::Released { task }));
+        had_reservation
     }
 
     /// Clears learned limits and pauses. Usage of configured limits is kept.
     pub fn reset(&mut self) {
         let change = PoolChange::Reset { circuits: self.circuits().collect() };
-        self.apply(&change, self.latest);
+        self.apply(&change, self.last_admission);
         self.changes.push(change);
     }
 
+    /// The account's state, which is created if needed.
     fn open_account(&mut self, account: Account) -> &mut AccountState {
-        if self.accounts.len() >= MAX_ACCOUNTS
-            && self.accounts.len().is_power_of_two()
-            && !self.accounts.contains_key(&account)
-        {
-            let mut last_uses: Vec<Time> = self.accounts.values().map(|state| state.learned.last_sent).collect();
-            let median = *last_uses.select_nth_unstable(self.accounts.len() / 2).1;
+        let count = self.accounts.len();
+        if count >= MAX_ACCOUNTS && count.is_power_of_two() && !self.accounts.contains_key(&account) {
+            let median = Time::median(self.accounts.values().map(|state| state.learned.last_sent).collect());
             self.accounts.retain(|account, state| {
                 state.learned.last_sent > median || state.in_flight > 0 || self.queue.has(*account)
             });
         }
-        self.accounts
-            .entry(account)
-            .or_insert_with(|| AccountState::new(self.spec.preset, LearnedLimits::default()).into())
+        let new_state = || AccountState::new(self.spec.preset, LearnedLimits::default()).into();
+        self.accounts.entry(account).or_insert_with(new_state)
     }
 
     /// Updates the reservation meters and the partition share to the limits known for the request's account.
     fn sync_derived_meters(&mut self, request: &Request, now: Time) {
-        let (account, ceiling, accounts) = (request.account, &self.ceiling, &self.accounts);
+        let account = request.account;
+        let meters = || reliable_meters(&self.configured, self.accounts.get(&account).map(Box::as_ref));
         if request.need.is_some() || !self.reservations.is_empty() {
-            self.reservations.sync(account, meters(ceiling, accounts, account), now);
+            self.reservations.sync(account, meters(), now);
         }
         if let Some((replicas, share)) = &mut self.partition {
-            share.sync(account, meters(ceiling, accounts, account), |_, meter| meter.part(f64::from(*replicas), now));
+            share.sync(account, meters(), |_, meter| meter.share(f64::from(*replicas), now));
         }
     }
 }
 
-fn meters<'a>(
-    ceiling: &'a ConfiguredMeters,
-    accounts: &'a BTreeMap<Account, Box<AccountState>>,
-    account: Account,
+/// The meters of the configured limits, and of the account's learned limits that are reliable.
+fn reliable_meters<'a>(
+    configured: &'a ConfiguredMeters,
+    account: Option<&'a AccountState>,
 ) -> impl Iterator<Item = (Limit, &'a Meter)> {
-    ceiling.meters().chain(accounts.get(&account).into_iter().flat_map(|state| state.learned.firm_meters()))
+    configured.meters().chain(account.into_iter().flat_map(|state| state.learned.reliable_meters()))
 }

@@ -9,12 +9,15 @@ use super::{Blocker, Denial, Throttle};
 use crate::learn::MAX_UNTESTED_SECS;
 use crate::{Demand, Failure, NamedLimit, ResetTimeZone, Time};
 
-/// Seconds between probes of a pause: a third of its age, within these bounds.
-const PROBE_GAPS: (f64, f64) = (0.4, 5.0);
+/// The gap between probes of a pause is a third of the pause's age, within these bounds.
+const MIN_PROBE_GAP_SECS: f64 = 0.4;
+const MAX_PROBE_GAP_SECS: f64 = 5.0;
 /// Seconds between probes while a one-minute window seems exhausted, spaced so that probes use little of its quota.
 const WINDOW_PROBE_GAPS: [f64; 5] = [0.7, 3.5, 10.0, 20.0, 30.0];
-/// Requests accepted in the last minute: `(minimum to suspect a window, level above which probes are more frequent)`.
-const WINDOW_REQUESTS: (f64, f64) = (10.0, 150.0);
+/// A one-minute window is suspected only if the provider accepted this many requests in the last minute.
+const MIN_WINDOW_REQUESTS: f64 = 10.0;
+/// A window with more requests than this is probed more often, in proportion.
+const LARGE_WINDOW_REQUESTS: f64 = 150.0;
 /// A provider's stated wait of up to this many seconds is too short to be worth probing early.
 pub(super) const SHORT_WAIT_SECS: f64 = 2.0;
 /// A pause exceeds the stated wait by this much, so that the refused call has time to rejoin the queue.
@@ -23,13 +26,14 @@ const REQUEUE_MARGIN_SECS: f64 = 0.005;
 const PARKED_PROBE_SHARE: f64 = 1.0 / 8.0;
 /// The longest interval between probes of a rejected API key, which can be replaced at any moment.
 const MAX_KEY_PROBE_GAP_SECS: f64 = 5.0;
-/// A call below this share of the smallest refused call is still sent, since it may fit the remaining quota.
+/// A parked account still sends a call below this share of the smallest refused one, since it may fit what is left.
 const SMALLER_CALL_SHARE: f64 = 0.8;
 
 /// Releases calls at a doubling rate, so that a refusal can arrive before the whole backlog is sent.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Ramp {
-    doubling: f64,
+    #[serde(rename = "doubling")]
+    doubling_secs: f64,
     /// Set by the first call.
     start: Option<Time>,
     /// Calls sent, less two for each that has been accepted.
@@ -39,14 +43,14 @@ struct Ramp {
 
 impl Ramp {
     /// A provider without limits must not be slowed, so a cold start is over in 0.64 s.
-    const COLD: Ramp = Ramp { doubling: 0.08, start: None, outstanding: 0.0 };
+    const COLD: Ramp = Ramp { doubling_secs: 0.08, start: None, outstanding: 0.0 };
     /// After a pause, the first call is sent alone as a probe.
-    const AFTER_PAUSE: Ramp = Ramp { doubling: 0.2, start: None, outstanding: 1.0 };
+    const AFTER_PAUSE: Ramp = Ramp { doubling_secs: 0.2, start: None, outstanding: 1.0 };
     const DOUBLINGS: f64 = 8.0;
 
     fn wait(&self, now: Time) -> f64 {
         let doublings = ((self.outstanding + 1.0) / 2.0).max(1.0).log2().min(Ramp::DOUBLINGS);
-        self.start.map_or(0.0, |start| (doublings * self.doubling - (now - start)).max(0.0))
+        self.start.map_or(0.0, |start| (doublings * self.doubling_secs - (now - start)).max(0.0))
     }
 }
 
@@ -66,25 +70,25 @@ pub(super) struct RefusalPeriod {
 
 impl RefusalPeriod {
     pub fn new(accepted: f64, window_opened: Time, now: Time) -> RefusalPeriod {
-        let window_ends = Some(window_opened + 60.0).filter(|ends| now < *ends && accepted >= WINDOW_REQUESTS.0);
+        let window_ends = Some(window_opened + 60.0).filter(|ends| now < *ends && accepted >= MIN_WINDOW_REQUESTS);
         RefusalPeriod { began: now, refused_probes: 0, accepted, window_ends, stated_end: None }
     }
 
-    /// Seconds until the next probe.
-    fn next_probe(&mut self, throttle: &Throttle, explained: bool, now: Time) -> f64 {
+    /// Records a refusal's stated wait, and returns the seconds until the next probe.
+    fn schedule_probe(&mut self, throttle: &Throttle, explained: bool, now: Time) -> f64 {
         let stated = throttle.stated.then_some(throttle.delay);
         let previous_end = std::mem::replace(&mut self.stated_end, stated.map(|wait| now + wait));
         // Trust a stated wait that counts down to a fixed time. One that is the same every time is only a guess.
-        let counts_down = now - self.began > SHORT_WAIT_SECS
-            && previous_end
-                .zip(self.stated_end)
-                .is_some_and(|(before, end)| now < before && (end - before).abs() < 1.5);
+        let ends_agree = |(previous, end): (Time, Time)| now < previous && (end - previous).abs() < 1.5;
+        let counts_down =
+            now - self.began > SHORT_WAIT_SECS && previous_end.zip(self.stated_end).is_some_and(ends_agree);
         let gap = match self.window_ends.filter(|ends| now < *ends) {
             Some(ends) => {
                 let gap = WINDOW_PROBE_GAPS[self.refused_probes.min(WINDOW_PROBE_GAPS.len() - 1)];
-                (gap * (WINDOW_REQUESTS.1 / self.accepted).min(1.0)).max(PROBE_GAPS.0).min(ends.since(now) + 0.25)
+                let scale = (LARGE_WINDOW_REQUESTS / self.accepted).min(1.0);
+                (gap * scale).max(MIN_PROBE_GAP_SECS).min(ends.since(now) + 0.25)
             }
-            None => (now.since(self.began) / 3.0).clamp(PROBE_GAPS.0, PROBE_GAPS.1),
+            None => (now.since(self.began) / 3.0).clamp(MIN_PROBE_GAP_SECS, MAX_PROBE_GAP_SECS),
         };
         match stated {
             Some(wait) if explained || counts_down => wait,
@@ -94,15 +98,14 @@ impl RefusalPeriod {
         }
     }
 
-    /// The inferred requests per minute of a window limit, if refusals have lasted too long for a token bucket of that
-    /// size.
-    pub fn window(&self, now: Time) -> Option<f64> {
+    /// The requests per minute of a window limit, if the refusals have lasted too long for a token bucket of that size.
+    pub fn inferred_window_limit(&self, now: Time) -> Option<f64> {
         let age = now.since(self.began);
         (self.window_ends.is_some() && age > 3.0 && self.accepted * age / 60.0 > 3.0).then_some(self.accepted.round())
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct PauseState {
     paused_until: Time,
@@ -123,24 +126,8 @@ pub(crate) struct PauseState {
     ramp: Option<Ramp>,
 }
 
-impl Default for PauseState {
-    fn default() -> PauseState {
-        PauseState {
-            paused_until: Time::default(),
-            pause_began: Time::default(),
-            refusal_period: RefusalPeriod::default(),
-            parked: None,
-            parked_since: Time::default(),
-            smallest_refused: 0.0,
-            only_user: 0,
-            key_rejected: false,
-            ramp: Some(Ramp::COLD),
-        }
-    }
-}
-
 impl PauseState {
-    pub fn start_cold(&mut self) {
+    pub fn restart_ramp_up(&mut self) {
         self.ramp = Some(Ramp::COLD);
     }
 
@@ -171,14 +158,15 @@ impl PauseState {
         (self.ramp.map_or(0.0, |ramp| ramp.wait(now)), Blocker::Ramp)
     }
 
-    pub fn sent(&mut self, now: Time) {
-        self.ramp.take_if(|ramp| {
-            ramp.outstanding += 1.0;
-            now - *ramp.start.get_or_insert(now) > Ramp::DOUBLINGS * ramp.doubling
-        });
+    pub fn record_sent(&mut self, now: Time) {
+        let Some(ramp) = &mut self.ramp else { return };
+        ramp.outstanding += 1.0;
+        if now - *ramp.start.get_or_insert(now) > Ramp::DOUBLINGS * ramp.doubling_secs {
+            self.ramp = None;
+        }
     }
 
-    pub fn accepted(&mut self, sent: Time) {
+    pub fn record_accepted(&mut self, sent: Time) {
         if self.is_new_evidence(sent) {
             self.parked = None;
             if let Some(ramp) = &mut self.ramp {
@@ -195,10 +183,10 @@ impl PauseState {
 
     /// Pauses the account until the next probe, and returns the pause in seconds. `explained` means that a usage count
     /// confirms the limit was reached.
-    pub fn throttled(&mut self, sent: Time, throttle: &Throttle, explained: bool, now: Time) -> f64 {
+    pub fn record_throttled(&mut self, sent: Time, throttle: &Throttle, explained: bool, now: Time) -> f64 {
         // A call that was already in flight does not count as a refused probe.
         let mut refusal_period = self.refusal_period;
-        let pause = refusal_period.next_probe(throttle, explained, now);
+        let pause = refusal_period.schedule_probe(throttle, explained, now);
         if self.is_new_evidence(sent) {
             self.refusal_period = RefusalPeriod { refused_probes: refusal_period.refused_probes + 1, ..refusal_period };
         } else if !explained {
@@ -218,8 +206,7 @@ impl PauseState {
         self.parked.is_some()
     }
 
-    /// Rejects calls until the next probe. `quota` is the quota error for `call`, or `None` if the API key was
-    /// rejected.
+    /// Rejects calls until the next probe. `quota` is the call's quota error, or `None` if the API key was rejected.
     pub fn park(&mut self, quota: Option<&Failure>, call: &Demand, now: Time) {
         let tokens = call.max_tokens();
         if self.parked_for_key(now).is_none() {
@@ -233,7 +220,7 @@ impl PauseState {
         let max_gap = if self.key_rejected { MAX_KEY_PROBE_GAP_SECS } else { MAX_UNTESTED_SECS };
         let probe = now + (now.since(self.parked_since) * PARKED_PROBE_SHARE).clamp(1.0, max_gap);
         let resets = quota.and_then(|failure| match failure.named {
-            Some(NamedLimit::PacificDay) => Some(ResetTimeZone::Pacific.after(now)),
+            Some(NamedLimit::PacificDay) => Some(ResetTimeZone::Pacific.next_midnight(now)),
             _ => failure.wait.map(|wait| now + wait),
         });
         self.parked = Some((resets.map_or(probe, |resets| probe.min(resets)), resets));

@@ -11,8 +11,8 @@ use crate::{CounterReading, Demand, Failure, Limit, NamedLimit, Priority, Source
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CircuitId(pub u64);
 
-/// Identifies one run of one process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// Identifies a process. It gets a new ID each time it starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Replica(pub u32);
 
 impl Replica {
@@ -24,6 +24,10 @@ impl Replica {
         self.call(0)..=self.call(u32::MAX)
     }
 }
+
+/// Identifies a call across all its attempts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CallId(u64);
 
 impl CallId {
     pub fn replica(self) -> Replica {
@@ -39,10 +43,6 @@ pub struct Need {
     /// Seconds without a call after which the task counts as abandoned.
     pub idle: f64,
 }
-
-/// Identifies a call across all its attempts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct CallId(u64);
 
 /// Hashes of a call's API key and model. The provider keeps its counters per such pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -63,7 +63,7 @@ pub struct QueuePosition {
     pub started: Time,
     /// The call was queued before and rejected, and the client has retried it.
     pub returning: bool,
-    /// The call skips ahead, because the provider throttled it after its turn or its task's reservation covers it.
+    /// The call skips ahead: it had its turn and the provider throttled it, or its task's reservation covers it.
     pub ahead: bool,
     /// Its task holds a reservation. The pool sets this.
     pub continuing: bool,
@@ -97,8 +97,7 @@ pub struct Request {
     #[serde(default)]
     pub has_failed: bool,
     /// The request asks for extended reasoning, so a long delay before the answer is expected.
-    #[serde(default)]
-    #[serde(rename = "reasons_long")]
+    #[serde(default, rename = "reasons_long")]
     pub expects_long_reasoning: bool,
 }
 
@@ -174,11 +173,11 @@ fn yes() -> bool {
 pub enum Verdict {
     /// A stream has opened, and may yet turn out to hold an error.
     Pending,
+    /// The provider answered, or began to.
     Accepted,
-    Throttled {
-        named: Option<NamedLimit>,
-        throttle: Throttle,
-    },
+    /// The provider refused the call as over a rate limit. `named` is the limit that the refusal names, if any.
+    Throttled { named: Option<NamedLimit>, throttle: Throttle },
+    /// Any other error.
     Failed(Failure),
     /// The provider rejected the gateway's own API key.
     KeyRejected,
@@ -191,7 +190,7 @@ pub struct ProviderFeedback {
     pub verdict: Verdict,
 }
 
-/// What a call cost.
+/// How a call is charged when it ends.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Settlement {
     Used(Usage),
@@ -207,12 +206,12 @@ pub enum Settlement {
 pub enum Requeue {
     /// The call was not throttled.
     Unchanged,
+    /// The call keeps its position.
     InPlace,
+    /// The call goes behind the others, so that a different request probes the pause.
     AtTheBack,
     /// Only this call backs off; the pool is not paused. `stray_share` is the share of all calls refused in this way.
-    Alone {
-        stray_share: f64,
-    },
+    Alone { stray_share: f64 },
     /// The call is larger than a whole limit.
     NeverFits,
 }

@@ -21,8 +21,8 @@ const MAX_PASSED_OVER: [u32; 3] = [u32::MAX, 4, 9];
 /// A share of the pool, in billionths of a period's limit.
 pub(super) type VirtualTime = u64;
 
-/// Identifies a line: the calls of one account and class, from any agent. A blocked first call blocks its line.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// Identifies a line: the calls of one account and class, from any agent. If its first call must wait, all of them do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct LineId {
     account: Account,
     class: usize,
@@ -30,32 +30,35 @@ struct LineId {
     continuing: bool,
 }
 
-/// One agent's calls in a line.
+/// Identifies a flow, which is one agent's calls in a line.
 type FlowId = (LineId, u64);
 
 /// The sort key of a call. Lower goes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
+    /// False for a call that skips ahead.
     in_turn: bool,
     tag: VirtualTime,
     started: Time,
     call: CallId,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 struct Flow {
     tag: VirtualTime,
+    /// Sorted by [`position_in_flow`].
     calls: BTreeSet<(bool, Time, CallId)>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 struct Line {
     /// The first call of each agent.
     heads: BTreeSet<Rank>,
     load: Load,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+/// The totals of a set of queued calls.
+#[derive(Clone, Copy, Debug, Default)]
 struct Load {
     calls: usize,
     agents: usize,
@@ -64,7 +67,8 @@ struct Load {
 
 impl Load {
     fn add(&mut self, charges: &Charges) {
-        (self.calls, self.total) = (self.calls + 1, self.total.plus(charges));
+        self.calls += 1;
+        self.total = self.total.plus(charges);
     }
 
     fn remove(&mut self, charges: &Charges) {
@@ -73,7 +77,7 @@ impl Load {
     }
 
     /// Roughly the charges served while each agent takes `rounds` turns.
-    fn within(&self, rounds: usize) -> Charges {
+    fn charges_in_rounds(&self, rounds: usize) -> Charges {
         let share = self.calls.min(rounds * self.agents) as f64 / self.calls.max(1) as f64;
         Charges::from_fn(|resource| self.total[resource] * share)
     }
@@ -83,12 +87,13 @@ impl Load {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct LineRank {
     in_turn: bool,
+    /// False once the class has been passed over too often.
     can_wait: bool,
     class: usize,
     rank: Rank,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Waiter {
     pub request: Request,
     pub joined: Time,
@@ -103,18 +108,18 @@ pub struct QueueAdvance {
     passed_over: [u32; 3],
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Queue {
     waiters: BTreeMap<CallId, Box<Waiter>>,
     lines: BTreeMap<LineId, Line>,
     flows: BTreeMap<FlowId, Flow>,
-    /// By class: the next call of each line, and the total load. Indexed because one API key per caller makes many
-    /// lines.
+    /// By class: the next call of each line. This index is needed since one API key per caller makes many lines.
     fronts: [BTreeSet<Rank>; 3],
     loads: [Load; 3],
-    /// By class: the tag given to a newly queued agent, and the service per agent since that tag last advanced.
+    /// By class: the tag given to a newly queued agent.
     round: [VirtualTime; 3],
-    progress: [VirtualTime; 3],
+    /// By class: the service that each agent has received since `round` last advanced.
+    service_in_round: [VirtualTime; 3],
     passed_over: [u32; 3],
     flows_after_pruning: usize,
 }
@@ -146,9 +151,8 @@ impl Queue {
     }
 
     fn lines_of(&self, account: Account) -> impl Iterator<Item = (&LineId, &Line)> {
-        self.lines
-            .range(LineId { account, class: 0, continuing: false }..)
-            .take_while(move |(id, _)| id.account == account)
+        let first = LineId { account, class: 0, continuing: false };
+        self.lines.range(first..).take_while(move |(id, _)| id.account == account)
     }
 
     fn head(&self, id: FlowId) -> Option<Rank> {
@@ -158,7 +162,7 @@ impl Queue {
     }
 
     /// Changes a flow, and updates the `heads` and `fronts` indexes.
-    fn edit(&mut self, id: FlowId, change: impl FnOnce(&mut Flow)) {
+    fn edit_flow(&mut self, id: FlowId, change: impl FnOnce(&mut Flow)) {
         let before = self.head(id);
         change(self.flows.entry(id).or_default());
         let after = self.head(id);
@@ -168,8 +172,9 @@ impl Queue {
             before.map(|rank| line.heads.remove(&rank));
             line.heads.extend(after);
             fronts.extend(line.heads.first());
-            let agents = &mut self.loads[id.0.class].agents;
-            *agents = *agents + line.heads.len() - std::mem::replace(&mut line.load.agents, line.heads.len());
+            let class_load = &mut self.loads[id.0.class];
+            class_load.agents = class_load.agents + line.heads.len() - line.load.agents;
+            line.load.agents = line.heads.len();
         }
     }
 
@@ -181,8 +186,7 @@ impl Queue {
         if flow.is_some_and(|flow| !flow.calls.is_empty()) {
             return flow_tag;
         }
-        // An idle agent accumulates no credit. A call that returns after a rejection may rejoin at the front of its
-        // line.
+        // An idle agent builds up no credit. A call that returns after a rejection may rejoin at the front of its line.
         let front = self.lines.get(&id.0).and_then(|line| line.heads.first()).map_or(round, |rank| rank.tag.min(round));
         flow_tag.max(if request.order.returning { front } else { round })
     }
@@ -193,7 +197,7 @@ impl Queue {
         self.lines.entry(id.0).or_default().load.add(&charges);
         self.loads[id.0.class].add(&charges);
         self.waiters.insert(request.call, Waiter { request, joined: now, charges }.into());
-        self.edit(id, |flow| {
+        self.edit_flow(id, |flow| {
             flow.tag = flow.tag.max(tag);
             flow.calls.insert(position_in_flow(&request));
         });
@@ -202,7 +206,7 @@ impl Queue {
     pub fn remove(&mut self, call: CallId) -> Option<Waiter> {
         let request = self.waiters.get(&call)?.request;
         let id = flow_of(&request);
-        self.edit(id, |flow| {
+        self.edit_flow(id, |flow| {
             flow.calls.remove(&position_in_flow(&request));
         });
         let (waiter, line) = (self.waiters.remove(&call)?, self.lines.get_mut(&id.0)?);
@@ -224,15 +228,15 @@ impl Queue {
         }
     }
 
-    /// Computes the advance from serving `request` a `share` of the pool. Call this before removing it from the queue.
-    pub fn turn(&mut self, request: &Request, share: VirtualTime) -> QueueAdvance {
+    /// Computes the advance from serving `request`, which uses `share` of the pool. The call must not be dequeued yet.
+    pub fn advance_for(&mut self, request: &Request, share: VirtualTime) -> QueueAdvance {
         let served = request.order.priority as usize;
         let (start, agents) = (self.tag_for(request), self.loads[served].agents as VirtualTime);
         // The round also advances with service. Otherwise a stream of new agents would starve the others.
-        self.progress[served] += share.div_ceil(agents.max(1));
+        self.service_in_round[served] += share.div_ceil(agents.max(1));
         let mut round = self.round[served];
-        if start > round || self.progress[served] >= share {
-            round = start.max(round.saturating_add(std::mem::take(&mut self.progress[served])));
+        if start > round || self.service_in_round[served] >= share {
+            round = start.max(round.saturating_add(std::mem::take(&mut self.service_in_round[served])));
         }
         let passed_over = std::array::from_fn(|class| {
             if class != served && self.loads[class].calls > 0 { self.passed_over[class].saturating_add(1) } else { 0 }
@@ -240,13 +244,13 @@ impl Queue {
         QueueAdvance { tag: start.saturating_add(share), round, passed_over }
     }
 
-    pub fn apply_advance(&mut self, request: &Request, turn: QueueAdvance) {
+    pub fn apply_advance(&mut self, request: &Request, advance: QueueAdvance) {
         let id = flow_of(request);
         self.remove(request.call);
-        self.round[id.0.class] = self.round[id.0.class].max(turn.round);
-        self.passed_over = turn.passed_over;
+        self.round[id.0.class] = self.round[id.0.class].max(advance.round);
+        self.passed_over = advance.passed_over;
         if !self.waiters.is_empty() {
-            self.edit(id, |flow| flow.tag = flow.tag.max(turn.tag));
+            self.edit_flow(id, |flow| flow.tag = flow.tag.max(advance.tag));
         }
     }
 
@@ -266,8 +270,7 @@ impl Queue {
         Some((next, self.waiters[&next.rank.call].request))
     }
 
-    /// The total charges of all queued calls.
-    pub fn total(&self) -> Charges {
+    pub fn total_charges(&self) -> Charges {
         self.loads.iter().fold(Charges::default(), |sum, load| sum.plus(&load.total))
     }
 
@@ -278,7 +281,7 @@ impl Queue {
         let rounds = self.flows.get(&own_flow).map_or(0, |flow| flow.calls.len()) + 1;
         let add = |sum: Charges, (class, load): (usize, &Load)| match class.cmp(&own_flow.0.class) {
             Ordering::Less => sum.plus(&load.total),
-            Ordering::Equal => sum.plus(&load.within(rounds)),
+            Ordering::Equal => sum.plus(&load.charges_in_rounds(rounds)),
             Ordering::Greater => sum,
         };
         let by_line = |lines: &mut dyn Iterator<Item = (&LineId, &Line)>| {

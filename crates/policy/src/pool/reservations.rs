@@ -1,15 +1,14 @@
 //! Reserves rate limit capacity for whole tasks, so that none is starved halfway through.
 //!
-//! A task prepays its need, up to one window's capacity, on a shadow copy of each meter. New tasks and calls without a
-//! reservation must fit the shadow meter too; the task's later calls need not. Under load the real meter therefore
-//! stays above its shadow by the amount reserved. Debiting the real meter instead would waste refill while slow tasks
-//! run.
+//! Each meter has a shadow copy. A task prepays its need on the shadow, up to the meter's capacity. New tasks and calls
+//! without a reservation must fit the shadow too; the task's later calls need not. Under load the real meter therefore
+//! stays above its shadow by the amount reserved. Charging the real meter instead would waste refill during slow tasks.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::scratch::ScratchMeters;
+use super::derived::DerivedMeters;
 use super::{Account, Need};
 use crate::meter::Meter;
 use crate::metering::Charges;
@@ -27,6 +26,7 @@ struct Reservation {
     in_flight: u32,
     #[serde(rename = "lapses")]
     expires: Time,
+    /// Seconds without a call after which the reservation expires.
     idle: f64,
 }
 
@@ -49,22 +49,22 @@ impl Reservation {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Reservations {
     by_task: BTreeMap<(u64, Account), Reservation>,
-    pub shadow: ScratchMeters,
+    pub shadow: DerivedMeters,
     /// No reservation expires before this time.
     #[serde(rename = "first_lapse")]
     first_expiry: Time,
 }
 
-/// A task's need in each resource. Undeclared amounts are extrapolated from its `first` call.
-pub(super) fn task_charges(need: &Need, first: &Charges) -> Charges {
-    let total_tokens = (first[Resource::InputTokens] + first[Resource::OutputTokens]).max(1.0);
+/// A task's need in each resource. Undeclared amounts are extrapolated from its `first_call`.
+pub(super) fn task_charges(need: &Need, first_call: &Charges) -> Charges {
+    let total_tokens = (first_call[Resource::InputTokens] + first_call[Resource::OutputTokens]).max(1.0);
     Charges::from_fn(|resource| {
         let declared = match (resource, need.tokens) {
-            (Resource::Requests, _) | (_, None) => need.calls.unwrap_or(1.0) * first[resource],
+            (Resource::Requests, _) | (_, None) => need.calls.unwrap_or(1.0) * first_call[resource],
             (Resource::Tokens, Some(tokens)) => tokens,
-            (_, Some(tokens)) => tokens * first[resource] / total_tokens,
+            (_, Some(tokens)) => tokens * first_call[resource] / total_tokens,
         };
-        declared.max(first[resource])
+        declared.max(first_call[resource])
     })
 }
 
@@ -75,6 +75,10 @@ impl Reservations {
 
     pub fn first_expiry(&self) -> Option<Time> {
         (!self.is_empty()).then_some(self.first_expiry)
+    }
+
+    pub fn has(&self, task: u64, account: Account) -> bool {
+        self.by_task.contains_key(&(task, account))
     }
 
     /// If the task holds a reservation: whether its next call is still prepaid.
@@ -94,16 +98,16 @@ impl Reservations {
 
     pub fn sync<'a>(&mut self, account: Account, actual: impl Iterator<Item = (Limit, &'a Meter)>, now: Time) {
         self.shadow.sync(account, actual, |limit, meter| {
-            let sharing = self.by_task.iter().filter(|((_, holder), _)| *holder == account || limit.is_configured());
+            let same_limit = self.by_task.iter().filter(|((_, holder), _)| *holder == account || limit.is_configured());
             let mut copy = meter.clone();
-            copy.take(sharing.map(|(_, reservation)| reservation.unused(limit, meter.capacity())).sum(), now);
+            copy.take(same_limit.map(|(_, reservation)| reservation.unused(limit, meter.capacity())).sum(), now);
             copy
         });
     }
 
-    pub fn open(&mut self, task: u64, account: Account, need: &Need, first: &Charges, now: Time) {
+    pub fn open(&mut self, task: u64, account: Account, need: &Need, first_call: &Charges, now: Time) {
         let (declares_calls, idle, expires) = (need.calls.is_some(), need.idle, now + need.idle);
-        let (need, used) = (task_charges(need, first), Charges::default());
+        let (need, used) = (task_charges(need, first_call), Charges::default());
         let reservation = Reservation { need, used, declares_calls, created: now, in_flight: 0, expires, idle };
         self.shadow.take(account, |limit, capacity| reservation.prepaid(limit, capacity), now);
         self.first_expiry = if self.is_empty() { expires } else { self.first_expiry.min(expires) };
@@ -117,7 +121,8 @@ impl Reservations {
             return false;
         };
         self.shadow.take(account, |limit, capacity| reservation.not_prepaid(charges, limit, capacity), now);
-        (reservation.used, reservation.in_flight) = (reservation.used.plus(charges), reservation.in_flight + 1);
+        reservation.used = reservation.used.plus(charges);
+        reservation.in_flight += 1;
         true
     }
 
@@ -131,48 +136,40 @@ impl Reservations {
         charged_at: Time,
         now: Time,
     ) {
-        let Some((task, reservation)) =
-            reserved_task.and_then(|task| Some((task, self.by_task.get_mut(&(task, account))?)))
-        else {
+        let key = reserved_task.map(|task| (task, account));
+        let Some((key, reservation)) = key.and_then(|key| Some((key, self.by_task.get_mut(&key)?))) else {
             return self.shadow.correct(account, |limit, _| extra[limit.resource], charged_at, now);
         };
         let mut extra = *extra;
         if failed {
             extra[Resource::Requests] = -1.0;
         }
-        self.shadow.correct(
-            account,
-            |limit, capacity| reservation.not_prepaid(&extra, limit, capacity),
-            charged_at,
-            now,
-        );
-        (reservation.used, reservation.in_flight, reservation.expires) =
-            (reservation.used.plus(&extra), reservation.in_flight.saturating_sub(1), now + reservation.idle);
-        let last = if reservation.declares_calls { Resource::Requests } else { Resource::Tokens };
+        let not_prepaid = |limit: &Limit, capacity| reservation.not_prepaid(&extra, limit, capacity);
+        self.shadow.correct(account, not_prepaid, charged_at, now);
+        reservation.used = reservation.used.plus(&extra);
+        reservation.in_flight = reservation.in_flight.saturating_sub(1);
+        reservation.expires = now + reservation.idle;
+        let declared = if reservation.declares_calls { Resource::Requests } else { Resource::Tokens };
         let never_began = reservation.used[Resource::Requests] < 0.5;
-        if reservation.in_flight == 0 && (never_began || reservation.used[last] >= reservation.need[last]) {
-            self.close((task, account), now);
+        if reservation.in_flight == 0 && (never_began || reservation.used[declared] >= reservation.need[declared]) {
+            self.close(key, now);
         }
     }
 
     /// Ends a reservation and refunds the unused part.
     fn close(&mut self, key: (u64, Account), now: Time) {
         if let Some(reservation) = self.by_task.remove(&key) {
-            self.shadow.correct(
-                key.1,
-                |limit, capacity| -reservation.unused(limit, capacity),
-                reservation.created,
-                now,
-            );
+            let refund = |limit: &Limit, capacity| -reservation.unused(limit, capacity);
+            self.shadow.correct(key.1, refund, reservation.created, now);
         }
         if self.by_task.is_empty() {
-            self.shadow = ScratchMeters::default();
+            self.shadow = DerivedMeters::default();
         }
     }
 
-    fn close_where(&mut self, ended: impl Fn(u64, &Reservation) -> bool, now: Time) -> bool {
-        let keys: Vec<_> =
-            self.by_task.iter().filter(|(key, reservation)| ended(key.0, reservation)).map(|(key, _)| *key).collect();
+    fn close_where(&mut self, has_ended: impl Fn(u64, &Reservation) -> bool, now: Time) -> bool {
+        let ended = self.by_task.iter().filter(|((task, _), reservation)| has_ended(*task, reservation));
+        let keys: Vec<_> = ended.map(|(key, _)| *key).collect();
         keys.iter().for_each(|key| self.close(*key, now));
         !keys.is_empty()
     }
@@ -182,7 +179,7 @@ impl Reservations {
     }
 
     pub fn expire(&mut self, now: Time) {
-        if self.first_expiry().is_some_and(|first| first <= now) {
+        if self.first_expiry().is_some_and(|expiry| expiry <= now) {
             self.close_where(|_, reservation| reservation.in_flight == 0 && reservation.expires <= now, now);
             let expires = |reservation: &Reservation| {
                 if reservation.in_flight > 0 { now + reservation.idle } else { reservation.expires }

@@ -9,13 +9,13 @@ use crate::{CircuitId, Limit, Period, Source, Time};
 pub struct Gauge {
     /// The rate or concurrency limit.
     pub limit: Blocker,
-    /// From 0 to 1.
+    /// The share in use, from 0 to 1.
     pub share: f64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PoolUsage {
-    /// If several API keys or models have the same kind of limit, only the fullest is listed.
+    /// If several API keys or models have the same kind of limit, only the most used one is listed.
     pub gauges: Vec<Gauge>,
     /// Seconds left of the longest pause.
     pub paused: f64,
@@ -58,7 +58,7 @@ impl Pool {
             Some(_) => {}
             None => usage.gauges.push(gauge),
         };
-        for (limit, meter) in self.ceiling.meters() {
+        for (limit, meter) in self.configured.meters() {
             let last_minute =
                 self.accounts.values().map(|state| state.charged_in_last_minute(limit.resource, now)).sum();
             add(Gauge::for_rate(limit, meter, last_minute, now));
@@ -67,9 +67,8 @@ impl Pool {
             add(Gauge::for_concurrency(limit, Source::Configuration, self.in_flight() as f64));
         }
         for (account, state) in &self.accounts {
-            for (limit, meter) in
-                self.reservations.shadow.for_account(*account).filter(|_| !self.reservations.is_empty())
-            {
+            let shadows = self.reservations.shadow.for_account(*account);
+            for (limit, meter) in shadows.filter(|_| !self.reservations.is_empty()) {
                 add(Gauge::for_rate(limit, meter, 0.0, now));
             }
             for (limit, meter) in state.learned.meters() {

@@ -4,10 +4,12 @@
 //! normalized by rewrites that preserve meaning, and any remaining difference is a cache miss.
 
 mod english;
-mod plain;
+mod normalize;
 #[cfg(test)]
 mod tests;
 mod words;
+
+use normalize::{is_safe_to_normalize, match_when_normalized};
 
 /// The minimum [`similarity`] at which an answer is served, provided that [`may_mean_the_same`] agrees.
 pub const DEFAULT_SIMILARITY: f32 = 0.85;
@@ -32,6 +34,5 @@ pub fn may_mean_the_same(a: &str, b: &str) -> bool {
     // Capitals distinguish "Turkey" from "turkey" only if both texts use capitals.
     let keep_capitals = [a, b].iter().all(|text| text.contains(char::is_uppercase));
     let (a, b) = (words::clauses(a, keep_capitals), words::clauses(b, keep_capitals));
-    a == b
-        || (plain::is_safe_to_normalize(&a) && plain::is_safe_to_normalize(&b) && plain::match_when_normalized(&a, &b))
+    a == b || (is_safe_to_normalize(&a) && is_safe_to_normalize(&b) && match_when_normalized(&a, &b))
 }

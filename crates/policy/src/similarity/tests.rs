@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-fn assert_all(expected: bool, pairs: &[(&str, &str)]) {
+fn assert_match_is(expected: bool, pairs: &[(&str, &str)]) {
     for (a, b) in pairs {
         assert_eq!((may_mean_the_same(a, b), may_mean_the_same(b, a)), (expected, expected), "{a} | {b}");
     }
@@ -28,7 +28,7 @@ fn phrasing_may_differ() {
         ("How does a sail work?", "Explain how a sail works."),
         ("Please summarize this: Tides rise.", "Summarise this: Tides rise."),
     ];
-    assert_all(true, &pairs);
+    assert_match_is(true, &pairs);
 }
 
 #[test]
@@ -44,11 +44,11 @@ fn content_and_word_order_must_match() {
         ("Which firms are acquired?", "Which firms acquired?"),
         ("Tell me about Turkey.", "Tell me about turkey."),
     ];
-    assert_all(false, &pairs);
+    assert_match_is(false, &pairs);
 }
 
 #[test]
-fn a_rewrite_holds_only_where_it_keeps_the_meaning() {
+fn a_rewrite_applies_only_where_it_keeps_the_meaning() {
     let pairs = [
         ("what is vitamin a deficiency", "what is vitamin deficiency"),
         ("What is a third of them?", "What is the third of them?"),
@@ -60,7 +60,7 @@ fn a_rewrite_holds_only_where_it_keeps_the_meaning() {
         ("No, cancel the order.", "No cancel the order."),
         ("Translate how do I pay", "Translate how can I pay"),
     ];
-    assert_all(false, &pairs);
+    assert_match_is(false, &pairs);
 }
 
 #[test]
@@ -73,24 +73,24 @@ fn code_and_quotations_must_match_exactly() {
         ("What does cd .. do?", "What does cd . do?"),
         ("What is x + y?", "What is x - y?"),
     ];
-    assert_all(false, &pairs);
+    assert_match_is(false, &pairs);
 }
 
 #[test]
 fn other_languages_are_not_rephrased() {
-    assert_all(true, &[("Où est la gare ?", "où est  la gare"), ("駅はどこ?", "駅はどこ")]);
-    assert_all(false, &[("Denk an Paul", "Denk a Paul"), ("猫が犬を追う", "犬が猫を追う")]);
+    assert_match_is(true, &[("Où est la gare ?", "où est  la gare"), ("駅はどこ?", "駅はどこ")]);
+    assert_match_is(false, &[("Denk an Paul", "Denk a Paul"), ("猫が犬を追う", "犬が猫を追う")]);
 }
 
 #[test]
-fn one_word_in_a_long_text_is_noticed() {
+fn long_texts_that_differ_in_one_word_do_not_match() {
     let filler = "Please check the ledger, and the stock. ".repeat(2_000);
     assert!(!may_mean_the_same(&format!("{filler}Credit it. {filler}"), &format!("{filler}Debit it. {filler}")));
 }
 
 proptest! {
     #[test]
-    fn any_text_matches_itself_and_order_is_irrelevant(a in text(), b in text()) {
+    fn matching_is_reflexive_and_symmetric(a in text(), b in text()) {
         prop_assert!(may_mean_the_same(&a, &a));
         prop_assert_eq!(may_mean_the_same(&a, &b), may_mean_the_same(&b, &a));
     }

@@ -1,6 +1,6 @@
-//! `LimiterState` with unbounded distinct names, and with arbitrary orders of events.
+//! `LimiterState` stays bounded however many API keys and agents it sees, and keeps to a limit in any order of events.
 
-mod copies;
+mod replicas;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -14,16 +14,17 @@ fn spec(concurrency: Option<u32>) -> PoolSpec {
     PoolSpec { name: "pool".into(), ceiling: ConfiguredLimits { rates: Vec::new(), concurrency }, preset }
 }
 
-fn request(replica: Replica, number: u32, name: u64, priority: Priority, now: Time) -> Request {
-    let (account, order) = (Account { credential: name, model: 0 }, QueuePosition::new(priority, name, now));
+/// A request whose API key, agent, task and circuit are all identified by `id`.
+fn request(replica: Replica, number: u32, id: u64, priority: Priority, now: Time) -> Request {
+    let (account, order) = (Account { credential: id, model: 0 }, QueuePosition::new(priority, id, now));
     Request {
         call: replica.call(number),
         account,
         demand: Demand::default(),
         order,
-        task: name,
+        task: id,
         need: None,
-        circuit: CircuitId(name),
+        circuit: CircuitId(id),
         retry: false,
         has_fallback: false,
         deadline: now + 1e6,
@@ -34,15 +35,15 @@ fn request(replica: Replica, number: u32, name: u64, priority: Priority, now: Ti
 }
 
 #[test]
-fn state_stays_bounded_with_ever_new_keys_and_agents() {
+fn state_stays_bounded_when_every_call_has_a_new_api_key_and_agent() {
     let (me, mut sizes) = (Replica(1), Vec::new());
     let mut state = LimiterState::new(me, Snapshot::default(), false);
     for number in 0..45_000_u32 {
-        let (now, name) = (START + f64::from(number), u64::from(number) + 1);
-        for pool in [POOL, PoolId(name)] {
+        let (now, id) = (START + f64::from(number), u64::from(number) + 1);
+        for pool in [POOL, PoolId(id)] {
             state.open(pool, || spec(None), now);
             state.with_pool(pool, now, |pool| {
-                assert_eq!(pool.request(request(me, number, name, Priority::Standard, now), now), Some(Decision::Go));
+                assert_eq!(pool.request(request(me, number, id, Priority::Standard, now), now), Some(Decision::Go));
                 pool.finish(me.call(number), None, Settlement::Unknown, now);
             });
         }
@@ -50,7 +51,7 @@ fn state_stays_bounded_with_ever_new_keys_and_agents() {
             sizes.push((state.pools().count(), format!("{:?}", state.pool(POOL).unwrap()).len()));
         }
     }
-    assert!(sizes.iter().all(|(pools, shared)| *pools <= 10_000 && *shared < 3_000_000), "{sizes:?}");
+    assert!(sizes.iter().all(|(pools, debug_bytes)| *pools <= 10_000 && *debug_bytes < 3_000_000), "{sizes:?}");
 }
 
 proptest! {
@@ -60,38 +61,41 @@ proptest! {
     fn two_synced_replicas_serve_every_call_within_the_limit(
         steps in prop::collection::vec((0..2_usize, 0..4_u8, 0..3_u64, 0..3_usize), 1..120),
     ) {
-        let mut copies = [1, 2].map(|id| LimiterState::new(Replica(id), Snapshot::default(), true));
-        copies.iter_mut().for_each(|state| state.open(POOL, || spec(Some(2)), START));
+        let mut replicas = [1, 2].map(|id| LimiterState::new(Replica(id), Snapshot::default(), true));
+        replicas.iter_mut().for_each(|state| state.open(POOL, || spec(Some(2)), START));
         let (mut now, mut waiting, mut running) = (START, Vec::<CallId>::new(), Vec::<CallId>::new());
-        let side_of = |call: CallId| call.replica().0 as usize - 1;
-        let draining = std::iter::repeat_n((0, 0, 0, 0), 300);
-        for (number, (side, action, name, class)) in steps.into_iter().chain(draining).enumerate() {
+        let index_of = |call: CallId| call.replica().0 as usize - 1;
+        // Action 0 finishes a call, 1 cancels a queued call if there is one, and 2 or 3 starts a call.
+let draining = std::iter::repeat_n((0, 0, 0, 0), 300);
+        for (number, (index, action, id, class)) in steps.into_iter().chain(draining).enumerate() {
             now = now + 0.3;
             if action >= 2 {
-                let request = request(Replica(side as u32 + 1), number as u32, name, Priority::ALL[class], now);
-                let decision = copies[side].with_pool(POOL, now, |pool| pool.request(request, now)).unwrap();
+                let request = request(Replica(index as u32 + 1), number as u32, id, Priority::ALL[class], now);
+                let decision = replicas[index].with_pool(POOL, now, |pool| pool.request(request, now)).unwrap();
                 if decision.is_some() { running.push(request.call) } else { waiting.push(request.call) }
             } else if action == 1 && let Some(call) = waiting.pop() {
-                copies[side_of(call)].with_pool(POOL, now, |pool| pool.cancel(call));
+                replicas[index_of(call)].with_pool(POOL, now, |pool| pool.cancel(call));
             } else if let Some(call) = running.pop() {
-                copies[side_of(call)].with_pool(POOL, now, |pool| pool.finish(call, None, Settlement::Unknown, now));
+                replicas[index_of(call)].with_pool(POOL, now, |pool| pool.finish(call, None, Settlement::Unknown, now));
             }
-            for side in [0, 1, 0, 1] {
-                for entry in copies[1 - side].take_journal() {
-                    copies[side].apply(&entry, &mut Applied::default(), now);
+            for index in [0, 1, 0, 1] {
+                for entry in replicas[1 - index].take_journal() {
+                    replicas[index].apply(&entry, &mut Applied::default(), now);
                 }
-                for (call, decision) in copies[side].with_pool(POOL, now, |pool| pool.dispatch(now)).unwrap().decided {
-                    prop_assert_eq!((decision, side_of(call)), (Decision::Go, side));
+                let dispatch = replicas[index].with_pool(POOL, now, |pool| pool.dispatch(now)).unwrap();
+                for (call, decision) in dispatch.decided {
+                    prop_assert_eq!((decision, index_of(call)), (Decision::Go, index));
                     waiting.retain(|other| *other != call);
                     running.push(call);
                 }
             }
-            for entry in copies[1].take_journal() {
-                copies[0].apply(&entry, &mut Applied::default(), now);
+            for entry in replicas[1].take_journal() {
+                replicas[0].apply(&entry, &mut Applied::default(), now);
             }
             prop_assert!(running.len() <= 2);
         }
         prop_assert!(waiting.is_empty() && running.is_empty());
-        prop_assert!(copies.iter().all(|state| state.pool(POOL).is_some_and(|pool| pool.waiting() + pool.in_flight() == 0)));
+        let is_idle = |pool: &Pool| pool.waiting() + pool.in_flight() == 0;
+        prop_assert!(replicas.iter().all(|state| state.pool(POOL).is_some_and(is_idle)));
     }
 }

@@ -14,28 +14,28 @@ fn replicas(spec: PoolSpec) -> [LimiterState; 2] {
     })
 }
 
-/// Whether `call` may go at once. It holds its lease for a minute.
-fn is_admitted(state: &mut LimiterState, call: CallId, now: Time) -> bool {
+/// Requests `call` with a lease of a minute, and returns whether it is admitted at once.
+fn try_admit(state: &mut LimiterState, call: CallId, now: Time) -> bool {
     let request = Request { call, lease: 60.0, ..request(call.replica(), 0, 1, Priority::Standard, now) };
     state.with_pool(POOL, now, |pool| pool.request(request, now)).unwrap() == Some(Decision::Go)
 }
 
-fn end(state: &mut LimiterState, call: CallId, answer: Option<ProviderFeedback>, ending: Settlement, now: Time) {
+fn finish(state: &mut LimiterState, call: CallId, answer: Option<ProviderFeedback>, ending: Settlement, now: Time) {
     state.with_pool(POOL, now, |pool| pool.finish(call, answer, ending, now));
 }
 
 #[test]
-fn calls_withdrawn_as_the_store_is_lost_do_not_enlarge_a_share() {
+fn calls_withdrawn_during_a_partition_refund_only_this_replicas_share() {
     let limit =
         Limit { resource: Resource::Requests, period: Period::Day, amount: 12.0, source: Source::Configuration };
     let ceiling = ConfiguredLimits { rates: vec![(limit, Refill::AtMidnight(ResetTimeZone::Utc))], concurrency: None };
     let ([mut state, _], me) = (replicas(PoolSpec { ceiling, ..spec(None) }), Replica(1));
-    assert!((0..6).all(|number| is_admitted(&mut state, me.call(number), START + f64::from(number))));
+    assert!((0..6).all(|number| try_admit(&mut state, me.call(number), START + f64::from(number))));
     let now = START + 10.0;
     state.enter_partition(&[Replica(2)]);
-    assert!(is_admitted(&mut state, me.call(6), now));
-    (4..7).for_each(|number| end(&mut state, me.call(number), None, Settlement::NotSent, now));
-    let share = (7..20).take_while(|number| is_admitted(&mut state, me.call(*number), now)).count();
+    assert!(try_admit(&mut state, me.call(6), now));
+    (4..7).for_each(|number| finish(&mut state, me.call(number), None, Settlement::NotSent, now));
+    let share = (7..20).take_while(|number| try_admit(&mut state, me.call(*number), now)).count();
     assert_eq!(share, 4, "half of the 8 that are left");
 }
 
@@ -53,12 +53,12 @@ fn a_call_reported_late_counts_unless_the_headers_include_it() {
         };
         let answer = ProviderFeedback { readings: vec![reading], verdict: Verdict::Accepted };
         assert!(
-            is_admitted(&mut theirs, Replica(2).call(0), START + seconds)
-                && is_admitted(&mut ours, me.call(0), START + 5.0)
+            try_admit(&mut theirs, Replica(2).call(0), START + seconds)
+                && try_admit(&mut ours, me.call(0), START + 5.0)
         );
-        end(&mut ours, me.call(0), Some(answer), Settlement::Unknown, START + 5.5);
+        finish(&mut ours, me.call(0), Some(answer), Settlement::Unknown, START + 5.5);
         let now = START + 10.0;
-        assert!(is_admitted(&mut ours, me.call(1), now));
+        assert!(try_admit(&mut ours, me.call(1), now));
         theirs.take_journal().iter().for_each(|entry| ours.apply(entry, &mut Applied::default(), now));
         ours.pool(POOL).unwrap().levels(ACCOUNT, now).next().unwrap().1.round()
     };
@@ -68,7 +68,7 @@ fn a_call_reported_late_counts_unless_the_headers_include_it() {
 #[test]
 fn calls_from_just_before_a_clock_jump_keep_their_slots() {
     let ([mut ours, mut theirs], jump) = (replicas(spec(Some(2))), 7200.0);
-    assert!(is_admitted(&mut ours, Replica(1).call(0), START) && is_admitted(&mut theirs, Replica(2).call(0), START));
+    assert!(try_admit(&mut ours, Replica(1).call(0), START) && try_admit(&mut theirs, Replica(2).call(0), START));
     let now = START + jump + 0.1;
     ours.postpone_leases(jump);
     for mut entry in theirs.take_journal() {

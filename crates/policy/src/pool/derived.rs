@@ -6,17 +6,18 @@ use super::Account;
 use crate::meter::Meter;
 use crate::{Limit, Time};
 
-/// A learned limit belongs to one account, and a configured one to all.
+/// The account that a learned limit belongs to. `None` for a configured limit, which applies to all accounts.
 fn owner(limit: &Limit, account: Account) -> Option<Account> {
     (!limit.is_configured()).then_some(account)
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct ScratchMeters {
+pub(super) struct DerivedMeters {
+    /// Each copy with its owner, as given by [`owner`].
     meters: Vec<(Option<Account>, Limit, Meter)>,
 }
 
-impl ScratchMeters {
+impl DerivedMeters {
     /// Copies each of an account's `actual` meters that has no copy yet, and drops copies of limits that are gone.
     pub fn sync<'a>(
         &mut self,
@@ -25,8 +26,8 @@ impl ScratchMeters {
         copy: impl Fn(&Limit, &Meter) -> Meter,
     ) {
         let actual: Vec<_> = actual.collect();
-        self.meters.retain(|(holder, limit, _)| {
-            *holder != owner(limit, account) || actual.iter().any(|(current, _)| current == limit)
+        self.meters.retain(|(held_by, limit, _)| {
+            *held_by != owner(limit, account) || actual.iter().any(|(current, _)| current == limit)
         });
         for (limit, meter) in actual {
             if !self.for_account(account).any(|(known, _)| known == limit) {
@@ -36,12 +37,12 @@ impl ScratchMeters {
     }
 
     pub fn for_account(&self, account: Account) -> impl Iterator<Item = (Limit, &Meter)> {
-        let own = self.meters.iter().filter(move |(holder, limit, _)| *holder == owner(limit, account));
+        let own = self.meters.iter().filter(move |(held_by, limit, _)| *held_by == owner(limit, account));
         own.map(|(_, limit, meter)| (*limit, meter))
     }
 
     fn for_account_mut(&mut self, account: Account) -> impl Iterator<Item = &mut (Option<Account>, Limit, Meter)> {
-        self.meters.iter_mut().filter(move |(holder, limit, _)| *holder == owner(limit, account))
+        self.meters.iter_mut().filter(move |(held_by, limit, _)| *held_by == owner(limit, account))
     }
 
     /// Charges each meter the `amount` computed from its limit and capacity.
