@@ -459,3 +459,33 @@ def test_the_invoice_example_survives_a_kill_while_it_waits(sim, monkeypatch, tm
     second = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert second.stdout.startswith(ending), second.stdout + second.stderr
     assert stats(sim)["served"] == 1
+
+
+def test_a_call_behaves_as_a_coroutine(within):
+    @tidegate.step(effect="none")
+    async def double(step, number):
+        return number * 2
+
+    class Wrapper:
+        def __init__(self, call):
+            self.call = call
+
+        def __await__(self):
+            return (yield from self.call.__await__())
+
+    @tidegate.task
+    async def job(ctx, _):
+        ran = []
+        asyncio.get_running_loop().call_soon(ran.append, "kept")
+        asyncio.get_running_loop().call_soon(ran.append, "cancelled").cancel()
+        ctx.step("closed", double, 0).close()
+        call = ctx.step("wrapped", double, 1)
+        results = [await Wrapper(call), await asyncio.create_task(ctx.step("as a task", double, 2))]
+        with pytest.raises(RuntimeError, match="already awaited"):
+            await call
+        return [*ran, *results]
+
+    async def work(tasks):
+        assert await (await tasks.start(job)).result() == ["kept", 2, 4]
+
+    within([job], work)

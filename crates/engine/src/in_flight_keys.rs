@@ -13,9 +13,9 @@ pub(crate) struct PartialResponse {
     pub head: Option<(StatusCode, HeaderMap)>,
     pub chunks: Vec<Bytes>,
     /// The last chunk has arrived.
-    pub whole: bool,
+    pub is_complete: bool,
     /// The reply is replayed from the store.
-    pub repeated: bool,
+    pub is_replayed: bool,
 }
 
 pub(crate) type Id = (blake3::Hash, blake3::Hash);

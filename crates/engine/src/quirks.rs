@@ -70,7 +70,7 @@ impl Quirks {
         self.finish_reasons.lock().entry(target.provider_index).or_default().clone()
     }
 
-    pub fn refuses_usage(&self, target: &Target) -> bool {
+    pub fn rejects_stream_options(&self, target: &Target) -> bool {
         self.rejects_stream_options.read().contains(&target.provider_index)
     }
 

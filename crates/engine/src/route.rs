@@ -271,7 +271,7 @@ impl Target<'_> {
             Tier::Standard => self.label.to_string(),
             tier => format!("{} ({})", self.label, tier.name()),
         };
-        let per_model_spec = || PoolSpec { name, ceiling: ConfiguredLimits::default(), preset: self.provider.metering };
+        let per_model_spec = || PoolSpec { name, limits: ConfiguredLimits::default(), preset: self.provider.metering };
         self.group.map_or_else(per_model_spec, |group| self.provider.group_pool_spec(group))
     }
 

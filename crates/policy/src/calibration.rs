@@ -151,7 +151,7 @@ impl Calibration {
         let max_input = self.size(demand, 3.0).input * margin;
         let likely =
             Usage { input: input.ceil() as u64, output: output.ceil() as u64, tier: demand.tier, ..Usage::default() };
-        Estimate { likely, most_input: max_input.ceil() as u64, peak_output: self.peak_output.map(|peak| peak as u64) }
+        Estimate { likely, max_input: max_input.ceil() as u64, peak_output: self.peak_output.map(|peak| peak as u64) }
     }
 
     pub fn learn(&mut self, demand: &Demand, usage: &Usage) {

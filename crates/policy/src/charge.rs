@@ -101,7 +101,7 @@ impl Unreported {
         let received = self.streamed_output_tokens.max(self.so_far.map_or(0, |usage| usage.output));
         let (input, output) = match self.cut_after {
             None => (estimate.likely.input, received.min(cap as u64)),
-            Some(seconds) => (estimate.most_input, output_of_cut_call(cap, received, seconds)),
+            Some(seconds) => (estimate.max_input, output_of_cut_call(cap, received, seconds)),
         };
         let usage = self.so_far.filter(|usage| usage.input > 0).unwrap_or(Usage { input, ..estimate.likely });
         // Even a complete reply hides its reasoning tokens.

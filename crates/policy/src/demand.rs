@@ -148,7 +148,7 @@ impl Usage {
 pub struct Estimate {
     pub likely: Usage,
     /// An upper estimate of the input tokens.
-    pub most_input: u64,
+    pub max_input: u64,
     /// The longest recent output in tokens, or `None` before the first reply.
     pub peak_output: Option<u64>,
 }

@@ -27,7 +27,7 @@ impl Activities {
         input: RawValue,
     ) -> Result<RawValue, ActivityError> {
         let beat_until_cancelled = async {
-            while tokio::time::timeout(self.0.settings.beat(), context.cancelled()).await.is_err() {
+            while tokio::time::timeout(self.0.settings.heartbeat_interval(), context.cancelled()).await.is_err() {
                 let _ = context.record_heartbeat(raw("true".into())).await;
             }
         };

@@ -32,8 +32,8 @@ fn sdk_worker(
         .register_workflow::<TaskRun>()?
         .tuner(tuner.build())
         .max_cached_workflows(settings.concurrency.max(100))
-        .max_heartbeat_throttle_interval(settings.beat())
-        .sticky_queue_schedule_to_start_timeout(settings.beat().max(Duration::from_secs(1)));
+        .max_heartbeat_throttle_interval(settings.heartbeat_interval())
+        .sticky_queue_schedule_to_start_timeout(settings.heartbeat_interval().max(Duration::from_secs(1)));
     Ok(Worker::new(runtime, client.clone(), options.build())?)
 }
 

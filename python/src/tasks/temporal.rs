@@ -57,7 +57,7 @@ impl TemporalWorker {
     }
 
     fn heartbeat_secs(&self) -> f64 {
-        self.0.settings.beat().as_secs_f64()
+        self.0.settings.heartbeat_interval().as_secs_f64()
     }
 
     fn run_turn(&self, input: String) -> Pending {

@@ -37,9 +37,9 @@ impl AttemptBill {
             biller,
         });
         if scan.in_background {
-            let Estimate { likely, most_input, .. } = bill.estimate(&scan.demand);
+            let Estimate { likely, max_input, .. } = bill.estimate(&scan.demand);
             let output = scan.demand.output_cap.map_or(bill.biller.price.max_output_or_default(), |cap| cap as u64);
-            let worst_case = Usage { input: most_input + bill.known_hidden_input(), output, ..likely };
+            let worst_case = Usage { input: max_input + bill.known_hidden_input(), output, ..likely };
             let job = NewJob::new(&bill.biller.billing, JobKind::Background, target, caller, worst_case);
             bill.job = Some(Box::new(job));
         }
@@ -99,7 +99,7 @@ impl Bill for AttemptBill {
         let mut estimate = self.estimate(&self.demand);
         let hidden = self.known_hidden_input();
         estimate.likely.input = estimate.likely.input.max(hidden);
-        estimate.most_input += hidden;
+        estimate.max_input += hidden;
         let unreported = Unreported { so_far, streamed_output_tokens: *streamed_output_tokens, cut_after };
         Some(self.biller.guess(unreported.usage(&self.demand, &estimate, self.biller.price.max_output_or_default())))
     }

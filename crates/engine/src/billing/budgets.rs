@@ -74,8 +74,9 @@ impl Billing {
         let (mut after, now) = (None, self.limiter.now());
         let pages = std::iter::from_fn(move || {
             let page: Vec<_> = self.limiter.with_state(|state, _| {
-                let page = state.spend().tallies_after(after.as_ref()).take(LISTING_PAGE_SIZE);
-                page.map(|(spender, tally)| (spender.clone(), tally.spent, tally.held.plus(tally.promised))).collect()
+                let page = state.spend().balances_after(after.as_ref()).take(LISTING_PAGE_SIZE);
+                page.map(|(spender, balance)| (spender.clone(), balance.spent, balance.held.plus(balance.reserved)))
+                    .collect()
             });
             after = Some(page.last()?.0.clone());
             Some(page)

@@ -64,12 +64,12 @@ impl Billing {
         let state = self.limiter.limiter_state();
         let estimate = |hidden_input| state.estimate(target.pool, target.account, &Demand { hidden_input, ..*demand });
         let visible = scan.references.map(|_| estimate(false));
-        let Estimate { mut likely, most_input, peak_output } = estimate(demand.hidden_input);
+        let Estimate { mut likely, max_input, peak_output } = estimate(demand.hidden_input);
         let known_hidden = scan.references.and_then(|references_hash| state.hidden_input(references_hash));
         drop(state);
 
         likely.extras.is_regional = scan.is_regional;
-        let input = visible.zip(known_hidden).map_or(most_input, |(visible, hidden)| visible.most_input + hidden);
+        let input = visible.zip(known_hidden).map_or(max_input, |(visible, hidden)| visible.max_input + hidden);
         // Provider-held input of unknown size could fill the context window, so assume that it does. A nearly spent
         // budget then admits only one such call, whose usage reveals the size.
         let is_size_unknown =
@@ -97,10 +97,10 @@ impl Billing {
         Some(BudgetRequest {
             budgets: applicable_budgets(budgets, model_price),
             task: caller.task_hash,
-            least: cost(input_only).times(MIN_INPUT_FRACTION),
+            min_cost: cost(input_only).times(MIN_INPUT_FRACTION),
             presumed: cost(Usage { input, output: if scan.in_background { worst_output } else { output }, ..likely }),
-            most: cost(model_price.price.worst_case(worst_usage, demand.cacheable)),
-            promise: caller.need.map(reservation),
+            max_cost: cost(model_price.price.worst_case(worst_usage, demand.cacheable)),
+            task_reservation: caller.need.map(reservation),
         })
     }
 }

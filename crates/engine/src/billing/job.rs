@@ -153,7 +153,7 @@ impl NewJob {
         let details = JobDetails { path: self.path_of(id), model, ..self.details };
         let job = Job {
             spenders: budgets.iter().map(|budget| budget.spender.clone()).collect(),
-            most: max_cost,
+            max_cost,
             charged: Amount::default(),
             is_over: false,
             expires: billing.limiter.now() + details.kind.ttl_secs(),
@@ -310,7 +310,7 @@ impl Billing {
             let age = self.limiter.now().since(last_work_at);
             if left <= 0.0 || missing_since.is_some_and(|at| self.limiter.now().since(at) > NOT_FOUND_TIMEOUT_SECS) {
                 let (biller, _) = self.biller_and_connection(key, &details)?;
-                let worst = Charge { usd: job.most.usd, ..biller.guess(details.worst_case) };
+                let worst = Charge { usd: job.max_cost.usd, ..biller.guess(details.worst_case) };
                 self.charge_job(key, biller, &details, worst, true);
                 return Some(());
             }

@@ -83,11 +83,18 @@ impl PassThroughBill {
             expected.or(usage.map(|usage| biller.guess(usage))).map(|charge| Charge { lacks_usage: true, ..charge });
         let cost = expected.map_or(Amount::default(), |charge| charge.amount());
         // A batch cannot be stopped halfway, so its whole cost must fit in the budgets.
-        let least = if product == Product::Batch { cost.with(MIN_HOLD, f64::max) } else { MIN_HOLD };
+        let min_cost = if product == Product::Batch { cost.with(MIN_HOLD, f64::max) } else { MIN_HOLD };
         let is_interruption = only_stops && session_in(target.uri.path()).is_some();
         let budgets = if is_interruption { Vec::new() } else { billing.budgets_of(caller) };
-        let budgets = if least.usd > MIN_HOLD.usd { budgets } else { applicable_budgets(budgets, &biller.price) };
-        let claim = BudgetRequest { budgets, task: caller.task_hash, least, presumed: cost, most: cost, promise: None };
+        let budgets = if min_cost.usd > MIN_HOLD.usd { budgets } else { applicable_budgets(budgets, &biller.price) };
+        let claim = BudgetRequest {
+            budgets,
+            task: caller.task_hash,
+            min_cost,
+            presumed: cost,
+            max_cost: cost,
+            task_reservation: None,
+        };
         let hold = billing.limiter.hold_budgets(claim, caller, &biller.observers).await?;
         let kind = match product {
             Product::Batch => Some(JobKind::Batch),

@@ -25,7 +25,14 @@ impl SocketMeter {
     fn claim(&self, biller: &Biller) -> BudgetRequest {
         let ((_, caller), zero) = (&*self.0, Amount::default());
         let budgets = applicable_budgets(biller.billing.budgets_of(caller), &biller.price);
-        BudgetRequest { budgets, task: caller.task_hash, least: MIN_HOLD, presumed: zero, most: zero, promise: None }
+        BudgetRequest {
+            budgets,
+            task: caller.task_hash,
+            min_cost: MIN_HOLD,
+            presumed: zero,
+            max_cost: zero,
+            task_reservation: None,
+        }
     }
 
     /// Returns `Err` if a budget is spent, in which case the message must not be forwarded.

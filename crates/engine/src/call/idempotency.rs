@@ -126,8 +126,8 @@ impl Engine {
     async fn await_reply(&self, mut progress: watch::Receiver<PartialResponse>, is_duplicate: bool) -> Option<Reply> {
         let ((status, headers), whole_body, is_from_store) = {
             let partial = progress.wait_for(|partial| partial.head.is_some()).await.ok()?;
-            let whole_body = partial.chunks.first().filter(|_| partial.whole && partial.chunks.len() == 1);
-            (partial.head.clone()?, whole_body.cloned(), partial.repeated)
+            let whole_body = partial.chunks.first().filter(|_| partial.is_complete && partial.chunks.len() == 1);
+            (partial.head.clone()?, whole_body.cloned(), partial.is_replayed)
         };
         let mut reply = Response::new(whole_body.map_or_else(|| stream_chunks(progress), Payload::Whole));
         (*reply.status_mut(), *reply.headers_mut()) = (status, headers);
@@ -157,7 +157,7 @@ impl Engine {
         let published = match self.claim_key(&key, &claim, id.1, &caller, &progress).await {
             Err(refusal) => publish(self.refuse(&refusal, endpoint.dialect)).await,
             Ok(KeyClaim::Repeat(reply)) => {
-                progress.send_modify(|partial| partial.repeated = true);
+                progress.send_modify(|partial| partial.is_replayed = true);
                 publish(reply).await
             }
             Ok(KeyClaim::Ours(store)) => {
@@ -186,7 +186,7 @@ impl Engine {
         let Some((head, last)) = published else { return };
         progress.send_modify(|partial| {
             partial.chunks.push(last);
-            (partial.head, partial.whole) = (Some((head.status, head.headers)), true);
+            (partial.head, partial.is_complete) = (Some((head.status, head.headers)), true);
         });
     }
 
@@ -301,7 +301,7 @@ fn stream_chunks(mut progress: watch::Receiver<PartialResponse>) -> Payload {
     let (mut sender, body) = Channel::new(1);
     tokio::spawn(async move {
         for index in 0.. {
-            let has_next = |partial: &PartialResponse| partial.whole || partial.chunks.len() > index;
+            let has_next = |partial: &PartialResponse| partial.is_complete || partial.chunks.len() > index;
             let Ok(next) = progress.wait_for(has_next).await.map(|partial| partial.chunks.get(index).cloned()) else {
                 return sender.abort(std::io::Error::other("the call was stopped"));
             };

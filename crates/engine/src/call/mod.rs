@@ -233,9 +233,9 @@ impl Call<'_> {
     fn set_queue_position(&mut self) {
         let (limiter, task) = (&self.engine.limiter, self.caller.task_hash);
         // Hashing a body is slow, so it is done outside the lock, and only if the limiter has saved queue positions.
-        if limiter.limiter_state().keeps_places(self.order.since) {
+        if limiter.limiter_state().prune_saved_positions(self.order.since) {
             let fingerprint = self.fingerprint();
-            if let Some(since) = limiter.with_state(|state, now| state.claim_place(fingerprint, now)) {
+            if let Some(since) = limiter.with_state(|state, now| state.claim_position(fingerprint, now)) {
                 self.order = QueuePosition { since, started: since, returning: true, ..self.order };
             }
         }
@@ -277,7 +277,7 @@ impl Call<'_> {
                 }
                 if matches!(class, Class::Deadline | Class::Throttled) && retry_in.is_some() {
                     let fingerprint = self.fingerprint();
-                    engine.limiter.with_state(|state, now| state.keep_place(fingerprint, self.order.since, now));
+                    engine.limiter.with_state(|state, now| state.save_position(fingerprint, self.order.since, now));
                 }
                 let mut reply = self.adapt_error_reply(class, reply);
                 set_cost(reply.headers_mut(), reporter.finish(Some(class), waited));

@@ -47,7 +47,7 @@ impl<'a> Call<'a> {
             sleep(Duration::from_secs_f64(wait)).await;
             wait = match (lease.is_stuck(timeout), fallbacks) {
                 (true, Some(fallbacks)) if Box::pin(self.has_available_fallback(fallbacks)).await => {
-                    lease.note_moved();
+                    lease.record_failover();
                     return fallbacks;
                 }
                 (true, _) | (_, None) => NO_FALLBACK_RECHECK_SECS,

@@ -29,7 +29,7 @@ pub struct ServiceRules {
 
 impl ServiceRules {
     pub fn new(name: &str, limits: ConfiguredLimits, breaker: BreakerRules) -> ServiceRules {
-        let pool = PoolSpec { name: name.into(), ceiling: limits, preset: Kind::OpenaiCompatible.metering() };
+        let pool = PoolSpec { name: name.into(), limits, preset: Kind::OpenaiCompatible.metering() };
         ServiceRules { name: name.into(), id: short_hash([b"service", name.as_bytes()]), pool, breaker }
     }
 

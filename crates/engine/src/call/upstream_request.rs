@@ -108,7 +108,7 @@ impl<'a> Call<'a> {
             && scan.demand.streamed
             && !scan.wants_usage
             && target.provider.kind.needs_stream_usage_option()
-            && !self.engine.quirks.refuses_usage(&target);
+            && !self.engine.quirks.rejects_stream_options(&target);
         let ask_usage = if asks_for_usage { AskUsage::Yes } else { AskUsage::No };
         let price = self.engine.settings.price_of(target.provider, &target.model);
         self.engine.billing.check_price(&self.caller, &target.label, &price)?;

@@ -23,7 +23,7 @@ impl Provider {
 
     pub(crate) fn group_pool_spec(&self, group: &LimitGroup) -> PoolSpec {
         let name = format!("{}/{}", self.name, group.name());
-        PoolSpec { name, ceiling: group.limits.clone(), preset: self.metering }
+        PoolSpec { name, limits: group.limits.clone(), preset: self.metering }
     }
 }
 
@@ -41,8 +41,8 @@ impl Settings {
                 models.split(", ").any(overlaps_pattern)
             };
             let keeps_limits = provider.limits.iter().any(overlaps);
-            let limits = if keeps_limits { spec.ceiling.clone() } else { ConfiguredLimits::default() };
-            Some((id, PoolSpec { ceiling: limits, preset: provider.metering, ..spec }))
+            let limits = if keeps_limits { spec.limits.clone() } else { ConfiguredLimits::default() };
+            Some((id, PoolSpec { limits, preset: provider.metering, ..spec }))
         });
         let configured = self.providers.iter().flat_map(|provider| {
             provider.limits.iter().map(|group| (provider.group_pool_id(group), provider.group_pool_spec(group)))

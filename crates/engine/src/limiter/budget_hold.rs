@@ -48,7 +48,7 @@ impl State {
         let mut events = Vec::new();
         for budget in budgets {
             self.wake_budget_waiter(&budget.spender);
-            let spent = self.limiter_state.spend().tally(&budget.spender).spent;
+            let spent = self.limiter_state.spend().balance(&budget.spender).spent;
             if spent.exceeds(budget.limit.times(1.0 - LOW_FRACTION)) {
                 events.push(Event::BudgetLow { budget, spent });
             }

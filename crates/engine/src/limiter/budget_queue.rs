@@ -90,9 +90,10 @@ impl State {
             let rank = own_rank.unwrap_or((waiter.order.priority, u64::MAX, waiter.call));
             self.budget_queues.get(spender).is_some_and(|queue| queue.has_waiter_before(rank))
         };
-        let affected = claim.budgets.iter().filter(|budget| budget.counts(claim.least.with(claim.most, f64::max)));
+        let affected =
+            claim.budgets.iter().filter(|budget| budget.counts(claim.min_cost.with(claim.max_cost, f64::max)));
         let mut spenders = guard.map(|guard| &guard.spender).into_iter().chain(affected.map(|budget| &budget.spender));
-        spenders.find(has_waiter_ahead).filter(|_| !self.limiter_state.spend().has_promised(claim.task)).cloned()
+        spenders.find(has_waiter_ahead).filter(|_| !self.limiter_state.spend().has_reservation(claim.task)).cloned()
     }
 }
 

@@ -60,7 +60,7 @@ impl Lease {
             affinity: (Vec::new(), Affinity::default()),
             target: admission.label.clone(),
             budgets: admission.claim.as_ref().map(|claim| claim.budgets.clone()).unwrap_or_default(),
-            held: admission.claim.as_ref().map(|claim| claim.most).unwrap_or_default(),
+            held: admission.claim.as_ref().map(|claim| claim.max_cost).unwrap_or_default(),
             bill: None,
             near_limit: false,
             is_sent: AtomicBool::new(false),
@@ -135,8 +135,8 @@ impl Lease {
     }
 
     /// Records that this stuck call is also being sent to another target.
-    pub fn note_moved(&self) {
-        self.update_stall_state(|limiter_state, now| limiter_state.note_moved(self.call, now));
+    pub fn record_failover(&self) {
+        self.update_stall_state(|limiter_state, now| limiter_state.record_failover(self.call, now));
     }
 
     fn update_stall_state<T>(&self, update: impl FnOnce(&mut LimiterState, Time) -> T) -> T {

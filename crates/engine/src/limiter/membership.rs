@@ -113,7 +113,7 @@ impl Replicator {
         let SnapshotState { logged_bytes, last_saved: (at, position), forced, .. } = self.snapshots;
         let due = logged_bytes > SNAPSHOT_AFTER_BYTES || (logged_bytes > 0 && now - at > SNAPSHOT_AFTER_SECS);
         let is_snapshot_writer = self.peers.alive().all(|other| other > self.limiter.me);
-        let is_in_fleet = !self.limiter.lock().limiter_state.is_alone();
+        let is_in_fleet = !self.limiter.lock().limiter_state.is_partitioned();
         if is_in_fleet && (forced || (due && is_snapshot_writer)) {
             match self.save(if forced { Position::default() } else { position }, false).await {
                 Err(error) => self.note_failed_snapshot(&error),

@@ -332,7 +332,7 @@ impl Replicator {
             let dead = self.peers.take_dead(connected_since, now);
             dead.iter().for_each(|replica| state.limiter_state.forget(*replica, now));
             state.health.replicas = 1 + self.peers.alive().count();
-            let rejoins = state.limiter_state.is_alone()
+            let rejoins = state.limiter_state.is_partitioned()
                 && (self.peers.all_heard_since(connected_since) || now - connected_since > REJOIN_TIMEOUT_SECS);
             if rejoins {
                 state.limiter_state.rejoin();

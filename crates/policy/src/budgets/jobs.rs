@@ -16,7 +16,8 @@ const EVICTED_JOBS: Replica = Replica(u32::MAX);
 pub struct Job {
     pub spenders: Vec<Spender>,
     /// The maximum cost, or zero if it is unbounded, as for a session.
-    pub most: Amount,
+    #[serde(rename = "most")]
+    pub max_cost: Amount,
     pub charged: Amount,
     pub is_over: bool,
     /// When a running job is charged its maximum cost, or a finished one is evicted.
@@ -27,11 +28,11 @@ pub struct Job {
 
 impl Job {
     fn is_open_ended(&self) -> bool {
-        self.most == Amount::default()
+        self.max_cost == Amount::default()
     }
 
     fn held(&self) -> Option<Amount> {
-        (!self.is_over && !self.is_open_ended()).then(|| self.most.minus(self.charged))
+        (!self.is_over && !self.is_open_ended()).then(|| self.max_cost.minus(self.charged))
     }
 
     /// A copy of the job with its cumulative cost raised to `total`.
@@ -85,7 +86,7 @@ impl BudgetLedger {
     /// Charges overdue jobs their maximum and evicts old ones. Each replica does this itself, with the same result.
     pub(super) fn expire_jobs(&mut self, now: Time) {
         let overdue = self.jobs.iter().filter(|(_, job)| !job.is_over && job.expires <= now);
-        let ended: Vec<_> = overdue.map(|(key, job)| (*key, job.at_total(job.most, true, job.expires))).collect();
+        let ended: Vec<_> = overdue.map(|(key, job)| (*key, job.at_total(job.max_cost, true, job.expires))).collect();
         for (key, job) in ended {
             self.merge_job(key, &job, now);
         }
@@ -114,11 +115,11 @@ mod tests {
         let spender =
             Spender { scope: Scope::Fleet, name: String::new(), period, ends: period.end(Time(0.0)).0 as u64 };
         let (spenders, details) = (vec![spender], String::new());
-        Job { spenders, most: usd(max_usd), charged: usd(0.0), is_over: false, expires: Time(1000.0), details }
+        Job { spenders, max_cost: usd(max_usd), charged: usd(0.0), is_over: false, expires: Time(1000.0), details }
     }
 
     fn spent_and_held(ledger: &BudgetLedger, job: &Job) -> (f64, f64) {
-        let balance = ledger.tally(&job.spenders[0]);
+        let balance = ledger.balance(&job.spenders[0]);
         (balance.spent.usd, balance.held.usd)
     }
 

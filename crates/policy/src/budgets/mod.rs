@@ -101,13 +101,13 @@ pub struct BudgetRequest {
     pub budgets: Vec<Budget>,
     pub task: u64,
     /// The least that the call can cost.
-    pub least: Amount,
+    pub min_cost: Amount,
     /// The amount charged if the call's replica dies.
     pub presumed: Amount,
     /// The most that the call can cost, which is the amount held.
-    pub most: Amount,
+    pub max_cost: Amount,
     /// What the call's task asks to reserve, if it has no reservation yet.
-    pub promise: Option<TaskReservation>,
+    pub task_reservation: Option<TaskReservation>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -124,14 +124,20 @@ pub struct Hold {
     task: u64,
     #[serde(rename = "likely")]
     presumed: Amount,
-    most: Amount,
+    #[serde(rename = "most")]
+    max_cost: Amount,
 }
 
 /// A change that a replica made to the budgets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SpendChange {
     /// A call held its maximum cost. `promise` opens its task's reservation, if the task has none.
-    Held { call: CallId, hold: Hold, promise: Option<TaskReservation> },
+    Held {
+        call: CallId,
+        hold: Hold,
+        #[serde(rename = "promise")]
+        task_reservation: Option<TaskReservation>,
+    },
     /// `cost` is `None` if the provider rejected the call. `totals` is this replica's cumulative spending for each
     /// spender, so duplicates are harmless and the next change repairs a lost one.
     Settled { call: CallId, hold: Hold, cost: Option<Amount>, totals: Vec<Amount> },
@@ -147,7 +153,8 @@ pub struct BudgetBalance {
     pub spent: Amount,
     pub held: Amount,
     /// Reserved for tasks.
-    pub promised: Amount,
+    #[serde(rename = "promised")]
+    pub reserved: Amount,
     holds: u32,
     /// What this replica has spent since it was cut off from the others.
     #[serde(rename = "alone")]
@@ -210,18 +217,18 @@ fn total_of(totals: &mut Vec<(Replica, Amount)>, replica: Replica) -> &mut Amoun
 
 impl BudgetLedger {
     /// The balances in order, starting after the spender `last`.
-    pub fn tallies_after(&self, last: Option<&Spender>) -> impl Iterator<Item = (&Spender, &BudgetBalance)> {
+    pub fn balances_after(&self, last: Option<&Spender>) -> impl Iterator<Item = (&Spender, &BudgetBalance)> {
         let start = last.map_or(Bound::Unbounded, Bound::Excluded);
         self.balances.range((start, Bound::Unbounded)).map(|(spender, (balance, _))| (spender, balance))
     }
 
     /// Whether the task holds a reservation.
-    pub fn has_promised(&self, task: u64) -> bool {
+    pub fn has_reservation(&self, task: u64) -> bool {
         self.reservations.contains_key(&task)
     }
 
     /// The spender's balance.
-    pub fn tally(&self, spender: &Spender) -> BudgetBalance {
+    pub fn balance(&self, spender: &Spender) -> BudgetBalance {
         self.balances.get(spender).map(|(balance, _)| *balance).unwrap_or_default()
     }
 
@@ -229,26 +236,26 @@ impl BudgetLedger {
     pub fn check(&mut self, request: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
         self.sweep(now);
         let reservation = self.reservations.get(&request.task);
-        let need = match request.promise {
-            Some(promise) if reservation.is_none() => promise.amount.with(request.least, f64::max),
-            _ => request.least,
+        let need = match request.task_reservation {
+            Some(task_reservation) if reservation.is_none() => task_reservation.amount.with(request.min_cost, f64::max),
+            _ => request.min_cost,
         };
         let peers = f64::from(self.unreachable_peers);
         let mut held = None;
         for budget in &request.budgets {
-            let balance = self.tally(&budget.spender);
+            let balance = self.balance(&budget.spender);
             let reservation = reservation
                 .filter(|reservation| reservation.spenders.contains(&budget.spender))
                 .map(|reservation| reservation.left.amount);
             // While partitioned, assume that each other replica spends as much as this one.
             let spent = balance.spent.plus(balance.spent_in_partition.times(peers));
-            let reserved_by_others = balance.promised.minus(reservation.unwrap_or_default());
+            let reserved_by_others = balance.reserved.minus(reservation.unwrap_or_default());
             let committed = spent.plus(reserved_by_others);
-            let starts_task = request.promise.is_some() && reservation.is_none();
+            let starts_task = request.task_reservation.is_some() && reservation.is_none();
             if (if starts_task { committed } else { spent }).plus(need).exceeds(budget.limit) {
                 return Err(BudgetError::Spent { budget: budget.clone(), left: budget.limit.minus(committed), need });
             }
-            let max_held = balance.held.plus(request.most.with(need, f64::max)).times(peers + 1.0);
+            let max_held = balance.held.plus(request.max_cost.with(need, f64::max)).times(peers + 1.0);
             let others_reserve = reservation.is_none() && budget.counts(reserved_by_others);
             if (budget.counts(balance.held) || others_reserve) && committed.plus(max_held).exceeds(budget.limit) {
                 held = Some(BudgetError::Held { spender: budget.spender.clone() });
@@ -260,8 +267,8 @@ impl BudgetLedger {
     pub fn hold(&mut self, call: CallId, request: &BudgetRequest, now: Time) -> Result<SpendChange, BudgetError> {
         self.check(request, now)?;
         let spenders = request.budgets.iter().map(|budget| budget.spender.clone()).collect();
-        let hold = Hold { spenders, task: request.task, presumed: request.presumed, most: request.most };
-        let change = SpendChange::Held { call, hold, promise: request.promise };
+        let hold = Hold { spenders, task: request.task, presumed: request.presumed, max_cost: request.max_cost };
+        let change = SpendChange::Held { call, hold, task_reservation: request.task_reservation };
         self.apply(&change, false, now);
         Ok(change)
     }
@@ -290,7 +297,7 @@ impl BudgetLedger {
 
     pub fn release(&mut self, task: u64) -> Option<SpendChange> {
         let ReservedAmount { spenders, left, .. } = self.reservations.remove(&task)?;
-        self.update_all(&spenders, |balance| balance.promised = balance.promised.minus(left.amount));
+        self.update_all(&spenders, |balance| balance.reserved = balance.reserved.minus(left.amount));
         Some(SpendChange::Released { task })
     }
 
@@ -319,19 +326,19 @@ impl BudgetLedger {
 
     fn drop_hold(&mut self, call: CallId) {
         if let Some((hold, _)) = self.holds.remove(&call) {
-            self.update_all(&hold.spenders, |balance| balance.release_hold(hold.most));
+            self.update_all(&hold.spenders, |balance| balance.release_hold(hold.max_cost));
         }
     }
 
     pub fn apply(&mut self, change: &SpendChange, by_other: bool, at: Time) {
         match change {
-            SpendChange::Held { call, hold, promise } => {
+            SpendChange::Held { call, hold, task_reservation } => {
                 self.drop_hold(*call);
                 self.holds_by_others += u64::from(by_other);
-                self.update_all(&hold.spenders, |balance| balance.hold(hold.most, at));
+                self.update_all(&hold.spenders, |balance| balance.hold(hold.max_cost, at));
                 self.holds.insert(*call, (hold.clone(), self.holds_by_others));
-                if let Some(left) = promise.filter(|_| !self.reservations.contains_key(&hold.task)) {
-                    self.update_all(&hold.spenders, |balance| balance.promised = balance.promised.plus(left.amount));
+                if let Some(left) = task_reservation.filter(|_| !self.reservations.contains_key(&hold.task)) {
+                    self.update_all(&hold.spenders, |balance| balance.reserved = balance.reserved.plus(left.amount));
                     let (spenders, expires) = (hold.spenders.clone(), at + left.idle);
                     let reservation = ReservedAmount { spenders, left, expires, has_charged_call: false };
                     self.reservations.insert(hold.task, reservation);
@@ -366,7 +373,7 @@ impl BudgetLedger {
         let is_finished = !reservation.has_charged_call
             || reservation.left.calls.map_or(reservation.left.amount.tokens <= 0.0, |calls| calls < 0.5);
         let spenders = reservation.spenders.clone();
-        self.update_all(&spenders, |balance| balance.promised = balance.promised.minus(deducted));
+        self.update_all(&spenders, |balance| balance.reserved = balance.reserved.minus(deducted));
         if is_finished {
             self.release(task);
         }
@@ -441,14 +448,14 @@ impl BudgetLedger {
 
     fn would_exceed(&self, request: &BudgetRequest, extra: Amount) -> bool {
         request.budgets.iter().any(|budget| {
-            let balance = self.tally(&budget.spender);
-            balance.spent.plus(balance.held).plus(balance.promised).plus(extra).exceeds(budget.limit)
+            let balance = self.balance(&budget.spender);
+            balance.spent.plus(balance.held).plus(balance.reserved).plus(extra).exceeds(budget.limit)
         })
     }
 
     /// Whether a new hold could overshoot a budget if other replicas have made `unseen` similar holds.
     pub fn is_near_limit(&self, request: &BudgetRequest, unseen: usize) -> bool {
-        self.would_exceed(request, request.most.times(unseen as f64))
+        self.would_exceed(request, request.max_cost.times(unseen as f64))
     }
 
     /// Whether a hold is still valid, once all earlier log entries from other replicas are applied.

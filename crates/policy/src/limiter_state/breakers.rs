@@ -73,7 +73,7 @@ impl LimiterState {
     }
 
     /// Records that a stuck call is also being sent to another target.
-    pub fn note_moved(&mut self, call: CallId, now: Time) {
+    pub fn record_failover(&mut self, call: CallId, now: Time) {
         if let Some((detector, number)) = self.circuits.stall_detector_for(call) {
             detector.record_failover(number, now);
         }

@@ -201,7 +201,7 @@ impl LimiterState {
     fn insert_pool(&mut self, id: PoolId, spec: PoolSpec, now: Time) {
         if self.pools.len() >= MAX_POOLS && self.pools.len().is_multiple_of(MAX_POOLS / 4) {
             let is_evictable =
-                |pool: &Pool| pool.waiting() + pool.in_flight() == 0 && pool.spec().ceiling.rates.is_empty();
+                |pool: &Pool| pool.waiting() + pool.in_flight() == 0 && pool.spec().limits.rates.is_empty();
             let idle = self.pools.iter().filter(|(_, pool)| is_evictable(pool));
             let mut idle: Vec<_> = idle.map(|(id, pool)| (pool.last_used(), *id)).collect();
             idle.sort_unstable();
@@ -338,19 +338,19 @@ impl LimiterState {
     }
 
     /// Saves a rejected call's queue position for the client's retry. The call first arrived at `since`.
-    pub fn keep_place(&mut self, fingerprint: u64, since: Time, now: Time) {
+    pub fn save_position(&mut self, fingerprint: u64, since: Time, now: Time) {
         self.saved_positions.keep(fingerprint, since, now);
         self.write(Mutation::PositionSaved { fingerprint, since }, true, now);
     }
 
     /// Drops expired queue positions, and returns whether any are still saved.
-    pub fn keeps_places(&mut self, now: Time) -> bool {
+    pub fn prune_saved_positions(&mut self, now: Time) -> bool {
         self.saved_positions.prune(now);
         !self.saved_positions.is_empty()
     }
 
     /// Claims a retried call's saved queue position. Returns when the call first arrived.
-    pub fn claim_place(&mut self, fingerprint: u64, now: Time) -> Option<Time> {
+    pub fn claim_position(&mut self, fingerprint: u64, now: Time) -> Option<Time> {
         let since = self.saved_positions.claim(fingerprint)?;
         self.write(Mutation::PositionClaimed { fingerprint, since }, true, now);
         Some(since)
@@ -431,7 +431,7 @@ impl LimiterState {
     }
 
     /// Whether this replica is partitioned from the others.
-    pub fn is_alone(&self) -> bool {
+    pub fn is_partitioned(&self) -> bool {
         self.partition_replicas.is_some()
     }
 

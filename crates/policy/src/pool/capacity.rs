@@ -69,7 +69,7 @@ impl Pool {
         let rates =
             self.configured.meters().chain(share.into_iter().flat_map(|share| share.for_account(request.account)));
         longest_wait(rates, charges, now).or_else(|| {
-            let limit = self.spec.ceiling.concurrency?;
+            let limit = self.spec.limits.concurrency?;
             let running = if replicas == 1 { self.leases.len() } else { self.leases.range(self.me.calls()).count() };
             let is_full = running >= (limit / replicas).max(1) as usize;
             is_full.then_some((f64::INFINITY, Blocker::Concurrency { limit, source: Source::Configuration }))
@@ -132,7 +132,7 @@ impl Pool {
         let fits = |running: usize, limit: Option<u32>| limit.is_none_or(|limit| running + calls <= limit as usize);
         let learned_concurrency = state.learned.concurrency().filter(|_| state.learned.confidence.is_confirmed());
         self.meters_and_shadows(request.account).all(|(limit, meter)| meter.level(now) - amount[limit.resource] > -1e-6)
-            && fits(self.leases.len(), self.spec.ceiling.concurrency)
+            && fits(self.leases.len(), self.spec.limits.concurrency)
             && fits(state.in_flight as usize, learned_concurrency)
     }
 

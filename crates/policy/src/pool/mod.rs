@@ -39,7 +39,8 @@ const MAX_ACCOUNTS: usize = 1024;
 pub struct PoolSpec {
     /// A display name, such as `provider/model`.
     pub name: String,
-    pub ceiling: ConfiguredLimits,
+    #[serde(rename = "ceiling")]
+    pub limits: ConfiguredLimits,
     /// The metering assumed until the provider's headers show another.
     pub preset: Metering,
 }
@@ -94,7 +95,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(me: Replica, spec: PoolSpec, now: Time) -> Pool {
-        let configured = ConfiguredMeters::new(&spec.ceiling, &ConfiguredMeters::default(), now);
+        let configured = ConfiguredMeters::new(&spec.limits, &ConfiguredMeters::default(), now);
         Pool { me, spec, configured, last_admission: now, first_expiry: now, ..Pool::default() }
     }
 
@@ -123,7 +124,7 @@ impl Pool {
 
     /// Changes the configured limits. Usage so far is kept.
     pub fn configure(&mut self, spec: PoolSpec, now: Time) {
-        self.configured = ConfiguredMeters::new(&spec.ceiling, &self.configured, now);
+        self.configured = ConfiguredMeters::new(&spec.limits, &self.configured, now);
         self.accounts.values_mut().for_each(|state| state.preset = spec.preset);
         self.spec = spec;
     }
@@ -157,7 +158,7 @@ impl Pool {
         let calls = (self.waiting() + self.in_flight()) as f64;
         let shares =
             self.meters(account).map(|(limit, meter)| (meter.level(now) - queued[limit.resource]) / meter.capacity());
-        let slots = self.spec.ceiling.concurrency.map(|limit| 1.0 - calls / f64::from(limit));
+        let slots = self.spec.limits.concurrency.map(|limit| 1.0 - calls / f64::from(limit));
         let paused_secs =
             self.accounts.get(&account).map_or(0.0, |state| state.learned.pause_state.paused_until().since(now));
         // The last term breaks ties, including when no limit is known, in favour of the less busy pool.

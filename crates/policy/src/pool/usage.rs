@@ -63,7 +63,7 @@ impl Pool {
                 self.accounts.values().map(|state| state.charged_in_last_minute(limit.resource, now)).sum();
             add(Gauge::for_rate(limit, meter, last_minute, now));
         }
-        if let Some(limit) = self.spec.ceiling.concurrency {
+        if let Some(limit) = self.spec.limits.concurrency {
             add(Gauge::for_concurrency(limit, Source::Configuration, self.in_flight() as f64));
         }
         for (account, state) in &self.accounts {

@@ -11,7 +11,7 @@ const POOL: PoolId = PoolId(0);
 
 fn spec(concurrency: Option<u32>) -> PoolSpec {
     let preset = Metering { rule: TokenRule::Used, input: InputBasis::Tokens, output_weight: 1 };
-    PoolSpec { name: "pool".into(), ceiling: ConfiguredLimits { rates: Vec::new(), concurrency }, preset }
+    PoolSpec { name: "pool".into(), limits: ConfiguredLimits { rates: Vec::new(), concurrency }, preset }
 }
 
 /// A request whose API key, agent, task and circuit are all identified by `id`.

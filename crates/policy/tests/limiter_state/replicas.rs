@@ -28,8 +28,8 @@ fn finish(state: &mut LimiterState, call: CallId, answer: Option<ProviderFeedbac
 fn calls_withdrawn_during_a_partition_refund_only_this_replicas_share() {
     let limit =
         Limit { resource: Resource::Requests, period: Period::Day, amount: 12.0, source: Source::Configuration };
-    let ceiling = ConfiguredLimits { rates: vec![(limit, Refill::AtMidnight(ResetTimeZone::Utc))], concurrency: None };
-    let ([mut state, _], me) = (replicas(PoolSpec { ceiling, ..spec(None) }), Replica(1));
+    let limits = ConfiguredLimits { rates: vec![(limit, Refill::AtMidnight(ResetTimeZone::Utc))], concurrency: None };
+    let ([mut state, _], me) = (replicas(PoolSpec { limits, ..spec(None) }), Replica(1));
     assert!((0..6).all(|number| try_admit(&mut state, me.call(number), START + f64::from(number))));
     let now = START + 10.0;
     state.enter_partition(&[Replica(2)]);

@@ -33,7 +33,7 @@ pub struct Settings {
 
 impl Settings {
     /// The time between heartbeats, which is also how long a cancellation can take to arrive.
-    pub fn beat(&self) -> Duration {
+    pub fn heartbeat_interval(&self) -> Duration {
         self.lease / 6
     }
 }
