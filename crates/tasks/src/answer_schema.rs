@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use crate::Json;
 
-/// The maximum number of validation errors to report.
-const MAX_FAULTS: usize = 5;
+const MAX_LISTED_FAULTS: usize = 5;
 
 /// A JSON Schema. It is in the journal, so that an answer can be checked while no worker is running.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,7 +45,7 @@ impl AnswerSchema {
             "" => fault.masked_with("the answer").to_string(),
             path => fault.masked_with(path).to_string(),
         };
-        let faults: Vec<String> = validator.iter_errors(&answer).take(MAX_FAULTS).map(describe).collect();
+        let faults: Vec<String> = validator.iter_errors(&answer).take(MAX_LISTED_FAULTS).map(describe).collect();
         if faults.is_empty() { Ok(()) } else { Err(faults.join("; ")) }
     }
 }

@@ -19,7 +19,7 @@ pub struct AuditReport {
     pub faults: Vec<String>,
 }
 
-/// A line of an export: an entry, or else a value that the next entry refers to.
+/// A line of an export: an entry, or else a large value that the next entry refers to by hash.
 #[derive(Deserialize)]
 struct ExportLine<'a> {
     hash: String,
@@ -29,7 +29,7 @@ struct ExportLine<'a> {
     value: Option<&'a RawValue>,
 }
 
-/// Writes an entry, after the value that it refers to. A failure to write is [`Error::Output`].
+/// Writes an entry, preceded by its value if that is stored apart. A failure to write is [`Error::Output`].
 pub(crate) fn export(
     output: &mut dyn Write,
     hash: &str,

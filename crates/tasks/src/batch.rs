@@ -70,7 +70,7 @@ impl Progress {
         Progress { bar, total, done: 0, failed: 0, started: now, recent_items: 0.0, last_item: now, last_line }
     }
 
-    /// Counts one finished item. One that was already done does not affect the estimate of the time left.
+    /// Counts one finished item. One that an earlier batch finished does not affect the estimate of the time left.
     pub fn advance(&mut self, failed: bool, was_already_done: bool) {
         let now = Instant::now();
         self.recent_items = self.recent_items * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW_SECS).exp()
@@ -86,9 +86,9 @@ impl Progress {
     }
 
     fn describe(&self) -> String {
-        let span = RATE_WINDOW_SECS * (1.0 - (-self.started.elapsed().as_secs_f64() / RATE_WINDOW_SECS).exp());
+        let window_secs = RATE_WINDOW_SECS * (1.0 - (-self.started.elapsed().as_secs_f64() / RATE_WINDOW_SECS).exp());
         let time_left = self.total.and_then(|total| {
-            Duration::try_from_secs_f64(total.saturating_sub(self.done) as f64 * span / self.recent_items).ok()
+            Duration::try_from_secs_f64(total.saturating_sub(self.done) as f64 * window_secs / self.recent_items).ok()
         });
         let total = self.total.map_or(String::new(), |total| format!(" of {total}"));
         let time_left = time_left.map_or(String::new(), |time_left| format!(", {} left", FormattedDuration(time_left)));

@@ -133,7 +133,7 @@ pub struct RunOptions {
     pub profile: Option<Name>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub need: Option<Need>,
-    /// Seconds that a person has to decide each of the run's items.
+    /// How many seconds a person is given to decide each of the run's inbox items.
     #[serde(default, skip_serializing_if = "is_default")]
     pub answer_within: Option<f64>,
 }
@@ -156,6 +156,7 @@ pub enum Kind {
         seconds: f64,
     },
     Question {
+        /// How many seconds a person is given to answer.
         within: Option<f64>,
         /// The answer's schema. Without one, any JSON is accepted.
         #[serde(default, skip_serializing_if = "is_default")]
@@ -215,7 +216,7 @@ pub enum Outcome {
     Unanswered,
 }
 
-/// The step that an undo reverses.
+/// The step that an undo reverses, as described to that undo.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Undone {
     pub idempotency_key: String,
@@ -247,7 +248,7 @@ pub struct Job {
     /// The calls and tokens to reserve for the task. `None` once the run has called a model.
     pub need: Option<Need>,
     pub timeout: Option<f64>,
-    /// The run's next step may be on another machine, so its capacity reservation is left to expire.
+    /// The run's next step may be on another machine, so its reservation (see `need`) is left to expire.
     #[serde(skip)]
     pub may_change_worker: bool,
 }

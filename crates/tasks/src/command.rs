@@ -72,9 +72,9 @@ pub struct Item {
     pub choices: Vec<Choice>,
     /// When it was opened.
     pub opened_at: Time,
-    /// When it will be decided without a person.
+    /// When it will be decided automatically, if nobody has answered.
     pub deadline: Option<Time>,
-    /// The start of the value, if the value is larger than 64 KB.
+    /// The first part of the value, if the value is larger than 64 KB.
     #[serde(default)]
     pub excerpt: Option<String>,
     /// The JSON Schema that a question's answer has to fit.
@@ -86,7 +86,7 @@ pub struct Item {
     /// A diff of the journal (`-`) against the current code (`+`).
     #[serde(default)]
     pub diff: Option<String>,
-    /// Which effects `skip` may repeat.
+    /// What `skip` risks by letting a parked run go on: side effects that may run again, or the run's failure.
     #[serde(default)]
     pub warning: Option<String>,
 }
@@ -147,7 +147,7 @@ impl Signature {
         Ok(Signature { by: checked_name("by", by)?, why })
     }
 
-    /// The signature of an automatic decision, such as a deadline's.
+    /// The signature of an automatic decision, such as one made when a deadline passes.
     pub(crate) fn automatic(by: &str) -> Signature {
         Signature { by: by.into(), why: None }
     }
@@ -178,7 +178,7 @@ impl Command {
         }
     }
 
-    /// Marks a command that has been validated against its run and is being queued for a worker.
+    /// Sets `in_time` on an answer that has been validated against its run and is being queued for a worker.
     pub(crate) fn accepted(self) -> Command {
         if let Command::Answer(answer) = self { Command::Answer(Answer { in_time: true, ..answer }) } else { self }
     }

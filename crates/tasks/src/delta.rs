@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// A larger change is not stored.
 const MAX_DELTA_BYTES: usize = 64 << 10;
-/// Bytes shown on either side of a change, and of the change itself.
+/// How many unchanged bytes are shown on either side of a change.
 const CONTEXT_BYTES: usize = 60;
 const MAX_SHOWN_BYTES: usize = 2000;
 
@@ -19,8 +19,7 @@ pub struct Delta {
     suffix: usize,
 }
 
-/// The lengths of the common prefix and suffix.
-fn common_affix_lens(old: &str, new: &str) -> (usize, usize) {
+fn common_prefix_and_suffix_lens(old: &str, new: &str) -> (usize, usize) {
     const BLOCK: usize = 256;
     let is_same = |(old, new): &(&[u8; BLOCK], &[u8; BLOCK])| old == new;
     let (left, right) = (old.as_bytes(), new.as_bytes());
@@ -34,7 +33,7 @@ fn common_affix_lens(old: &str, new: &str) -> (usize, usize) {
 
 impl Delta {
     pub(crate) fn between(base: &str, text: &str) -> Option<Delta> {
-        let (prefix, suffix) = common_affix_lens(base, text);
+        let (prefix, suffix) = common_prefix_and_suffix_lens(base, text);
         let middle = &text[prefix..text.len() - suffix];
         (middle.len() <= MAX_DELTA_BYTES).then(|| Delta { prefix, middle: middle.into(), suffix })
     }
@@ -45,7 +44,7 @@ impl Delta {
     }
 }
 
-/// The part of `text` between the shared ends, with some context.
+/// The part of `text` between the common prefix and suffix, with some context.
 fn excerpt(text: &str, (prefix, suffix): (usize, usize)) -> String {
     let start = text.floor_char_boundary(prefix.saturating_sub(CONTEXT_BYTES));
     let end = text.ceil_char_boundary((text.len() - suffix + CONTEXT_BYTES).min(start + MAX_SHOWN_BYTES));
@@ -55,7 +54,7 @@ fn excerpt(text: &str, (prefix, suffix): (usize, usize)) -> String {
 
 /// Two lines: `-` with the recorded input, if it is known, and `+` with the code's current input.
 pub(crate) fn diff(recorded: Option<&str>, current: &str) -> String {
-    let ends = common_affix_lens(recorded.unwrap_or_default(), current);
+    let ends = common_prefix_and_suffix_lens(recorded.unwrap_or_default(), current);
     let recorded = recorded.map_or("(not stored)".into(), |recorded| excerpt(recorded, ends));
     format!("- {recorded}\n+ {}", excerpt(current, ends))
 }

@@ -40,6 +40,7 @@ pub enum FailureKind {
     Error,
     /// The step reported that it did not take effect.
     Refused,
+    /// A limit blocked it, so the step is postponed.
     Limit,
     Timeout,
     Crash,
@@ -49,7 +50,7 @@ pub enum FailureKind {
     NotStarted,
 }
 
-/// Why a run's code cannot go on.
+/// Why a run is parked: its code has a bug, or does not match its journal.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ParkCause {
     pub message: String,
@@ -59,7 +60,7 @@ pub struct ParkCause {
     pub traceback: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub diff: Option<String>,
-    /// Which effects `skip` may repeat.
+    /// What `skip` risks by letting a parked run go on: side effects that may run again, or the run's failure.
     #[serde(default, skip_serializing_if = "is_default")]
     pub warning: Option<String>,
 }
@@ -92,7 +93,7 @@ pub enum Event {
         step: Name,
         undoes: Name,
     },
-    /// An attempt is about to start. This write-ahead record (the attempt's intent) is stored first.
+    /// An attempt is about to start. This entry is stored first, so that a crash cannot hide the attempt.
     Attempting {
         step: Name,
         attempt: u32,
@@ -101,6 +102,7 @@ pub enum Event {
         step: Name,
         how: FailureKind,
         error: String,
+        /// The attempt was interrupted, but may still be running.
         #[serde(default, skip_serializing_if = "is_default")]
         lingering: bool,
         /// A tool call in the attempt began a side effect that has no durable idempotency key.
@@ -166,7 +168,7 @@ pub enum Event {
         deadline: Option<Time>,
     },
     Parked(ParkCause),
-    /// The code agrees with the journal again.
+    /// The parked run goes on, because its code runs and matches the journal again.
     Unparked,
     /// An inbox item was decided. `step` is empty for a parked run. If no item is open, the entry's value answers a
     /// question that has not been asked yet.
@@ -176,7 +178,7 @@ pub enum Event {
         #[serde(flatten)]
         signature: Signature,
     },
-    /// A command came too late to apply.
+    /// A queued command was refused when it reached the run.
     Ignored {
         why: String,
     },

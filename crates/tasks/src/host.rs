@@ -10,7 +10,7 @@ use crate::{Action, AttemptReport, Job, Json, Name, Outcome, Run};
 /// How long an interrupted attempt gets to stop.
 pub(crate) const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Identifies one load of a run into memory. The run's code starts at most once per slot.
+/// Identifies a run while it is in memory. A reloaded run gets a new slot, so its code starts at most once per slot.
 pub type Slot = u64;
 
 /// A command from the worker. The host must execute commands in order.
@@ -27,7 +27,7 @@ pub enum HostCommand {
         step: Name,
         outcome: Outcome,
     },
-    /// Run the code until it blocks, then call [`WorkerHandle::report_blocked`].
+    /// Run the task's code until it blocks, then pass `probe` back to [`WorkerHandle::report_blocked`].
     Probe {
         slot: Slot,
         probe: u64,

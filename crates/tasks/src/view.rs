@@ -5,7 +5,6 @@ use tidegate_policy::Time;
 
 use crate::{ClosedItem, Error, Item, Json, Name, Outcome, Reason, Run, RunOptions, State, StepView};
 
-/// The default number of runs or items in a listing.
 pub(crate) const DEFAULT_PAGE_SIZE: u32 = 100;
 
 /// A run to create, unless its id is already taken.
@@ -16,7 +15,7 @@ pub struct Start {
 }
 
 impl Start {
-    /// Fails unless the existing run `view`, whose input has `digest`, has the same task, parent and input.
+    /// Fails unless the existing run has the same task, parent and input. `digest` is the hash of that run's input.
     pub(crate) fn check_matches(&self, view: &RunView, digest: &str) -> Result<(), Error> {
         let parent = self.run_options.parent.as_ref().map(|parent| &parent.run);
         let difference = match view {
@@ -158,7 +157,6 @@ pub struct ItemFilter {
     pub offset: u32,
 }
 
-/// A page of items.
 #[derive(Debug, Default, Serialize)]
 pub struct Inbox {
     pub items: Vec<Item>,

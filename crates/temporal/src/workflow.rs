@@ -32,7 +32,7 @@ pub struct TaskRun {
     mail: Vec<String>,
 }
 
-/// A token that the workflow's cancellation does not trigger, since a cancelled run still has steps to undo.
+/// A cancellation token that cancelling the workflow does not trigger, since a cancelled run still has steps to undo.
 fn detached_token() -> WorkflowCancellationToken {
     WorkflowCancellationToken::new()
 }

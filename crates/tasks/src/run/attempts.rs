@@ -6,16 +6,16 @@ use super::{Action, Call, Run, Stage, WorkerMode, truncate_error, truncate_trace
 use crate::chain::sha256;
 use crate::{AttemptOutcome, AttemptReport, Effect, Event, FailureKind, Job, Outcome, Reason, Undone};
 
-/// A crash counts as an attempt but says little about the step, so crashes have a limit of their own.
+/// A step gives up after this many worker crashes. They have their own limit, as they are rarely the step's fault.
 const MAX_CRASHES: u32 = 5;
 /// How many times a step that a worker cannot start is offered to other workers, and the delay between offers.
 const MAX_NOT_STARTED: u32 = 16;
 const NOT_STARTED_DELAY_SECS: f64 = 0.1;
 /// The backoff after hitting a limit doubles from a second up to this. It is never less than the limit's own wait.
 const MAX_LIMIT_BACKOFF_SECS: f64 = 300.0;
-/// A step gives up once limits have postponed it for this long, and more than twice.
+/// A step gives up once limits have postponed it more than twice, and for longer than this.
 const MAX_POSTPONEMENT_SECS: f64 = 7.0 * 86_400.0;
-/// How long an attempt with a side effect may continue once its run is closing.
+/// How long an attempt with a side effect may continue once its run has begun to end.
 const GRACE_SECS: f64 = 30.0;
 
 impl Call {
@@ -44,10 +44,10 @@ impl Run {
         }
     }
 
-    pub(super) fn execute(&mut self, index: usize, intent: Event) {
-        let reconcile = matches!(intent, Event::Reconciling { .. });
-        self.record(intent);
-        self.calls[index].interrupted = None;
+    pub(super) fn execute(&mut self, index: usize, start_event: Event) {
+        let reconcile = matches!(start_event, Event::Reconciling { .. });
+        self.record(start_event);
+        self.calls[index].interrupt_cause = None;
         let call = &self.calls[index];
         let Some(options) = call.options() else { return };
         let undone = call.undoes.map(|undone| Undone {
@@ -62,7 +62,7 @@ impl Run {
             run: self.id.clone(),
             run_options: self.run_options.clone(),
             step: call.name.clone(),
-            entry: self.entries,
+            entry: self.last_entry,
             function: options.function.clone(),
             effect: options.effect,
             reconcile,
@@ -79,27 +79,27 @@ impl Run {
     /// Interrupts an attempt whose time is up, or else returns its deadline.
     pub(super) fn enforce_deadline(&mut self, index: usize, entry: u64, since: Time) -> Option<Time> {
         let call = &self.calls[index];
-        let options = call.options().filter(|_| call.interrupted.is_none())?;
+        let options = call.options().filter(|_| call.interrupt_cause.is_none())?;
         // Interrupting a side effect would leave its outcome unknown, so it gets a grace period.
-        let stop = match options.effect {
+        let stop_at = match options.effect {
             _ if !self.is_abandoned_or_closing(index) => None,
             Effect::None => Some(self.now),
             _ => self.closing.as_ref().map(|closing| closing.since.max(since) + GRACE_SECS),
         };
         let limits = [
             options.timeout.map(|timeout| (since + timeout, FailureKind::Timeout)),
-            stop.map(|at| (at, FailureKind::Stopped)),
+            stop_at.map(|at| (at, FailureKind::Stopped)),
         ];
         let (due, why) = limits.into_iter().flatten().min_by_key(|(due, _)| *due)?;
         if due > self.now {
             return Some(due);
         }
-        self.calls[index].interrupted = Some(why);
+        self.calls[index].interrupt_cause = Some(why);
         self.actions.push(Action::Interrupt(entry));
         None
     }
 
-    /// Records the end of the job that `entry` began. A duplicate report is ignored.
+    /// Records the end of the job whose [`Job::entry`] is `entry`. A duplicate report is ignored.
     pub fn report_attempt(&mut self, entry: u64, report: AttemptReport, now: Time) {
         let Some(&index) = self.in_flight.get(&entry) else { return };
         self.now = now;
@@ -121,7 +121,7 @@ impl Run {
     fn interruption_cause(&self, index: usize, closing: bool) -> (FailureKind, String) {
         let call = &self.calls[index];
         let timeout = call.options().and_then(|options| options.timeout).unwrap_or_default();
-        match call.interrupted {
+        match call.interrupt_cause {
             Some(FailureKind::Timeout) => (FailureKind::Timeout, format!("it timed out after {timeout} s")),
             Some(_) => (FailureKind::Stopped, "it was stopped".into()),
             None if closing || self.mode == WorkerMode::Draining => {

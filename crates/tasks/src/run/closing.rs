@@ -67,7 +67,7 @@ impl Run {
         format!("{}{UNDO_SUFFIX}", self.calls[index].name).into()
     }
 
-    pub(super) fn close(&mut self) {
+    pub(super) fn continue_closing(&mut self) {
         let Some(closing) = self.closing.as_ref().filter(|_| self.stage_counts.open == 0 && !self.state.is_final())
         else {
             return;

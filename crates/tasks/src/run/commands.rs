@@ -52,7 +52,7 @@ impl Run {
             deadline,
             schema: call.kind.answer_schema().cloned(),
             traceback: call.traceback.clone(),
-            ..Item::new(&self.id, &self.run_options.task, self.entries, reason, message, self.now)
+            ..Item::new(&self.id, &self.run_options.task, self.last_entry, reason, message, self.now)
         };
         self.commit.items.push((step, Some(item)));
     }
@@ -81,7 +81,7 @@ impl Run {
         self.now = now;
         let can_ask_again = |index: &usize| {
             self.calls[*index].answer_reason.is_some()
-                && self.calls.last().is_some_and(|last| last.began_entry < self.calls[*index].ended_entry)
+                && self.calls.last().is_some_and(|last| last.first_entry < self.calls[*index].stage_entry)
         };
         match self.by_name.get(step).copied().filter(can_ask_again).zip(self.execution.as_mut()) {
             Some((index, execution)) => {
@@ -100,7 +100,7 @@ impl Run {
     }
 
     /// Decides an item whose deadline has passed, or else returns the deadline.
-    pub(super) fn expire(&mut self, index: usize, deadline: Option<Time>) -> Option<Time> {
+    pub(super) fn expire_item(&mut self, index: usize, deadline: Option<Time>) -> Option<Time> {
         if deadline? > self.now {
             return deadline;
         }
@@ -121,7 +121,7 @@ impl Run {
             self.fire_due_timers();
         }
         match command {
-            Command::Retry(signature) if self.state.is_final() => self.retry_ended(signature),
+            Command::Retry(signature) if self.state.is_final() => self.retry_ended_run(signature),
             Command::ChildEnded { step, outcome } => {
                 self.child_ended(step, outcome);
                 Ok(())
@@ -165,7 +165,7 @@ impl Run {
         self.process_call(index);
     }
 
-    fn items(&self) -> impl Iterator<Item = OpenItem> {
+    fn open_items(&self) -> impl Iterator<Item = OpenItem> {
         let calls = (0..self.calls.len()).filter_map(|index| self.item_of(index));
         self.parking.iter().map(|parking| (None, parking.entry, Reason::Parked)).chain(calls)
     }
@@ -181,11 +181,11 @@ impl Run {
         }
         let found = match &step {
             Some(step) if !step.is_empty() => self.by_name.get(step).and_then(|index| self.item_of(*index)),
-            Some(_) => self.items().find(|(index, ..)| index.is_none()),
-            None if entry.is_none() && self.items().nth(1).is_some() => {
+            Some(_) => self.open_items().find(|(index, ..)| index.is_none()),
+            None if entry.is_none() && self.open_items().nth(1).is_some() => {
                 return conflict(format!("the run {:?} has several items, so the step has to be named", self.id));
             }
-            None => self.items().find(|item| entry.is_none_or(|entry| entry == item.1)),
+            None => self.open_items().find(|item| entry.is_none_or(|entry| entry == item.1)),
         };
         let Some((index, _, reason)) = found.filter(|item| entry.is_none_or(|entry| entry == item.1)) else {
             return self.answer_early(step.filter(|_| entry.is_none()), choice, value, signature);
@@ -271,7 +271,7 @@ impl Run {
 
     fn failed_items(&self) -> Vec<OpenItem> {
         let has_failed = |reason| matches!(reason, Reason::Failed | Reason::UndoFailed | Reason::Parked);
-        self.items().filter(|(.., reason)| has_failed(*reason)).collect()
+        self.open_items().filter(|(.., reason)| has_failed(*reason)).collect()
     }
 
     /// `Err` says why a retry would be refused.
@@ -316,9 +316,9 @@ impl Run {
         Ok(())
     }
 
-    fn retry_ended(&mut self, signature: Signature) -> Result<(), Error> {
+    fn retry_ended_run(&mut self, signature: Signature) -> Result<(), Error> {
         self.check_retry(&*signature.by == Signature::PARENT)?;
-        // A message from the parent may be delivered twice.
+        // The parent's retry may be delivered twice. Its `why` identifies it, so a duplicate does not reopen the run.
         if self.run_options.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature)
         {
             return conflict(self.error().unwrap_or_default());

@@ -44,8 +44,8 @@ impl Call {
             undo: None,
             undoes: None,
             called_at: entry.at,
-            began_entry: entry.number,
-            ended_entry: 0,
+            first_entry: entry.number,
+            stage_entry: 0,
             stage: Stage::Withdrawn,
             attempts: 0,
             counts: RetryCounts::default(),
@@ -61,7 +61,7 @@ impl Call {
             mismatch_allowed: false,
             requested: false,
             abandoned: false,
-            interrupted: None,
+            interrupt_cause: None,
             timer: None,
         }
     }
@@ -172,12 +172,12 @@ impl Call {
 
 impl Run {
     pub(super) fn fold(&mut self, entry: &Entry) {
-        self.entries = entry.number;
+        self.last_entry = entry.number;
         let index = entry.event.step().and_then(|step| self.by_name.get(step).copied());
         let items_before = self.open_item_entries(index);
         let has_item = items_before[0].is_some();
         if !matches!(entry.event, Event::Recovered | Event::Entered { .. } | Event::Parked(_)) {
-            self.recoveries = 0;
+            self.recoveries_in_a_row = 0;
         }
         match &entry.event {
             Event::Created(run_options) => {
@@ -218,7 +218,7 @@ impl Run {
                 (self.parking, self.declined, self.has_mismatch) = (None, None, false);
             }
             Event::Entered { state } => self.state = *state,
-            Event::Recovered => self.recoveries += 1,
+            Event::Recovered => self.recoveries_in_a_row += 1,
             Event::Reopened(signature) => {
                 self.reopened_by = Some(signature.clone());
                 self.reopen();
@@ -229,7 +229,7 @@ impl Run {
         if let Some(index) = index
             && let Some(stage) = self.calls[index].fold(entry)
         {
-            self.calls[index].ended_entry = entry.number;
+            self.calls[index].stage_entry = entry.number;
             self.set_stage(index, stage);
         }
         for (before, after) in items_before.into_iter().zip(self.open_item_entries(index)) {
@@ -258,7 +258,7 @@ impl Run {
             let count = |count: &mut usize| *count = count.wrapping_add_signed(change);
             match stage {
                 Stage::Asking { .. } => count(&mut stage_counts.asking),
-                Stage::AwaitingChild { .. } => count(&mut stage_counts.awaiting),
+                Stage::AwaitingChild { .. } => count(&mut stage_counts.children),
                 _ => {}
             }
             if stage.is_open() {
@@ -280,8 +280,8 @@ impl Run {
     fn reopen(&mut self) {
         self.closing = None;
         self.by_name.retain(|_, index| self.calls[*index].undoes.is_none());
-        let last_began = self.calls.iter().rfind(|call| call.undoes.is_none()).map_or(0, |call| call.began_entry);
-        for call in self.calls.iter_mut().filter(|call| call.ended_entry > last_began) {
+        let last_call_entry = self.calls.iter().rfind(|call| call.undoes.is_none()).map_or(0, |call| call.first_entry);
+        for call in self.calls.iter_mut().filter(|call| call.stage_entry > last_call_entry) {
             if matches!(call.stage, Stage::Finished(Outcome::Failed(_) | Outcome::Unanswered)) {
                 call.stage = Stage::Withdrawn;
             }

@@ -42,11 +42,11 @@ pub enum Action {
     Resolve(Name, Outcome),
     /// Holds back further results from the code until the next commit is stored.
     Sync,
-    /// Stops the code. Nothing that it does afterwards counts.
+    /// Stops the task's code. Anything that it does afterwards is ignored.
     Drop,
     /// Runs an attempt, but only after the next commit is stored.
     Execute(Box<Job>),
-    /// Interrupts the job that this entry began. The job must still be reported as ended.
+    /// Interrupts the job whose [`Job::entry`] this is. The job must still be reported as ended.
     Interrupt(u64),
 }
 
@@ -54,7 +54,8 @@ pub enum Action {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunMessage {
-    /// Starts a child. If `retry_entry` is set, a failed child is retried; it is the parent's entry that asks for this.
+    /// Starts a child. If the child has already failed, it is retried when `retry_entry` is set: the number of the
+    /// entry in the parent's journal that asks for the retry.
     Start {
         id: Name,
         #[serde(rename = "origin")]
@@ -86,7 +87,7 @@ impl Commit {
 /// Whether and how the run's previous worker was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkerLoss {
-    /// The worker released the run, or lost attempts are reported individually.
+    /// No worker was lost, or (on Temporal) each lost attempt is reported by itself.
     None,
     Died,
     /// The worker stopped responding, and may still resume its attempts.
@@ -113,6 +114,7 @@ enum Stage {
     AwaitingChild {
         cancel_sent: bool,
     },
+    /// Nothing waits for the call any more, so it is not attempted again unless the code requests it again.
     Withdrawn,
     Finished(Outcome),
 }
@@ -145,8 +147,8 @@ struct Call {
     undoes: Option<usize>,
     called_at: Time,
     /// The numbers of the call's first journal entry, and of the last one that set its stage.
-    began_entry: u64,
-    ended_entry: u64,
+    first_entry: u64,
+    stage_entry: u64,
     stage: Stage,
     attempts: u32,
     counts: RetryCounts,
@@ -154,6 +156,7 @@ struct Call {
     maybe_applied_since: Option<Time>,
     last_failure: Option<(FailureKind, String)>,
     traceback: Option<String>,
+    /// `is_bug`, `lingering` and `acted` are copied from the latest [`Event::AttemptFailed`].
     is_bug: bool,
     lingering: bool,
     acted: bool,
@@ -165,7 +168,7 @@ struct Call {
     // The remaining fields are in memory only, and are not in the journal.
     requested: bool,
     abandoned: bool,
-    interrupted: Option<FailureKind>,
+    interrupt_cause: Option<FailureKind>,
     timer: Option<Time>,
 }
 
@@ -175,12 +178,11 @@ impl Call {
     }
 }
 
-/// Counts of calls by stage.
 #[derive(Default)]
 struct StageCounts {
     open: usize,
     asking: usize,
-    awaiting: usize,
+    children: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -197,7 +199,7 @@ pub struct Run {
     run_options: Arc<RunOptions>,
     input: Json,
     state: State,
-    entries: u64,
+    last_entry: u64,
     calls: Vec<Call>,
     by_name: HashMap<Name, usize>,
     stage_counts: StageCounts,
@@ -212,7 +214,7 @@ pub struct Run {
     /// This worker's code does not match the journal.
     has_mismatch: bool,
     closing: Option<Closing>,
-    recoveries: u32,
+    recoveries_in_a_row: u32,
     reopened_by: Option<Signature>,
     has_called_a_model: bool,
     mode: WorkerMode,
@@ -261,7 +263,7 @@ impl Run {
             run_options: Arc::default(),
             input: Json::default(),
             state: State::Running,
-            entries: 0,
+            last_entry: 0,
             calls: Vec::new(),
             by_name: HashMap::new(),
             stage_counts: StageCounts::default(),
@@ -273,7 +275,7 @@ impl Run {
             declined: None,
             has_mismatch: false,
             closing: None,
-            recoveries: 0,
+            recoveries_in_a_row: 0,
             reopened_by: None,
             has_called_a_model: false,
             mode: WorkerMode::Unowned,
@@ -317,8 +319,8 @@ impl Run {
                 self.report_attempt(entry, outcome.into(), now);
             }
         }
-        if self.recoveries >= MAX_RECOVERIES && self.closing.is_none() {
-            let message = format!("its worker was lost {} times while its code was running", self.recoveries);
+        if self.recoveries_in_a_row >= MAX_RECOVERIES && self.closing.is_none() {
+            let message = format!("its worker was lost {} times while its code was running", self.recoveries_in_a_row);
             self.record_parking(ParkCause { message, ..ParkCause::default() });
         } else if self.closing.is_none() {
             self.start_execution();
@@ -360,12 +362,12 @@ impl Run {
     }
 
     fn current_state(&self) -> State {
-        let StageCounts { open, asking, awaiting } = self.stage_counts;
+        let StageCounts { open, asking, children } = self.stage_counts;
         match &self.closing {
             _ if self.state.is_final() => self.state,
             _ if asking > 0 || self.parking.is_some() => State::NeedsPerson,
             Some(closing) if closing.verdict != State::Completed => State::Compensating,
-            _ if open > 0 && !self.has_running_attempts() && open == self.timers.len() + awaiting => State::Sleeping,
+            _ if open > 0 && !self.has_running_attempts() && open == self.timers.len() + children => State::Sleeping,
             _ => State::Running,
         }
     }
@@ -383,7 +385,7 @@ impl Run {
     }
 
     pub fn entry_count(&self) -> u64 {
-        self.entries
+        self.last_entry
     }
 
     pub fn has_uncommitted_entries(&self) -> bool {
@@ -440,7 +442,7 @@ impl Run {
 
     fn record_with(&mut self, event: Event, value: Option<Json>) {
         let at = Time((self.now.0 * 1e6).floor() / 1e6);
-        let entry = Entry { number: self.entries + 1, at, event, value };
+        let entry = Entry { number: self.last_entry + 1, at, event, value };
         let index = entry.event.step().and_then(|step| self.by_name.get(step).copied());
         let is_asking = |run: &Run| index.is_some_and(|index| matches!(run.calls[index].stage, Stage::Asking { .. }));
         let (was_asking, was_parked) = (is_asking(self), self.parking.is_some());
@@ -467,9 +469,9 @@ impl Run {
     /// Does whatever is due for one call, and sets its timer.
     fn process_call(&mut self, index: usize) {
         let timer = loop {
-            let before = self.entries;
+            let before = self.last_entry;
             let timer = self.advance(index);
-            if self.entries == before {
+            if self.last_entry == before {
                 break timer;
             }
         };
@@ -485,9 +487,9 @@ impl Run {
         let (step, is_active) = (call.name.clone(), self.mode == WorkerMode::Active);
         let can_start = call.undoes.is_some() || (call.requested && self.execution.is_some() && self.parking.is_none());
         match (&call.stage, &call.kind) {
-            (Stage::Asking { reason: Reason::InDoubt, deadline, .. }, _) => return self.expire(index, *deadline),
+            (Stage::Asking { reason: Reason::InDoubt, deadline, .. }, _) => return self.expire_item(index, *deadline),
             (Stage::Due(_) | Stage::Asking { .. }, _) if unwanted => self.record(Event::Withdrawn { step }),
-            (Stage::Asking { deadline, .. }, _) => return self.expire(index, *deadline),
+            (Stage::Asking { deadline, .. }, _) => return self.expire_item(index, *deadline),
             (Stage::Due(due) | Stage::Doubted(due), _) if *due > self.now => return Some(*due),
             (Stage::Due(_), Kind::Sleep { .. }) => self.record(Event::Completed { step }),
             (Stage::Due(_), Kind::Question { within, .. }) if can_start => self.ask_question(index, *within),
@@ -513,6 +515,6 @@ impl Run {
             self.process_call(index);
         }
         self.deliver_outcomes();
-        self.close();
+        self.continue_closing();
     }
 }

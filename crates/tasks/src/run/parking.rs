@@ -22,7 +22,6 @@ impl Parking {
 }
 
 impl Run {
-    /// Parks the run because its code has a programming error.
     pub fn park_for_bug(&mut self, why: String, traceback: Option<String>, now: Time) {
         self.now = now;
         if self.execution.is_some() {
@@ -47,7 +46,7 @@ impl Run {
         self.parking.is_some()
     }
 
-    /// Parks the run that this worker has declined, once no other worker is left to try.
+    /// Parks a run that this worker's code does not match. Call it once no other worker is left to try.
     pub fn park_declined(&mut self) {
         self.declined.take().into_iter().for_each(|cause| self.record_parking(cause));
     }
@@ -71,7 +70,7 @@ impl Run {
         }
         self.record(Event::Parked(cause.clone()));
         let ParkCause { message, traceback, diff, warning, .. } = cause;
-        let item = Item::new(&self.id, &self.run_options.task, self.entries, Reason::Parked, message, self.now);
+        let item = Item::new(&self.id, &self.run_options.task, self.last_entry, Reason::Parked, message, self.now);
         let choices = self.parking.as_ref().map(Parking::choices).unwrap_or_default();
         self.commit.items.push((Name::default(), Some(Item { choices, traceback, diff, warning, ..item })));
     }

@@ -12,7 +12,6 @@ use crate::{
     Delta, Effect, Error, Event, Json, Kind, Name, Outcome, Parent, ParkCause, Reason, Request, RunOptions, State,
 };
 
-/// The suffix of an undo's name.
 pub(super) const UNDO_SUFFIX: &str = ":undo";
 const MAX_CALLS: usize = 100_000;
 
@@ -31,17 +30,19 @@ pub(super) struct ExecutionState {
     /// until then.
     held: Vec<Request>,
     held_names: HashSet<Name>,
-    /// The latest input of each function with no effect. The next one is recorded as a delta against it.
+    /// For each step function with no side effect, its latest input. The next input is recorded as a delta against it.
     last_inputs: HashMap<Name, Json>,
     result: Option<Result<Json, String>>,
-    /// Withdrawn calls that the code has requested again. It may abandon them at once, as it did the first time.
+    /// Calls that were withdrawn because nothing waited for them, and that the code has requested again. They are
+    /// restarted only once the code blocks, since it may abandon them again at once.
     to_revive: Vec<usize>,
     /// How many requests the code is waiting for.
     outstanding: usize,
     /// The code is blocked until it gets another outcome.
     blocked: bool,
     withdrew_removed_calls: bool,
-    /// How many times outcomes were delivered to the code. It is a probe's token, so that a stale reply is detected.
+    /// How many times outcomes were delivered to the code. When the run asks the host whether the code is blocked, the
+    /// host sends this count back, so that a report from before the latest delivery is ignored.
     delivery_count: u64,
 }
 
@@ -60,14 +61,16 @@ impl ExecutionState {
 
     pub fn note_outcome(&mut self, index: usize, call: &Call) {
         if call.requested && !call.abandoned && call.undoes.is_none() {
-            self.undelivered.insert(call.ended_entry, index);
+            self.undelivered.insert(call.stage_entry, index);
         }
     }
 }
 
 impl Call {
+    /// Whether this is a side effect that has begun, and that the replaying code has yet to request.
     fn awaits_replay(&self) -> bool {
-        let has_begun = self.attempts > 0 || self.maybe_applied_since.is_some() || self.options().is_none();
+        let is_child = matches!(self.kind, Kind::Child(_));
+        let has_begun = self.attempts > 0 || self.maybe_applied_since.is_some() || is_child;
         self.kind.has_effect() && has_begun && !self.requested && !self.mismatch_allowed
     }
 
@@ -107,7 +110,7 @@ impl Call {
         self.input.clone().or_else(restored).filter(|input| input.digest() == self.digest)
     }
 
-    /// Whether edited code declares the unfinished step less safe to repeat than the journal does.
+    /// Whether edited code gives the unfinished step a riskier `Effect` than the journal has recorded.
     fn is_riskier_as(&self, kind: &Kind) -> bool {
         matches!((&self.kind, kind), (Kind::Step(old), Kind::Step(new)) if new.effect > old.effect)
             && !matches!(self.stage, Stage::Finished(_))
@@ -165,7 +168,7 @@ impl Run {
         format!("{}/{step}", self.id).into()
     }
 
-    fn check(&self, request: &Request, execution: &ExecutionState) -> Result<(), Error> {
+    fn check_request(&self, request: &Request, execution: &ExecutionState) -> Result<(), Error> {
         let (step, known) = (&request.step, self.by_name.get(&request.step));
         if step.ends_with(UNDO_SUFFIX) {
             Err(Error::invalid("name", format!("must not end in {UNDO_SUFFIX:?}")))
@@ -185,7 +188,7 @@ impl Run {
     /// Takes a request from the code. Its outcome comes as an [`Action::Resolve`], unless the code is dropped first.
     pub fn request(&mut self, request: Request, now: Time) -> Result<(), Error> {
         self.now = now;
-        self.execution.as_ref().map_or(Ok(()), |execution| self.check(&request, execution))?;
+        self.execution.as_ref().map_or(Ok(()), |execution| self.check_request(&request, execution))?;
         let Some(execution) = &mut self.execution else { return Ok(()) };
         execution.add_outstanding_request();
         match self.by_name.get(&request.step) {
@@ -202,14 +205,14 @@ impl Run {
 
     /// For a step with no effect, returns the input to compute its delta against, and saves `input` for the function's
     /// next call.
-    fn replace_base(&mut self, kind: &Kind, input: &Json) -> Option<Json> {
+    fn swap_delta_base(&mut self, kind: &Kind, input: &Json) -> Option<Json> {
         let function = kind.function().filter(|_| !kind.has_effect())?;
         let previous = self.execution.as_mut()?.last_inputs.insert(function.clone(), input.clone());
         Some(previous.unwrap_or_else(|| self.input.clone()))
     }
 
     fn replay_call(&mut self, index: usize, request: Request) {
-        let base = self.replace_base(&request.kind, &request.input);
+        let base = self.swap_delta_base(&request.kind, &request.input);
         let (call, step) = (&self.calls[index], request.step.clone());
         let awaited_replay = call.awaits_replay();
         let amends = match call.difference_from(&request) {
@@ -257,16 +260,16 @@ impl Run {
 
     fn record_new_call(&mut self, Request { step, kind, input, undo }: Request) {
         let stored = (kind.has_effect() || matches!(kind, Kind::Question { .. })).then(|| input.clone());
-        let delta = self.replace_base(&kind, &input).and_then(|base| Delta::between(base.as_str(), input.as_str()));
+        let delta = self.swap_delta_base(&kind, &input).and_then(|base| Delta::between(base.as_str(), input.as_str()));
         let index = self.calls.len();
         self.record_with(Event::Called { step, kind, digest: input.digest(), undo, delta }, stored);
         let call = &mut self.calls[index];
         (call.input, call.delta, call.requested) = (Some(input), None, true);
-        self.send_child(index, None);
+        self.start_if_child(index, None);
         self.process_call(index);
     }
 
-    fn send_child(&mut self, index: usize, retry_entry: Option<u64>) {
+    fn start_if_child(&mut self, index: usize, retry_entry: Option<u64>) {
         let Call { kind: Kind::Child(run_options), name, input, .. } = &self.calls[index] else { return };
         let run_options = RunOptions {
             parent: Some(Parent { run: self.id.clone(), step: name.clone() }),
@@ -287,7 +290,7 @@ impl Run {
         } else if let Some(&index) = self.by_name.get(step) {
             let call = &mut self.calls[index];
             let is_undelivered =
-                !matches!(call.stage, Stage::Finished(_)) || execution.undelivered.remove(&call.ended_entry).is_some();
+                !matches!(call.stage, Stage::Finished(_)) || execution.undelivered.remove(&call.stage_entry).is_some();
             if !is_undelivered || !call.requested || std::mem::replace(&mut call.abandoned, true) {
                 return;
             }
@@ -321,7 +324,7 @@ impl Run {
         (is_stuck || may_be_idle).then_some(execution.delivery_count)
     }
 
-    /// The token to pass to [`report_blocked`](Run::report_blocked), even if the run needs no probe.
+    /// The value to pass to [`report_blocked`](Run::report_blocked), whether or not the run needs that report.
     pub fn delivery_count(&self) -> Option<u64> {
         self.execution.as_ref().map(|execution| execution.delivery_count)
     }
@@ -349,7 +352,7 @@ impl Run {
     fn revive(&mut self, index: usize) {
         if !self.calls[index].abandoned {
             self.record(Event::Revived { step: self.calls[index].name.clone() });
-            self.send_child(index, Some(self.entries));
+            self.start_if_child(index, Some(self.last_entry));
             self.process_call(index);
         }
     }
@@ -381,7 +384,7 @@ impl Run {
         // Hold an outcome back until the code has made every call that preceded it in the journal, so that races have
         // the same winner on replay.
         let first_unrequested = self.calls.get(execution.first_unrequested).filter(|_| !execution.unordered);
-        let first_unrequested_entry = first_unrequested.map_or(u64::MAX, |call| call.began_entry);
+        let first_unrequested_entry = first_unrequested.map_or(u64::MAX, |call| call.first_entry);
         let later = execution.undelivered.split_off(&first_unrequested_entry);
         let ready = std::mem::replace(&mut execution.undelivered, later);
         if !ready.is_empty() {

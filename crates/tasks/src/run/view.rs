@@ -111,7 +111,7 @@ impl Call {
 }
 
 impl Run {
-    /// Call it only on a run that has been loaded and not resumed, since resuming discards results.
+    /// Call it only on a run that has been loaded and not resumed, since results are freed once the code has them.
     pub fn steps(&self) -> Vec<StepView> {
         self.calls.iter().map(Call::view).collect()
     }

@@ -77,7 +77,7 @@ impl SqliteClient {
                 let checked = check_run(journal, &row, &mut report.entries);
                 report.record_damage(checked)
             })?;
-            let has_orphans = journal.has_entries_after_run(last)?;
+            let has_orphans = journal.has_entries_of_later_runs(last)?;
             report.require(!has_orphans, || "the latest runs are missing, but have entries".into());
             for (run, head) in exported {
                 let is_intact = journal.find(run)?.map(|row| is_intact(journal, row, head)).transpose()?;

@@ -17,7 +17,7 @@ pub struct SqliteClient {
     pub(super) clock: fn() -> Time,
 }
 
-/// Applies a command, or queues it if a worker owns the run. Returns the queue position, if any, and whether the
+/// Applies a command, or queues it if a worker owns the run. Returns its position if it was queued, and whether the
 /// command answers a question that has not been asked yet.
 fn apply(journal: &Journal, row: &Row, mut command: Command, now: Time) -> Result<(Option<i64>, bool), Error> {
     if row.view.pruned {

@@ -87,13 +87,13 @@ impl Committer {
                 }
                 Ok(()) => failing_since = None,
                 Err(error) => {
-                    let is_first = failing_since.is_none();
+                    let is_first_failure = failing_since.is_none();
                     let has_timed_out = failing_since.get_or_insert_with(Instant::now).elapsed() > STORE_RETRY_TIMEOUT;
                     let must_stop = has_timed_out || self.state.has_interrupted_attempts || is_drained;
                     if must_stop || !matches!(error, Error::Store(_)) {
                         break Err(error);
                     }
-                    self.state.fail_waiters(&error, is_first);
+                    self.state.fail_waiters(&error, is_first_failure);
                     std::thread::sleep(RETRY_DELAY);
                 }
             }
@@ -101,7 +101,7 @@ impl Committer {
         let inner = self.state.inner.clone();
         inner.state.lock().stopped = Some(result.clone().err().unwrap_or(CLOSED));
         self.state.fail_waiters(result.as_ref().err().unwrap_or(&CLOSED), result.is_err());
-        // While an attempt may be running, keep the file lock, so that other workers do not take this one for dead.
+        // While an attempt may be running, keep the file lock, so that this worker is not treated as dead.
         if inner.state.lock().runs.running_attempts().is_empty() {
             drop(self)
         } else {
@@ -160,10 +160,10 @@ impl CommitState {
         self.spin_wait.end_wait();
         let now = self.now();
         shared.runs.tick(now);
-        if let Some(late) = shared.closing.and_then(|deadline| Instant::now().checked_duration_since(deadline)) {
+        if let Some(overdue) = shared.closing.and_then(|deadline| Instant::now().checked_duration_since(deadline)) {
             if !std::mem::replace(&mut self.has_interrupted_attempts, true) {
                 shared.runs.interrupt_all();
-            } else if late > INTERRUPT_TIMEOUT {
+            } else if overdue > INTERRUPT_TIMEOUT {
                 shared.runs.abandon_attempts(now);
             }
         }
@@ -223,7 +223,7 @@ impl CommitState {
         })
     }
 
-    /// The longest-waiting due runs, up to the free capacity. If more are due, idle runs are unloaded.
+    /// The longest-waiting due runs, up to the free capacity. If more are due, unloads idle runs to make room.
     fn due_runs(&mut self, journal: &Journal, max: usize) -> Result<Vec<DueRun>, Error> {
         let (now, free_capacity) = (self.now(), self.free_capacity());
         let limit = max.min(free_capacity);
@@ -238,7 +238,7 @@ impl CommitState {
 
     fn commit(&mut self, journal: &Journal, lost: &[LostWorker], should_claim: bool) -> Result<(), Error> {
         let (tx, now) = (journal.begin_write()?, self.now());
-        // The heads are put back only if the commit succeeds, since a failure rolls the journals back.
+        // Restore the cached heads only if the commit succeeds: after a rollback, they would be ahead of the store.
         let mut heads = std::mem::take(&mut self.heads);
         if !tx.has_worker(self.membership.id)? {
             drop(tx);
@@ -246,7 +246,7 @@ impl CommitState {
         }
         if self.membership.is_heartbeat_due() {
             self.membership.beat(&tx)?;
-            self.watchers.sweep();
+            self.watchers.drop_abandoned();
         }
         lost.iter().try_for_each(|(id, beat, loss)| tx.remove_worker(*id, Some(*beat), *loss))?;
         for change in &self.changes {
@@ -269,12 +269,12 @@ impl CommitState {
         };
         let (mut replies, mut created) = (Vec::new(), Vec::new());
         for (start, _) in &self.starts {
-            let is_mine = created.len() < free_capacity && self.settings.tasks.contains(&start.run_options.task);
+            let runs_here = created.len() < free_capacity && self.settings.tasks.contains(&start.run_options.task);
             replies.push(match tx.find(&start.id)? {
                 Some(row) => row.check_matches(start).map(|()| false),
                 None => {
-                    let (number, run) = tx.create(start, is_mine.then_some(self.membership.id), now)?;
-                    if is_mine {
+                    let (number, run) = tx.create(start, runs_here.then_some(self.membership.id), now)?;
+                    if runs_here {
                         created.push((number, self.note_other_workers(&tx, number, run)?));
                     }
                     Ok(true)

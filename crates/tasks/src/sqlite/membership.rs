@@ -36,7 +36,7 @@ fn is_dead(data_dir: &Path, id: i64) -> bool {
     File::open(lock_file(data_dir, id)).is_ok_and(|file| file.try_lock_shared().is_ok())
 }
 
-/// The live workers, each with its tasks.
+/// The tasks of each live worker, by its id.
 pub(super) fn live_workers(journal: &Journal, data_dir: &Path) -> Result<HashMap<i64, HashSet<Name>>, Error> {
     journal.worker_tasks(|id| !is_dead(data_dir, id))
 }
@@ -51,7 +51,7 @@ pub(super) fn free_dead_workers_runs(journal: &Journal, data_dir: &Path) -> Resu
 impl Membership {
     pub fn join(journal: &Journal, Settings { data_dir, tasks, lease, .. }: &Settings) -> Result<Membership, Error> {
         let folder = data_dir.join("workers");
-        // Commit the row only after taking the lock, or others would take this worker for dead.
+        // Commit the row only after taking the lock, or other workers would treat this one as dead.
         let tx = journal.begin_write()?;
         let id = tx.add_worker(tasks)?;
         let lock = || -> std::io::Result<File> {

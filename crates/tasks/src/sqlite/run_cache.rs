@@ -24,11 +24,11 @@ struct CachedRun {
     probing: bool,
     mail_position: i64,
     dirty: bool,
-    /// The run's code gets no commands until the commit with this number is stored.
+    /// The run's code is not started or resumed until `commits_stored` reaches this number.
     held_until_commit: u64,
     /// The run is released as soon as no attempt is running.
     unloading: bool,
-    /// The run's wake time, saved before its code was dropped.
+    /// The result of `Run::wake_at`, if it was saved before the run's code was dropped.
     wake: Option<Option<Time>>,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct RunCache {
     dirty: Vec<Slot>,
     /// Host commands that wait for the next commit.
     after_commit: Vec<HostCommand>,
-    /// How many commits have been taken, and how many of them are stored.
+    /// How many commits have been handed to the committer, and how many of them it has stored.
     commits_taken: u64,
     commits_stored: u64,
     /// Commands that the host can execute at once.
@@ -148,13 +148,13 @@ impl RunCache {
             self.timers.remove(&(old, slot));
         }
         self.timers.extend(timer.map(|timer| (timer, slot)));
-        let is_done = cached.unloading && !run.has_running_attempts();
-        if (run.has_uncommitted_entries() || cached.mail_position > 0 || is_done)
+        let can_release = cached.unloading && !run.has_running_attempts();
+        if (run.has_uncommitted_entries() || cached.mail_position > 0 || can_release)
             && !std::mem::replace(&mut cached.dirty, true)
         {
             self.dirty.push(slot);
         }
-        self.urgent |= is_done || !self.after_commit.is_empty();
+        self.urgent |= can_release || !self.after_commit.is_empty();
     }
 
     fn unload(&mut self, slot: Slot, now: Time) {

@@ -28,6 +28,7 @@ impl WatchRequest {
 
 #[derive(Default)]
 pub(super) struct Watchers {
+    /// The last row of the `entries` table that has been checked for transitions.
     pub position: i64,
     runs: HashMap<Name, Vec<(Until, Reply<RunWithResult>)>>,
     /// Runs in `NeedsPerson` that have mail. They are polled, since applying a command may cause no transition.
@@ -98,8 +99,7 @@ impl Watchers {
         self.subscribers.drain(..).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
     }
 
-    /// Drops watchers that have stopped waiting.
-    pub fn sweep(&mut self) {
+    pub fn drop_abandoned(&mut self) {
         self.subscribers.retain(|(_, reply)| !reply.is_closed());
         self.runs.retain(|_, waiting| {
             waiting.retain(|(_, reply)| !reply.is_closed());

@@ -35,7 +35,7 @@ pub(super) struct WorkerState {
     pub runs: RunCache,
     pub starts: Vec<(Start, Reply<bool>)>,
     pub watch_requests: Vec<WatchRequest>,
-    /// Makes the committer run a cycle at once.
+    /// Wakes the committer at once.
     pub wake_requested: bool,
     /// Set once the worker is closing, to the time at which attempts are interrupted.
     pub closing: Option<Instant>,
@@ -59,7 +59,7 @@ pub(super) struct WorkerInner {
 pub struct Worker {
     inner: Arc<WorkerInner>,
     clock: fn() -> Time,
-    process: u32,
+    process_id: u32,
 }
 
 impl Worker {
@@ -69,7 +69,7 @@ impl Worker {
         let (clock, committer) = (settings.clock, Committer::open(settings, inner.clone())?);
         let thread = std::thread::Builder::new().name("tidegate-store".into()).spawn(|| committer.run());
         thread.map_err(|error| Error::Store(format!("cannot start the store's thread: {error}")))?;
-        Ok(Worker { inner, clock, process: std::process::id() })
+        Ok(Worker { inner, clock, process_id: std::process::id() })
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut RunCache, Time) -> T) -> T {
@@ -114,7 +114,7 @@ impl Worker {
         self.submit(|shared, reply| shared.watch_requests.push(WatchRequest::Run(id, until, reply))).await
     }
 
-    /// The current end of the store's log. Pass it to `transitions` to get only later ones.
+    /// The position of the newest entry in the store. Pass it to `transitions` to get only later transitions.
     pub fn position(&self) -> i64 {
         self.inner.state.lock().position
     }
@@ -136,7 +136,7 @@ impl Worker {
 
 impl WorkerHandle for Worker {
     fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process_id != std::process::id()
     }
 
     fn poll_commands(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {

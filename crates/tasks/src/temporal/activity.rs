@@ -1,4 +1,4 @@
-//! The body of every regular activity: an attempt at a step, or a follow-up to a commit.
+//! The body of every activity but the turn: an attempt at a step, or a follow-up such as a message or a webhook call.
 
 use std::future::pending;
 use std::pin::pin;
@@ -11,13 +11,12 @@ use tokio::time::{sleep, sleep_until, timeout};
 
 use super::TemporalWorker;
 use super::blob_store::{BlobStore, MAX_CONCURRENT_REQUESTS, PAGE_BYTES};
-use super::messages::{ActivityInput, ActivityWork, BlobRef, text};
+use super::messages::{ActivityInput, ActivityWork, BlobRef, to_json};
 use crate::host::INTERRUPT_TIMEOUT;
 use crate::{AttemptOutcome, AttemptReport, Error, HostCommand, Item, Job, Name, RunMessage};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// How the activity fails.
 #[derive(Debug, Serialize)]
 pub struct Failure {
     pub kind: &'static str,
@@ -82,7 +81,7 @@ impl TemporalWorker {
             }
         };
         let report = AttemptReport { closing: !delivery.was_claimed && self.closing.borrow().is_some(), ..report };
-        let packed = text(&loop {
+        let packed = to_json(&loop {
             // Keep trying to store a step's result for as long as the activity is alive.
             match blobs.pack(&report, PAGE_BYTES).await {
                 Err(Error::Store(_)) if self.closing.borrow().is_none() => sleep(RETRY_DELAY).await,
@@ -126,7 +125,7 @@ impl TemporalWorker {
                 None => pending().await,
             }
         };
-        let interrupt = Interrupt { worker: self, slot, entry };
+        let interrupt = InterruptOnDrop { worker: self, slot, entry };
         tokio::select! {
             Ok(report) = &mut report => return report,
             () = stop => {}
@@ -168,14 +167,14 @@ impl TemporalWorker {
     }
 }
 
-/// When dropped, interrupts the attempt if it is still running, however its activity has ended.
-struct Interrupt<'a> {
+/// Interrupts the attempt if it is still running, no matter how its activity has ended.
+struct InterruptOnDrop<'a> {
     worker: &'a TemporalWorker,
     slot: crate::Slot,
     entry: u64,
 }
 
-impl Drop for Interrupt<'_> {
+impl Drop for InterruptOnDrop<'_> {
     fn drop(&mut self) {
         let (slot, entry) = (self.slot, self.entry);
         self.worker.with_cache(|cache| {

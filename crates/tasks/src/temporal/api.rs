@@ -47,8 +47,8 @@ pub enum Record {
     Marker(String),
 }
 
-/// An id names the workflow's latest execution. `false` and `None` mean that there is no such workflow, except that
-/// `launch` returns `false` if there already is one.
+/// An `id` is a workflow id, and refers to its latest execution. `false` and `None` mean that there is no such
+/// workflow, except that `launch` returns `false` if there already is one.
 #[async_trait]
 pub trait TemporalApi: Send + Sync {
     async fn launch(&self, launch: StartWorkflow) -> Result<bool, String>;

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::messages::{BlobRef, Mail, text};
+use super::messages::{BlobRef, Mail, to_json};
 use super::{Record, StartWorkflow, TemporalApi};
 use crate::chain::sha256;
 use crate::{Command, Error, Name};
@@ -70,7 +70,7 @@ impl BlobStore {
 
     /// Serializes `value`. At most `inline` bytes stay in the message, and the rest is stored in pages.
     pub async fn pack(&mut self, value: &(impl Serialize + Sync), inline: usize) -> Result<BlobRef, Error> {
-        let json = text(value);
+        let json = to_json(value);
         if json.len() <= inline {
             return Ok(BlobRef::Value(RawValue::from_string(json)?));
         }
@@ -82,7 +82,7 @@ impl BlobStore {
                 id: self.id(&page),
                 workflow: "tidegate.page",
                 task_queue: "tidegate-pages".into(),
-                input: text(&part),
+                input: to_json(&part),
                 memo: None,
                 summary: "Part of a large value".into(),
                 replaces: true,
@@ -129,7 +129,8 @@ impl BlobStore {
         }
     }
 
-    /// Terminates the pages' workflows. They are then retained for as long as the run's history is.
+    /// Terminates the pages' workflows. Temporal then deletes them after its retention period, as it does the run's
+    /// history.
     pub async fn release(&self, pages: &[String]) -> Result<(), Error> {
         let (server, ids): (_, Vec<_>) = (&self.server, pages.iter().map(|page| self.id(page)).collect());
         let terminations: Vec<_> = ids.iter().map(|id| server.request(server.api.terminate(id))).collect();

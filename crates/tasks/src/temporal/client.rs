@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tidegate_policy::Time;
 
 use super::blob_store::{PAGE_BYTES, Server};
-use super::messages::{FORMAT, InitialState, JournalSegment, Mail, Memo, WorkflowInput, summary, text};
+use super::messages::{FORMAT, InitialState, JournalSegment, Mail, Memo, WorkflowInput, summary, to_json};
 use super::{Execution, Record, StartWorkflow, Status, TemporalApi, WORKFLOW, task_queue};
 use crate::{Error, Item, Name, Run, RunDetail, RunView, RunWithResult, Start, State, Until};
 
@@ -64,8 +64,8 @@ impl TemporalClient {
             id: id.to_string(),
             workflow: WORKFLOW,
             task_queue: task_queue(task),
-            input: text(workflow_input),
-            memo: Some(text(&Memo { run, parked: false })),
+            input: to_json(workflow_input),
+            memo: Some(to_json(&Memo { run, parked: false })),
             summary: summary(task).into(),
             replaces,
             delay: None,

@@ -1,11 +1,11 @@
-//! Sends commands to runs as signals: those of people, and the messages between parents and children.
+//! Sends commands to runs as signals: people's commands, and the messages between parents and children.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
 use super::client::RunHistory;
-use super::messages::{InitialState, JournalSegment, Mail, WorkflowInput, text};
+use super::messages::{InitialState, JournalSegment, Mail, WorkflowInput, to_json};
 use super::{Status, TemporalClient};
 use crate::command::DELIVERY_TIMEOUT;
 use crate::{Command, Error, Name, Outcome, Receipt, RunMessage, RunView, Signature, Start, Until};
@@ -14,7 +14,7 @@ use crate::{Command, Error, Name, Outcome, Receipt, RunMessage, RunView, Signatu
 const INLINE_MAIL_BYTES: usize = 2 << 10;
 
 impl TemporalClient {
-    pub(super) async fn mail(&self, id: &Name, command: Option<&Command>) -> Result<Mail, Error> {
+    pub(super) async fn new_mail(&self, id: &Name, command: Option<&Command>) -> Result<Mail, Error> {
         let command = match command {
             Some(command) => Some(self.server.blobs(id).pack(command, INLINE_MAIL_BYTES).await?),
             None => None,
@@ -23,7 +23,7 @@ impl TemporalClient {
     }
 
     pub(super) async fn signal(&self, id: &Name, mail: &Mail) -> Result<bool, Error> {
-        self.server.request(self.api().signal(id, text(mail))).await
+        self.server.request(self.api().signal(id, to_json(mail))).await
     }
 
     /// Sends a command, or fails if the run's state does not allow it. It is applied once, when a worker reads it.
@@ -42,7 +42,7 @@ impl TemporalClient {
             let item = items.iter().find(|item| answer.step.as_ref().is_none_or(|step| *step == item.step));
             answer.entry = answer.entry.or(item.map(|item| item.entry));
         }
-        let mail = self.mail(id, Some(&command.accepted())).await?;
+        let mail = self.new_mail(id, Some(&command.accepted())).await?;
         let is_stored =
             if had_ended { self.reopen(id, history, mail.clone()).await? } else { self.signal(id, &mail).await? };
         if !is_stored {
@@ -69,7 +69,8 @@ impl TemporalClient {
         Ok(Receipt { run: id.clone(), state: run.state(), early, waiting_for_worker: !is_applied })
     }
 
-    /// Restarts an ended run in a new execution. Its blob pages have been freed, so the whole journal is stored again.
+    /// Restarts an ended run in a new execution. Its blob pages have been released, so the whole journal is stored
+    /// again.
     async fn reopen(&self, id: &Name, history: RunHistory, mail: Mail) -> Result<bool, Error> {
         let RunHistory { workflow_input, journal, .. } = history;
         let length = journal.lines.len();
@@ -91,7 +92,7 @@ impl TemporalClient {
     }
 
     async fn send_command(&self, id: &Name, command: &Command) -> Result<bool, Error> {
-        self.signal(id, &self.mail(id, Some(command)).await?).await
+        self.signal(id, &self.new_mail(id, Some(command)).await?).await
     }
 
     /// Cancels a child. A terminated child never reports its own end, so this reports it to the parent. A child that

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::Serialize;
 use tidegate_policy::Time;
 
-use super::messages::{Activity, ActivityKind, End, TurnInput, TurnOutput, text};
+use super::messages::{Activity, ActivityKind, End, TurnInput, TurnOutput, to_json};
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -78,7 +78,7 @@ impl WorkflowDriver {
 
     fn turn_instruction(&mut self, with_history: bool) -> Instruction {
         self.current_input.history = with_history.then(|| (self.workflow_input.clone(), self.turns.clone()));
-        let input = text(&self.current_input);
+        let input = to_json(&self.current_input);
         self.current_input.history = None;
         Instruction::Turn(input)
     }

@@ -29,7 +29,7 @@ impl JournalSegment {
         Ok(all)
     }
 
-    /// The whole journal.
+    /// The whole journal, including what earlier workflow executions recorded.
     pub async fn from_history(
         workflow_input: &WorkflowInput,
         turns: &[String],

@@ -57,14 +57,14 @@ impl TemporalClient {
                 && search.as_ref().is_none_or(|search| run.id.contains(search))
                 && (parent.is_none() || parent == run.parent)
         };
-        let (limit, mut is_past) = (limit.unwrap_or(DEFAULT_PAGE_SIZE) as usize, after.is_none());
+        let (limit, mut is_past_cursor) = (limit.unwrap_or(DEFAULT_PAGE_SIZE) as usize, after.is_none());
         let comes_after = |Memo { run, .. }: &Memo| {
-            let was_past = is_past;
-            is_past |= after.as_ref() == Some(&run.id);
-            was_past && matches(run)
+            let was_past_cursor = is_past_cursor;
+            is_past_cursor |= after.as_ref() == Some(&run.id);
+            was_past_cursor && matches(run)
         };
         let mut found = self.find(state, limit, comes_after).await?;
-        if let Some(after) = after.filter(|_| !is_past) {
+        if let Some(after) = after.filter(|_| !is_past_cursor) {
             // The cursor's run has left this state since the previous page, so page by its creation time instead.
             let last = self.describe(&after).await?.1.created_at;
             found = self.find(state, limit, |Memo { run, .. }| run.created_at < last && matches(run)).await?;
@@ -73,7 +73,6 @@ impl TemporalClient {
         stream::iter(views).buffered(MAX_CONCURRENT_REQUESTS).try_collect().await
     }
 
-    /// A listed run, with its pending commands applied.
     async fn with_pending_commands(&self, listed: RunView) -> Result<RunView, Error> {
         let view = if listed.state.is_final() { listed } else { self.describe(&listed.id).await?.1 };
         if !view.waiting_for_worker {

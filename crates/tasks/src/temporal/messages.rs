@@ -11,11 +11,11 @@ use crate::{Error, Item, Json, Name, RunOptions, RunView};
 /// The version of these messages. A history with a later version is refused.
 pub(super) const FORMAT: u32 = 1;
 
-pub(super) fn text(message: &impl Serialize) -> String {
+pub(super) fn to_json(message: &impl Serialize) -> String {
     serde_json::to_string(message).expect("a message always serialises")
 }
 
-/// Truncates a name. Temporal refuses a summary of over 400 bytes, and escaping can triple a name's length.
+/// Shortens a name for the summary in Temporal's UI. The limit is 400 bytes, and escaping can triple a name's length.
 pub(super) fn summary(name: &str) -> &str {
     &name[..name.floor_char_boundary(120)]
 }
@@ -28,7 +28,6 @@ pub(super) enum BlobRef {
     Paged { pages: Vec<String>, tail: String },
 }
 
-/// A workflow's input.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct WorkflowInput {
     pub format: u32,
@@ -44,6 +43,7 @@ pub(super) struct WorkflowInput {
     /// Follow-up activities that the previous execution had not finished.
     #[serde(rename = "errands", default, skip_serializing_if = "Vec::is_empty")]
     pub follow_ups: Vec<Activity>,
+    /// The [`TurnInput::token`] for this execution's first turn.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<u64>,
 }
@@ -78,7 +78,6 @@ pub(super) struct Mail {
     pub command: Option<BlobRef>,
 }
 
-/// A part of the journal.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct JournalSegment {
@@ -128,13 +127,12 @@ pub struct Activity {
     pub kind: ActivityKind,
     pub summary: String,
     pub payload: String,
-    /// Zero for no limit.
+    /// The most times that Temporal may try it. Zero for no limit.
     pub attempts: u32,
-    /// Seconds without a heartbeat after which its worker is lost.
+    /// Seconds without a heartbeat after which its worker counts as lost.
     pub lease: f64,
 }
 
-/// An activity's payload.
 #[derive(Serialize, Deserialize)]
 pub(super) struct ActivityInput {
     pub run: Name,
@@ -149,8 +147,8 @@ pub(super) enum ActivityWork {
         job: BlobRef,
         input: BlobRef,
     },
-    /// An attempt that must not run twice. Temporal redelivers it if it is lost, as it can be on its way to a worker
-    /// that is shutting down. A heartbeat sent before it starts tells the next worker that it may have started.
+    /// An attempt that must not run twice. Temporal may redeliver it, since it can be lost on the way to a closing
+    /// worker. So a worker first claims it with a heartbeat, which tells the next worker that it may have started.
     ClaimedStep {
         job: BlobRef,
         input: BlobRef,
@@ -159,6 +157,7 @@ pub(super) enum ActivityWork {
     SendMessages(BlobRef),
     #[serde(rename = "announce")]
     CallWebhook(BlobRef),
+    /// Releases the listed blob pages, once the run has ended.
     Release(BlobRef),
     /// Offers the run's next turn to any worker.
     Move,
@@ -189,7 +188,6 @@ impl TurnInput {
     }
 }
 
-/// A turn's result.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct TurnOutput {

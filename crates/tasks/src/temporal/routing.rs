@@ -14,7 +14,8 @@ const MAX_TRIES: usize = 400;
 const POLLER_TIMEOUT_SECS: f64 = 75.0;
 
 impl TemporalWorker {
-    /// Whether a run that this worker declines is worth offering again. `declined_by` lists the earlier declines.
+    /// Whether a run that this worker declines is worth offering again. `declined_by` lists the workers that did so
+    /// before.
     pub(super) async fn has_untried_worker(&self, task: &str, declined_by: &[u64]) -> bool {
         let client = &self.client;
         // If listing the pollers fails, assume that there are none. The run is parked, and a person can retry it.
@@ -29,6 +30,6 @@ impl TemporalClient {
     /// Triggers a turn of the run, which any worker may take.
     pub(super) async fn offer(&self, id: &Name) -> Result<(), Error> {
         self.server.request(self.api().reset_sticky_queue(id)).await?;
-        self.signal(id, &self.mail(id, None).await?).await.map(drop)
+        self.signal(id, &self.new_mail(id, None).await?).await.map(drop)
     }
 }

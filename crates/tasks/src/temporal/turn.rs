@@ -6,16 +6,16 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::blob_store::BlobStore;
-use super::messages::{JournalSegment, Mail, TurnInput, TurnOutput, WorkflowInput, text};
+use super::messages::{JournalSegment, Mail, TurnInput, TurnOutput, WorkflowInput, to_json};
 use super::turn_output::TurnDecision;
 use super::worker::{BetweenTurns, CachedRun, TemporalWorker};
 use crate::{
     AttemptOutcome, AttemptReport, Command, Error, Event, HostCommand, Signature, Slot, Transition, WorkerLoss,
 };
 
-/// Temporal allows a workflow 2,000 activities at one time.
+/// Well below Temporal's limit of 2,000 pending activities for each workflow.
 const MAX_CONCURRENT_ATTEMPTS: usize = 200;
-/// How long task code may wait for something other than a durable call before the run is parked.
+/// How long task code may wait for anything but a step, sleep, question or child before the run is parked.
 const CODE_TIMEOUT: Duration = Duration::from_secs(60);
 
 const REPLACED: Error = Error::Closed("a later turn has taken this one's place");
@@ -29,7 +29,7 @@ impl TemporalWorker {
         let first_input = workflow_input.as_ref().filter(|_| turn_input.is_first());
         turn_input.token = turn_input.token.or(first_input.and_then(|input| input.token));
         let Some((slot, mut saved)) = self.load_run(&turn_input, workflow_input.as_ref()).await? else {
-            return Ok(text(&TurnOutput::default()));
+            return Ok(to_json(&TurnOutput::default()));
         };
 
         let initial_mail = first_input.map(|input| input.mail.clone()).unwrap_or_default();
@@ -55,7 +55,7 @@ impl TemporalWorker {
             true => cache.evict(slot),
             false => cache.with_cached(slot, |cached| cached.between_turns = Some(saved)).unwrap_or_default(),
         });
-        Ok(text(&output))
+        Ok(to_json(&output))
     }
 
     /// Finds the run in the cache, or loads it from its history. `None` if the history is needed but was not sent.
@@ -93,7 +93,7 @@ impl TemporalWorker {
         Ok(should_reassign)
     }
 
-    /// Applies mail and attempt reports to the run. Returns the id of each mail, with the reason if it was refused.
+    /// Applies mail and attempt reports to the run. Returns each signal's id, with the reason if it was refused.
     async fn apply_input(
         &self,
         slot: Slot,
@@ -124,8 +124,8 @@ impl TemporalWorker {
             // Apply answers before timers fire, since a deadline may have passed while the answers waited for a
             // worker. Cancels keep their order among the answers, since a later answer may be for an item that a
             // cancel opens.
-            let end = commands.iter().rposition(|(_, command)| matches!(command, Command::Answer(_)));
-            let answers = commands.extract_if(..end.map_or(0, |last| last + 1), |(_, command)| {
+            let last_answer = commands.iter().rposition(|(_, command)| matches!(command, Command::Answer(_)));
+            let answers = commands.extract_if(..last_answer.map_or(0, |last| last + 1), |(_, command)| {
                 matches!(command, Command::Answer(_) | Command::Cancel(_))
             });
             let mut processed_mail: Vec<_> = answers.map(|(id, answer)| (id, run.deliver(answer, now))).collect();

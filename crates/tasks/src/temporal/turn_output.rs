@@ -6,7 +6,7 @@ use tidegate_policy::Time;
 use super::blob_store::{BlobStore, PAGE_BYTES};
 use super::messages::{
     Activity, ActivityInput, ActivityKind, ActivityWork, End, InitialState, JournalSegment, Memo, TurnInput,
-    TurnOutput, WorkflowInput, summary, text,
+    TurnOutput, WorkflowInput, summary, to_json,
 };
 use super::worker::{BetweenTurns, CachedRun, TemporalWorker};
 use crate::{Commit, Effect, Error, Event, Job, Name, Outcome, RunView, State};
@@ -25,7 +25,6 @@ const MAX_CARRIED_WEBHOOKS: usize = 50;
 /// A longer wait is split into timers of at most this length.
 const MAX_TIMER_SECS: f64 = 365.0 * 86_400.0;
 
-/// A turn's decisions, before they are serialized.
 pub(super) struct TurnDecision {
     pub commit: Commit,
     jobs: Vec<Job>,
@@ -46,8 +45,8 @@ impl TurnDecision {
         let (jobs, interrupts) = (std::mem::take(&mut cached.jobs), std::mem::take(&mut cached.interrupts));
         let (commit, view) = (run.take_commit(), run.view(created_at, now));
         let should_evict = view.state.is_final() || !(run.is_executing() || run.is_closing());
-        let restarts = should_evict && !view.state.is_final() && !run.is_parked() && !should_reassign;
-        let wake = if restarts { Some(now) } else { run.next_timer() };
+        let must_replay_now = should_evict && !view.state.is_final() && !run.is_parked() && !should_reassign;
+        let wake = if must_replay_now { Some(now) } else { run.next_timer() };
         let (outcome, parked) = (run.outcome(), run.is_parked());
         TurnDecision { commit, jobs, interrupts, view, outcome, parked, should_reassign, wake, should_evict }
     }
@@ -63,7 +62,7 @@ impl TemporalWorker {
                 (ActivityKind::FollowUp, 0)
             }
         };
-        let payload = text(&ActivityInput { run: run.clone(), work });
+        let payload = to_json(&ActivityInput { run: run.clone(), work });
         Activity { id, kind, summary: summary.into(), payload, attempts, lease: self.settings.lease.as_secs_f64() }
     }
 
@@ -127,7 +126,7 @@ impl TemporalWorker {
         output.cancel = interrupts.iter().map(u64::to_string).collect();
         output.wake = wake.map(|due| (due, (due - (self.client.clock)()).min(MAX_TIMER_SECS)));
         output.end = match outcome {
-            Some(Outcome::Done(result)) => Some(End::Complete(text(&blobs.pack(&result, PAGE_BYTES).await?))),
+            Some(Outcome::Done(result)) => Some(End::Complete(to_json(&blobs.pack(&result, PAGE_BYTES).await?))),
             _ if view.state.is_final() => {
                 let kind = if view.state == State::Cancelled { "Cancelled" } else { "Failed" };
                 Some(End::Fail { kind: kind.into(), message: view.error.clone().unwrap_or_default() })
@@ -137,7 +136,7 @@ impl TemporalWorker {
         let changes_memo = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked(_) | Event::Unparked);
         // Continuing as new resets the memo to its initial value, so an execution's first turn always writes it.
         output.memo = (turn_input.is_first() || commit.entries.iter().any(|entry| changes_memo(&entry.event)))
-            .then(|| text(&Memo { run: view, parked }));
+            .then(|| to_json(&Memo { run: view, parked }));
         (segment.items, segment.pages) = (commit.items, std::mem::take(&mut blobs.new_pages));
         output.segment = Some(blobs.pack(&segment, INLINE_SEGMENT_BYTES).await?);
 
@@ -153,7 +152,7 @@ impl TemporalWorker {
             follow_ups.extend(webhooks.drain(webhooks.len().saturating_sub(MAX_CARRIED_WEBHOOKS)..));
             let initial_state = InitialState::Journal(blobs.pack(&journal, 0).await?);
             let next = WorkflowInput { initial_state, mail: vec![], follow_ups, token: output.token, ..workflow_input };
-            output.end = Some(End::Continue(text(&next)));
+            output.end = Some(End::Continue(to_json(&next)));
             output.wake = None;
         } else if output.end.is_some() && !blobs.known.is_empty() {
             let work = ActivityWork::Release(blobs.pack(&blobs.known.clone(), INLINE_PAYLOAD_BYTES).await?);

@@ -16,7 +16,7 @@ use super::blob_store::BlobStore;
 use crate::chain::Head;
 use crate::{Action, AttemptReport, Error, HostCommand, Item, Job, Name, Run, Slot, Transition, WorkerHandle};
 
-/// A subscriber that falls further behind gets an error.
+/// How many transitions are kept for subscribers. One that falls further behind gets an error.
 const MAX_TRANSITIONS: usize = 100_000;
 
 pub type NotifyFn = Arc<dyn Fn(Item) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
@@ -82,7 +82,7 @@ pub struct TemporalWorker {
     exit_result: watch::Sender<Option<Result<(), Error>>>,
     /// How many transitions this worker has published.
     position: watch::Sender<i64>,
-    process: u32,
+    process_id: u32,
 }
 
 impl TurnCache {
@@ -131,8 +131,8 @@ impl TurnCache {
 impl TemporalWorker {
     pub fn new(client: TemporalClient, settings: Settings) -> TemporalWorker {
         let (cache, closing, exit_result, position) = Default::default();
-        let (id, process) = (fastrand::u64(..), std::process::id());
-        TemporalWorker { client, settings, id, cache, closing, exit_result, position, process }
+        let (id, process_id) = (fastrand::u64(..), std::process::id());
+        TemporalWorker { client, settings, id, cache, closing, exit_result, position, process_id }
     }
 
     pub(super) fn with_cache<T>(&self, change: impl FnOnce(&mut TurnCache) -> T) -> T {
@@ -192,7 +192,6 @@ impl TemporalWorker {
         exit_result.wait_for(Option::is_some).await.ok().and_then(|exit_result| exit_result.clone()).unwrap_or(Ok(()))
     }
 
-    /// Locks the cache and calls [`TurnCache::with_cached`].
     pub(super) fn with_cached<T>(&self, slot: Slot, change: impl FnOnce(&mut CachedRun) -> T) -> Option<T> {
         self.with_cache(|cache| cache.with_cached(slot, change))
     }
@@ -241,6 +240,6 @@ impl WorkerHandle for TemporalWorker {
     }
 
     fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process_id != std::process::id()
     }
 }

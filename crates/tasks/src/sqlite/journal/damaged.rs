@@ -23,7 +23,6 @@ impl Journal<'_> {
         Ok(Some(item))
     }
 
-    /// Clears the damaged mark of a run whose journal can be read again.
     pub fn clear_damaged_mark(&self, row: &Row, run: &Run) -> Result<(), Error> {
         let update = "UPDATE runs SET state = ?2, error = NULL, wake = iif(owner IS NULL, 0, NULL) WHERE number = ?1";
         self.0.execute(update, params![row.number, run.state()])?;

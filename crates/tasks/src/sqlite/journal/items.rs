@@ -7,12 +7,12 @@ use crate::view::DEFAULT_PAGE_SIZE;
 use crate::{Error, Inbox, Item, ItemFilter};
 
 impl Journal<'_> {
-    /// `None` closes the step's item.
-    pub(super) fn set_item(&self, number: i64, step: &str, item: Option<&Item>) -> Result<(), Error> {
-        self.execute_cached("DELETE FROM items WHERE run = ?1 AND step = ?2", params![number, step])?;
+    /// Replaces the step's open item. `None` closes it.
+    pub(super) fn set_item(&self, run_number: i64, step: &str, item: Option<&Item>) -> Result<(), Error> {
+        self.execute_cached("DELETE FROM items WHERE run = ?1 AND step = ?2", params![run_number, step])?;
         let Some(item) = item else { return Ok(()) };
         let insert = "INSERT INTO items (run, step, item) VALUES (?1, ?2, ?3)";
-        self.execute_cached(insert, params![number, step, serde_json::to_string(item)?])
+        self.execute_cached(insert, params![run_number, step, serde_json::to_string(item)?])
     }
 
     fn select_items(&self, clauses: &str, values: impl Params) -> Result<Vec<Item>, Error> {
@@ -20,12 +20,12 @@ impl Journal<'_> {
         select.query_and_then(values, |row| Ok(serde_json::from_str(&row.get::<_, String>(0)?)?))?.collect()
     }
 
-    pub fn items(&self, number: i64) -> Result<Vec<Item>, Error> {
-        self.select_items("WHERE run = ?1 ORDER BY position", [number])
+    pub fn items(&self, run_number: i64) -> Result<Vec<Item>, Error> {
+        self.select_items("WHERE run = ?1 ORDER BY position", [run_number])
     }
 
-    pub fn whole_run_items(&self, number: i64) -> Result<Vec<Item>, Error> {
-        self.select_items("WHERE run = ?1 AND step = ''", [number])
+    pub fn whole_run_items(&self, run_number: i64) -> Result<Vec<Item>, Error> {
+        self.select_items("WHERE run = ?1 AND step = ''", [run_number])
     }
 
     /// A page of the inbox, without the items in `decided`. Those are given as a run's number and the item's entry.

@@ -17,11 +17,11 @@ pub fn deliver_mail(run: &mut Run, mail: Vec<(i64, Command)>, now: Time) -> i64 
 }
 
 impl Journal<'_> {
-    /// Queues a command for the run's current or next worker. Returns its position.
-    pub fn post(&self, number: i64, command: &Command) -> Result<i64, Error> {
-        self.execute_cached("UPDATE runs SET wake = 0 WHERE number = ?1 AND owner IS NULL", [number])?;
+    /// Queues a command for the run's current or next worker. Returns its position (its key in the `mail` table).
+    pub fn post(&self, run_number: i64, command: &Command) -> Result<i64, Error> {
+        self.execute_cached("UPDATE runs SET wake = 0 WHERE number = ?1 AND owner IS NULL", [run_number])?;
         let mut insert = self.0.prepare_cached("INSERT INTO mail (run, command) VALUES (?1, ?2)")?;
-        Ok(insert.insert(params![number, serde_json::to_string(command)?])?)
+        Ok(insert.insert(params![run_number, serde_json::to_string(command)?])?)
     }
 
     pub(super) fn post_if_active(&self, id: &str, command: &Command) -> Result<(), Error> {
@@ -30,21 +30,21 @@ impl Journal<'_> {
     }
 
     /// The run's queued commands, each with its position.
-    pub fn mail(&self, number: i64) -> Result<Vec<(i64, Command)>, Error> {
+    pub fn mail(&self, run_number: i64) -> Result<Vec<(i64, Command)>, Error> {
         let mut select =
             self.0.prepare_cached("SELECT position, command FROM mail WHERE run = ?1 ORDER BY position")?;
         let read = |row: &rusqlite::Row| Ok((row.get(0)?, serde_json::from_str(&row.get::<_, String>(1)?)?));
-        select.query_and_then([number], read)?.collect()
+        select.query_and_then([run_number], read)?.collect()
     }
 
-    /// Passes `deliver` the number and the mail of each of the worker's runs that has mail.
+    /// Passes `deliver` the run number and the mail of each of the worker's runs that has mail.
     pub fn read_mail(&self, worker: i64, mut deliver: impl FnMut(i64, Vec<(i64, Command)>)) -> Result<(), Error> {
         let mut select = self.0.prepare_cached(
             "SELECT number FROM runs WHERE owner = ?1 AND EXISTS (SELECT 1 FROM mail) AND EXISTS (SELECT 1 FROM mail WHERE run = number)",
         )?;
-        for number in select.query_map([worker], |row| row.get(0))? {
-            let number = number?;
-            deliver(number, self.mail(number)?);
+        for run_number in select.query_map([worker], |row| row.get(0))? {
+            let run_number = run_number?;
+            deliver(run_number, self.mail(run_number)?);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! All of the backend's SQL. The rest of the backend reads and writes through [`Journal`].
+//! All the SQL for durable tasks. The rest of the `sqlite` module reads and writes through [`Journal`].
 
 mod damaged;
 mod entries;

@@ -1,4 +1,4 @@
-//! The outbox: inbox items that have not been sent to the webhook yet.
+//! The outbox: inbox items not yet sent to the webhook. An item's `announce` column says when to send it.
 
 use rusqlite::{OptionalExtension, params};
 

@@ -19,8 +19,9 @@ pub struct Row {
     /// The run's key in the other tables.
     pub number: i64,
     pub view: RunView,
-    digest: String,
+    input_digest: String,
     pub owner: Option<i64>,
+    /// When the run needs a worker. `None` if a worker (`owner`) has it, or if only a command can wake it.
     pub wake: Option<Time>,
 }
 
@@ -30,7 +31,7 @@ pub struct Change {
     id: Name,
     pub commit: Commit,
     error: Option<String>,
-    /// Set if the worker releases the run, with the time at which it must be loaded again.
+    /// Set if the worker releases the run. Holds when to load it again, or `None` if only a command wakes it.
     pub release: Option<Option<Time>>,
     /// The run has applied its queued commands up to this position.
     pub mail_position: i64,
@@ -46,7 +47,6 @@ impl Change {
         Change { number, id: run.id().clone(), commit, error, release: None, mail_position: 0, has_mismatch, has_ended }
     }
 
-    /// Takes the changes of a run that no worker owns.
     pub fn take_unowned(number: i64, run: &mut Run) -> Change {
         Change { release: Some(run.wake_at()), ..Change::take(number, run) }
     }
@@ -66,16 +66,16 @@ impl Row {
             waiting_for_worker: false,
         };
         let wake = row.get::<_, Option<f64>>(11)?.map(Time);
-        Ok(Row { number: row.get(0)?, view, digest: row.get(9)?, owner: row.get(10)?, wake })
+        Ok(Row { number: row.get(0)?, view, input_digest: row.get(9)?, owner: row.get(10)?, wake })
     }
 
-    /// A run that has not ended has an error only if it could not be loaded.
+    /// Whether the run's journal was found to be unreadable. The mark is an error on a run that has not ended.
     pub fn is_marked_damaged(&self) -> bool {
         self.view.error.is_some() && !self.view.state.is_final()
     }
 
     pub fn check_matches(&self, start: &Start) -> Result<(), Error> {
-        start.check_matches(&self.view, &self.digest)
+        start.check_matches(&self.view, &self.input_digest)
     }
 }
 

@@ -56,12 +56,13 @@ impl Journal<'_> {
         select.query_and_then([worker], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
     }
 
-    /// Removes a worker and frees its runs, unless its heartbeat is past `beat`. A removed worker cannot commit.
+    /// Removes a worker and frees its runs, unless its heartbeat counter has changed from `beat`. A removed worker
+    /// cannot commit.
     pub fn remove_worker(&self, worker: i64, beat: Option<i64>, loss: WorkerLoss) -> Result<(), Error> {
         if self.0.execute("DELETE FROM workers WHERE id = ?1 AND beat = coalesce(?2, beat)", params![worker, beat])? > 0
         {
             self.free_runs(worker, loss)?;
-            // This worker may have been the only one that had not declined some run.
+            // A run may have been waiting for the removed worker, as the only one that had not declined it.
             self.0.execute("DELETE FROM declined", [])?;
         }
         Ok(())
@@ -73,7 +74,6 @@ impl Journal<'_> {
         Ok(())
     }
 
-    /// Makes the task's parked runs due.
     pub fn wake_parked(&self, task: &Name) -> Result<(), Error> {
         let wake = "UPDATE runs SET wake = 0 WHERE owner IS NULL AND error IS NULL AND task = ?1
                     AND number IN (SELECT run FROM items WHERE step = '')";
