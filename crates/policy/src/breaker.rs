@@ -2,8 +2,8 @@
 //!
 //! Failures return instantly while answers take seconds, so in completion order even a 5% failure rate looks like
 //! consecutive failures. Calls are therefore evaluated in send order, and a call still in flight breaks a streak of
-//! failures. Only a request's first failure counts. A request that has not failed may test an open breaker without
-//! waiting for the cooldown; such a call is a trial.
+//! failures. Only a request's first failure counts. An open breaker is tested by one *probe* after each cooldown. A
+//! few requests that have not failed themselves may test it sooner; such a call is a *trial*.
 
 use std::collections::VecDeque;
 
@@ -25,7 +25,7 @@ const SAMPLE_CALLS: usize = 64;
 const MAX_PROBE_SECS: f64 = 600.0;
 /// An open breaker expires if it is not probed for this long, or for three cooldowns if that is longer.
 const STALE_SECS: f64 = 60.0;
-/// The retries that the budget holds before any are earned.
+/// The retries allowed in a burst. Time refills this budget, and first attempts and answers earn more.
 const RETRY_BUDGET: f64 = 20.0;
 const RETRY_REFILL_PER_SEC: f64 = 1.0;
 const RETRIES_EARNED_PER_FIRST_ATTEMPT: f64 = 0.1;
@@ -35,7 +35,7 @@ const RETRY_SURPLUS_DECAY_SECS: f64 = 10.0;
 /// The trials that an open breaker allows at once.
 const TRIAL_BURST: f64 = 3.0;
 const TRIAL_REFILL_PER_SEC: f64 = 1.0;
-/// Extra trials for requests that just arrived or cannot wait, since requests that arrived together may fail together.
+/// Extra trials for requests that just arrived or cannot wait, so that an earlier group cannot use up every trial.
 const EXTRA_TRIALS: f64 = 2.0;
 /// A trial that has not failed within this many seconds is assumed to be succeeding.
 const TRIAL_SUCCESS_SECS: f64 = 1.0;
@@ -45,7 +45,7 @@ pub struct BreakerRules {
     pub enabled: bool,
     /// The consecutive failures that open the breaker.
     pub failures: u32,
-    /// The breaker also opens if this share fails, of at least `min_calls` sent within `window` seconds.
+    /// The breaker also opens if the last `window` seconds had at least `min_calls` calls, and this share failed.
     pub failure_rate: f64,
     pub min_calls: u32,
     pub window: f64,
@@ -82,8 +82,8 @@ pub enum BreakerState {
 /// Why a call may not be sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BreakerError {
-    /// `wait` is the seconds until the next probe, or zero while one is in flight. The outage is `age` seconds old.
-    /// `in_doubt` means that other requests are about to confirm or disprove the outage.
+    /// The outage is `age` seconds old. `wait` is the seconds until the next probe, or zero if it or a trial is due.
+    /// `in_doubt` means that the outage is unconfirmed: it has just begun, or a trial is in flight.
     Open { wait: f64, age: f64, in_doubt: bool },
     /// The retry budget is exhausted. `hopeful` means that the provider still answers some calls.
     NoRetryLeft { hopeful: bool },
@@ -134,14 +134,14 @@ struct Outage {
     /// The number of the call that opened the breaker. An answer to a later call closes it.
     opened_by: u64,
     trials: u32,
-    /// The trials that have not been refilled, as of the given time.
+    /// How much of the allowance of trials was used up at the given time. The allowance refills over time.
     trials_spent: (f64, Time),
     /// When the first trial since the last call outcome was sent.
     #[serde(rename = "trial_out")]
     oldest_trial_sent: Option<Time>,
 }
 
-/// A request that failed every attempt while no other failed. If the next request succeeds, this one was at fault.
+/// A request whose attempts all failed while no other request did. It is blamed if the next request succeeds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Suspect {
     pub status: u16,
@@ -155,6 +155,7 @@ struct SentCall {
     at: Time,
     call: CallId,
     outcome: CallOutcome,
+    /// The request had not failed at this target before this call.
     has_not_failed: bool,
 }
 
@@ -250,10 +251,10 @@ impl Breaker {
         let recent = self.calls.iter().rev().take(4 * SAMPLE_CALLS);
         let mut other_calls = recent.filter(|sent| sent.call != call && sent.is_evidence());
         let (failed, total) = count_failures(other_calls.clone().take(SAMPLE_CALLS));
-        let is_failing = |sent: &SentCall| sent.outcome == CallOutcome::Failed && sent.at >= self.newest_answered;
+        let failed_lately = |sent: &SentCall| sent.outcome == CallOutcome::Failed && sent.at >= self.newest_answered;
         TargetHealth {
             is_down: self.outage.is_some_and(|outage| !outage.partial),
-            others_are_failing: other_calls.next().is_some_and(is_failing),
+            others_are_failing: other_calls.next().is_some_and(failed_lately),
             newest_answered: self.newest_answered,
             last_answer: self.last_answer,
             failure_share: failed / (total + 2.0),
@@ -304,7 +305,7 @@ impl Breaker {
         outage.probe = Some(Probe { call, expires: now + timeout, tentative });
     }
 
-    /// Whether `call` may be sent, once every earlier probe claim is known.
+    /// False if `call` lost the probe to another replica and may not be sent. Ask once all earlier claims are known.
     pub fn confirm(&mut self, call: CallId) -> bool {
         if let Some(Outage { probe: Some(probe), .. }) = &mut self.outage
             && probe.call == call

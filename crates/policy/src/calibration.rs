@@ -13,9 +13,9 @@ const KINDS: usize = InputMix::KINDS + 2;
 const DEFAULT_OUTPUT_TOKENS: f64 = 512.0;
 /// Allows for overestimates: a call is rejected as too large only if this share of its estimate is still too large.
 const LOWER_BOUND_SHARE: f64 = 0.8;
-/// Variance of one call's real-to-estimated ratio around the fitted one.
+/// The variance, from call to call, of the ratio of actual to estimated input tokens.
 const RATIO_NOISE: f64 = 0.002;
-/// Variance that each weight gains per call, so that the fit follows a changing workload.
+/// Variance added to each fitted weight per call, so that the fit can follow a changing workload.
 const DRIFT: f64 = 0.000_02;
 
 /// The factor by which the peak output decays with each reply.
@@ -42,7 +42,7 @@ impl Average {
         self.mean += (sample - self.mean) * weight;
     }
 
-    /// Adds a token count, capping huge samples. Restarts the mean if its first samples were far above this one.
+    /// Adds a token count, capped if huge. A mean of one or two samples that is far above it is discarded.
     fn add_tokens(&mut self, tokens: f64) {
         let is_far_below = OUTLIER_FACTOR * OUTLIER_FACTOR * (tokens + DEFAULT_OUTPUT_TOKENS) < self.mean;
         if is_far_below && self.samples < 3 {
@@ -75,14 +75,14 @@ pub(crate) struct Calibration {
     /// The latest call's input was an outlier, and was left out of the fit.
     #[serde(default)]
     after_outlier: bool,
-    /// The longest output in tokens, which decays with each reply.
+    /// The most output tokens in a recent reply. The value decays by `PEAK_DECAY` with each reply.
     #[serde(default)]
     peak_output: Option<f64>,
 }
 
 impl Default for Calibration {
     fn default() -> Calibration {
-        // Errors in the three kinds of text are correlated. Framing and media errors are independent, and larger.
+        // In the order of `amounts_by_kind`. Errors in the three kinds of text are correlated; the rest are not.
         // A preamble is first estimated at one token, but can have hundreds.
         let variances = [0.05, 0.3, 0.3, 9.0, 25.0, 60.0 * 60.0, 600.0 * 600.0];
         let covariance = array::from_fn(|row| {
@@ -203,7 +203,7 @@ impl Calibration {
             }
             row[kind] += DRIFT;
         }
-        // Only the part of the error that the fit could not have removed will recur.
+        // Count only the share of the error that is noise. The update above has corrected the rest.
         self.input_error.add((error.abs() / ratio * noise / variance).min(0.5));
     }
 }

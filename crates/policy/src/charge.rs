@@ -14,9 +14,9 @@ const TOKENS_PER_SEC: f64 = 200.0;
 pub struct UsageReport {
     /// The usage that counts against the model's rate limits.
     pub usage: Usage,
-    /// The usage of each model that worked on the request. If not empty, this is billed instead of `usage`.
+    /// The name and usage of each model that worked on the request. If not empty, this is billed instead of `usage`.
     pub passes: Vec<(Option<String>, Usage)>,
-    /// The provider's own figure, in US dollars.
+    /// The cost in US dollars, if the provider stated it.
     pub stated_usd: Option<f64>,
     /// The model that the reply names.
     pub model: Option<String>,
@@ -104,7 +104,7 @@ impl Unreported {
             Some(seconds) => (estimate.max_input, output_of_cut_call(cap, received, seconds)),
         };
         let usage = self.so_far.filter(|usage| usage.input > 0).unwrap_or(Usage { input, ..estimate.likely });
-        // Even a complete reply hides its reasoning tokens.
+        // Reasoning tokens do not show even in a complete reply, so charge at least the estimate.
         Usage { output: output.max(estimate.likely.output), ..usage }
     }
 }

@@ -1,4 +1,4 @@
-//! The breakers and stall detectors for all providers and models, updated from the pools' journaled changes.
+//! The breakers and stall detectors of all circuits, updated from the pools' changes. A circuit is a target or a tool.
 
 use crate::breaker::{Breaker, BreakerRequest, CallOutcome, Permit};
 use crate::stall::{CallResult, StallDetector};
@@ -139,7 +139,7 @@ impl Circuits {
         Some(())
     }
 
-    /// Updates the breakers and stall detectors from a pool change. Returns the transition, if any.
+    /// Updates the breakers and stall detectors from a pool change. Returns whether a breaker opened or closed.
     pub fn observe(&mut self, change: &PoolChange, now: Time) -> Option<Transition> {
         self.update_stall_detector(change, now);
         let (call, InFlightCall { id, number, retry, .. }, outcome) = match change {

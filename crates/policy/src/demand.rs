@@ -41,7 +41,7 @@ pub struct Demand {
     pub more_choices: f64,
     /// The call marks a prefix for the provider's prompt cache.
     pub cacheable: bool,
-    /// The call refers to input that the provider holds or will fetch.
+    /// The call refers to input that is not in its body: the provider has stored it, or will fetch it.
     pub hidden_input: bool,
     pub offers_tools: bool,
     pub streamed: bool,
@@ -108,7 +108,7 @@ pub struct Usage {
     pub extras: Extras,
 }
 
-/// Usage that affects a call's price, other than token totals.
+/// What affects a call's price, besides its token totals and tier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extras {
     /// Parts of the input that were not read from the cache.

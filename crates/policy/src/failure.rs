@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Period, Resource};
 
-/// A provider's stated wait above this many seconds means an exhausted quota, not a rate limit.
+/// If a provider asks for a longer wait than this, the failure counts as an exhausted quota, not a rate limit.
 pub const MAX_THROTTLE_SECS: f64 = 300.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

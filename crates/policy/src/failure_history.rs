@@ -1,13 +1,13 @@
 //! Decides whether to retry a failed request, and how soon.
 //!
 //! If the target is failing for all requests, the call waits out the outage. If the request keeps failing while others
-//! succeed, the request itself is at fault and is abandoned quickly.
+//! succeed, the request itself is taken to be at fault (it is *blamed*) and is given up quickly.
 
 use std::time::Duration;
 
 use crate::{Class, Failure, Profile, Time};
 
-/// The first backoff at a target that is answering other calls. The official SDKs take about this long.
+/// The first backoff at a target that is answering other calls. The official SDKs wait about this long.
 const QUICK_BACKOFF: Duration = Duration::from_millis(250);
 /// A target counts as answering for this long after its last answer.
 const ANSWERING_SECS: f64 = 60.0;
@@ -58,7 +58,7 @@ pub struct FailedAttempt {
     /// The provider started processing the attempt, and may charge for it.
     pub may_be_billed: bool,
     pub status: u16,
-    /// Set for a throttle that did not pause the pool: the share of all calls that get such throttles.
+    /// Set for a stray throttle, which no limit explains and which pauses nothing: the share of calls that get one.
     pub stray_share: Option<f64>,
     /// The attempts that the profile still allows.
     pub attempts_left: u32,
@@ -84,7 +84,7 @@ pub struct FailureHistory {
     count: u32,
     /// Failures that occurred while other requests were not failing.
     isolated_failures: u32,
-    /// The request failed again after a later call succeeded.
+    /// The request failed again after another call, sent since its first failure, had succeeded.
     was_overtaken: bool,
     /// The latest status. A throttle does not overwrite an earlier status.
     status: u16,
@@ -136,7 +136,7 @@ impl FailureHistory {
         let waits_out_outage = profile.outlasts_outages() && !attempt.may_be_billed;
         let others_succeeded = health.newest_answered >= first_failure;
         self.was_overtaken |= others_succeeded && !is_target_wide && !is_throttle;
-        // Whether there is enough evidence that this request has the same fault as the one that was blamed.
+        // Whether there is enough evidence that this request has the same fault as one that was blamed earlier.
         let matches_known_fault = (attempt.is_repeat && chance_of(1) < 0.6)
             || chance_of(self.count) < SUSPECT_PROBABILITY && self.count >= MIN_SUSPECT_FAILURES
             || !is_throttle && self.count > profile.retry.max_retries;

@@ -8,7 +8,7 @@ use crate::{Limit, Refill, ResetTimeZone, Time};
 
 /// Seconds by which network delay can bunch calls together. Buckets keep this much refill as a margin.
 pub(crate) const TRANSIT_JITTER_SECS: f64 = 0.05;
-/// Seconds added to a window, since the provider starts it on receiving the first call, not when that is sent.
+/// Seconds added to a window, since the provider starts it on receiving the first call, not when we send it.
 const WINDOW_LAG_SECS: f64 = 0.25;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,7 +73,7 @@ impl Meter {
     pub fn wait(&self, amount: f64, now: Time) -> f64 {
         let amount = amount.min(self.capacity());
         match self {
-            // The level is not capped here, so a call that needs a full bucket waits for the jitter margin too.
+            // `self.level` is not used: it stops at the capacity, so a full bucket would skip the jitter margin.
             Meter::Bucket { rate, level, at, .. } => {
                 ((amount - level) / rate + TRANSIT_JITTER_SECS - (now - *at)).max(0.0)
             }

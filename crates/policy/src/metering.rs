@@ -63,8 +63,8 @@ impl Metering {
         }
     }
 
-    /// The meterings that a provider might use for `resource`, without variations that do not affect its charge. `self`
-    /// comes first, then the rest from most to least common.
+    /// The ways in which a provider might count `resource`: `self` first, then the rest from most to least common.
+    /// Only the fields that affect the charge for `resource` are varied.
     pub(crate) fn candidates(self, resource: Resource) -> Vec<Metering> {
         let all_bases = [InputBasis::Tokens, InputBasis::Characters, InputBasis::Uncached];
         let (rules, bases): (&[TokenRule], &[InputBasis]) = match resource {

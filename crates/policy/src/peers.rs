@@ -1,4 +1,4 @@
-//! Tracks which other replicas are alive, and the last journal batch applied from each.
+//! Tracks which other replicas are alive, and the last batch of log entries applied from each.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use crate::{Replica, Time};
 
 /// A replica that writes nothing for this long is considered dead. Live replicas write every second.
 const HEARTBEAT_TIMEOUT_SECS: f64 = 5.0;
-/// How long a dead replica's batch number is kept, in case it was only partitioned and resends a batch.
+/// How long a dead replica's batch number is kept, in case it was only cut off and resends a batch.
 const DEAD_PEER_RETENTION_SECS: f64 = 3600.0;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

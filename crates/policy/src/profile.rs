@@ -87,7 +87,6 @@ impl CallAllowance {
         self.max_attempts = self.max_attempts.saturating_add(more);
     }
 
-    /// Caps the call's total attempts.
     pub fn limit_attempts(&mut self, attempts: u32) {
         self.max_attempts = self.max_attempts.min(attempts);
     }
@@ -98,7 +97,7 @@ impl CallAllowance {
         self.max_wait = self.max_wait.min((client_timeout - 1.1 * seconds).max(0.1 * client_timeout));
     }
 
-    /// Extends the wait by the time that two client retries would have added, for a client that would not make them.
+    /// For a client that will not retry: waits as long as three tries, a minute apart, would have taken.
     pub fn wait_in_place_of_retries(&mut self, client_timeout: Option<f64>) {
         let total_wait = 3.0 * self.max_wait + 2.0 * 60.0;
         self.max_wait = client_timeout.map_or(total_wait, |timeout| total_wait.min(0.75 * timeout));

@@ -11,9 +11,9 @@ use crate::{Request, Time};
 pub const MIN_OVERDUE: f64 = 20.0;
 /// The answers needed to know a call shape's latency.
 const MIN_ANSWERS: u32 = 3;
-/// The answers needed to treat one stream as overdue while others are healthy.
+/// The answers needed before one silent stream can be failed over while other calls are being answered.
 const MIN_ANSWERS_FOR_LONE_STREAM: u32 = 20;
-/// The slowest latency is remembered for one to two times this many answers.
+/// The longest latency is forgotten after at least this many answers, and at most twice as many.
 const HISTORY_ANSWERS: u32 = 512;
 /// This many overdue calls, with no answer meanwhile, indicate a stall.
 const OVERDUE_CALLS: usize = 3;
@@ -22,7 +22,7 @@ const SILENT_ABANDONS: u32 = 2;
 const MIN_ABANDON_SILENCE_SECS: f64 = 3.0;
 /// The timeout for a non-streamed reply when there is no other sign of a stall.
 const REPLY_TIMEOUT_SECS: f64 = 330.0;
-/// The minimum time that a stream must receive only pings before it is overdue.
+/// The minimum time that a stream must receive only pings (keep-alive bytes, with no content) before it is overdue.
 const PINGS_ONLY_TIMEOUT_SECS: f64 = 150.0;
 /// Seconds from the end of one probe to the next.
 const PROBE_INTERVAL_SECS: f64 = 50.0;
@@ -187,7 +187,7 @@ impl StallDetector {
         self.calls.insert(number, call);
     }
 
-    /// Records the arrival of headers or, with `is_ping`, of any later bytes.
+    /// Records that data arrived. `is_ping` is false for the response headers, and true for later bytes.
     pub fn record_activity(&mut self, number: u64, is_ping: bool, now: Time) {
         if let Some(call) = self.calls.get_mut(&number).or(self.failed_over.get_mut(&number)) {
             call.longest_silence = call.longest_silence.max(now.since(call.silent_since));
@@ -314,7 +314,7 @@ impl StallDetector {
         silence >= max_silence
     }
 
-    /// Records that a stuck call is also being sent to another target. After this, only its answer counts as evidence.
+    /// Records that a stuck call is also being sent to another target. Only a late answer from it still counts.
     pub fn record_failover(&mut self, number: u64, now: Time) {
         let Some(call) = self.calls.get(&number).copied() else { return };
         let silence = now.since(call.silent_since);
@@ -328,7 +328,7 @@ impl StallDetector {
             let is_unsure = unanswered.nth(1).is_none() || !self.slowest(call.shape).is_known();
             self.declare_stall(&call, is_unsure.then_some((call.shape, silence)), now);
         } else {
-            // Other calls are answered, so this one may only be slow. Allow the next one more time.
+            // Other calls are answered, so this one may only be slow. Give later calls longer.
             self.slowest.entry(call.shape).or_default().add(silence);
         }
         self.record_end(number, CallResult::Abandoned, now);

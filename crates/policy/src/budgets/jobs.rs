@@ -1,6 +1,6 @@
-//! Work that outlives its request: a background response, a batch or a hosted session.
+//! Work that outlives its request: a background response, a batch, or a session of an agent that a vendor hosts.
 //!
-//! A job's total charge never decreases, so any replica may report its usage, any number of times.
+//! Replicas report a job's total cost so far. Only the part not yet charged is added, so repeated reports are harmless.
 
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +41,7 @@ impl Job {
         if is_over {
             job.expires = now + RETENTION_SECS;
         }
-        // A job with a hold is charged to the period that admitted it, and an open-ended job to the current period.
+        // A job with a maximum cost is charged to the period in which it began; one without, to the current period.
         for spender in job.spenders.iter_mut().filter(|_| self.is_open_ended()) {
             spender.ends = spender.period.end(now).0 as u64;
         }

@@ -80,7 +80,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// Whether `amount` exceeds rounding error in a unit that this budget limits.
+    /// Whether `amount` matters to this budget: it is more than a rounding error, in a unit that the budget limits.
     pub fn counts(&self, amount: Amount) -> bool {
         (self.limit.tokens.is_finite() && amount.tokens > 0.5) || (self.limit.usd.is_finite() && amount.usd > 1e-9)
     }
@@ -131,7 +131,7 @@ pub struct Hold {
 /// A change that a replica made to the budgets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SpendChange {
-    /// A call held its maximum cost. `promise` opens its task's reservation, if the task has none.
+    /// A call held its maximum cost. `task_reservation` is opened if the task has no reservation yet.
     Held {
         call: CallId,
         hold: Hold,
@@ -149,7 +149,7 @@ pub enum SpendChange {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct BudgetBalance {
-    /// Includes the estimates of calls that were in flight when their replica died.
+    /// Includes the presumed cost of calls that were in flight when their replica died.
     pub spent: Amount,
     pub held: Amount,
     /// Reserved for tasks.
@@ -191,14 +191,14 @@ pub struct BudgetLedger {
     /// Each spender's balance, and each replica's cumulative part of its spending.
     #[serde(rename = "tallies")]
     balances: BTreeMap<Spender, (BudgetBalance, Vec<(Replica, Amount)>)>,
-    /// Calls of dead replicas, charged at their estimates until a settlement arrives.
+    /// Calls of dead replicas, charged at their presumed cost until a settlement arrives.
     presumed: BTreeMap<CallId, Hold>,
-    /// Each hold, and the value of `holds_by_others` when it was made.
+    /// Each hold, with the count of holds by other replicas (`holds_by_others`) at the time that it was made.
     holds: BTreeMap<CallId, (Hold, u64)>,
     #[serde(rename = "promises")]
     reservations: BTreeMap<u64, ReservedAmount>,
     holds_by_others: u64,
-    /// During a partition, the number of other replicas. Otherwise zero.
+    /// While this replica is cut off from the others (a partition): their number. Otherwise zero.
     #[serde(rename = "others_unseen")]
     unreachable_peers: u32,
     next_sweep: Time,
@@ -222,12 +222,10 @@ impl BudgetLedger {
         self.balances.range((start, Bound::Unbounded)).map(|(spender, (balance, _))| (spender, balance))
     }
 
-    /// Whether the task holds a reservation.
     pub fn has_reservation(&self, task: u64) -> bool {
         self.reservations.contains_key(&task)
     }
 
-    /// The spender's balance.
     pub fn balance(&self, spender: &Spender) -> BudgetBalance {
         self.balances.get(spender).map(|(balance, _)| *balance).unwrap_or_default()
     }
@@ -256,8 +254,8 @@ impl BudgetLedger {
                 return Err(BudgetError::Spent { budget: budget.clone(), left: budget.limit.minus(committed), need });
             }
             let max_held = balance.held.plus(request.max_cost.with(need, f64::max)).times(peers + 1.0);
-            let others_reserve = reservation.is_none() && budget.counts(reserved_by_others);
-            if (budget.counts(balance.held) || others_reserve) && committed.plus(max_held).exceeds(budget.limit) {
+            let others_reserved = reservation.is_none() && budget.counts(reserved_by_others);
+            if (budget.counts(balance.held) || others_reserved) && committed.plus(max_held).exceeds(budget.limit) {
                 held = Some(BudgetError::Held { spender: budget.spender.clone() });
             }
         }
@@ -319,7 +317,7 @@ impl BudgetLedger {
         balance.spent = balance.spent.plus(extra);
     }
 
-    fn charge_estimate(&mut self, call: CallId, hold: Hold) {
+    fn charge_presumed_cost(&mut self, call: CallId, hold: Hold) {
         self.update_all(&hold.spenders, |balance| balance.spent = balance.spent.plus(hold.presumed));
         self.presumed.insert(call, hold);
     }
@@ -362,7 +360,6 @@ impl BudgetLedger {
         }
     }
 
-    /// Deducts a call's cost from its task's reservation.
     fn deduct_from_reservation(&mut self, task: u64, cost: Option<Amount>, at: Time) {
         let Some(reservation) = self.reservations.get_mut(&task) else { return };
         let deducted = cost.unwrap_or_default().with(reservation.left.amount, f64::min);
@@ -413,13 +410,13 @@ impl BudgetLedger {
         Some((scope, Time::median(last_uses)))
     }
 
-    /// Charges a dead replica's calls in flight at their estimates.
+    /// Charges a dead replica's calls in flight at their presumed cost.
     pub fn forget(&mut self, replica: Replica, now: Time) {
         let holds: Vec<_> = self.holds.range(replica.calls()).map(|(call, (hold, _))| (*call, hold.clone())).collect();
         for (call, hold) in holds {
             self.drop_hold(call);
             self.deduct_from_reservation(hold.task, Some(hold.presumed), now);
-            self.charge_estimate(call, hold);
+            self.charge_presumed_cost(call, hold);
         }
     }
 
@@ -441,7 +438,7 @@ impl BudgetLedger {
         }
         for (call, hold) in other.presumed {
             if !self.presumed.contains_key(&call) && !self.holds.contains_key(&call) {
-                self.charge_estimate(call, hold);
+                self.charge_presumed_cost(call, hold);
             }
         }
     }
@@ -453,14 +450,14 @@ impl BudgetLedger {
         })
     }
 
-    /// Whether a new hold could overshoot a budget if other replicas have made `unseen` similar holds.
+    /// Whether a budget would be overshot if other replicas have made `unseen` similar holds that are not yet known.
     pub fn is_near_limit(&self, request: &BudgetRequest, unseen: usize) -> bool {
         self.would_exceed(request, request.max_cost.times(unseen as f64))
     }
 
     /// Whether a hold is still valid, once all earlier log entries from other replicas are applied.
     pub fn is_still_valid(&self, call: CallId, request: &BudgetRequest) -> bool {
-        let contested = self.holds.get(&call).is_some_and(|(_, at_grant)| *at_grant != self.holds_by_others);
+        let contested = self.holds.get(&call).is_some_and(|(_, seen_at_hold)| *seen_at_hold != self.holds_by_others);
         !contested || !self.would_exceed(request, Amount::default())
     }
 }

@@ -6,7 +6,7 @@ use super::{CallEnd, CallStart, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 use crate::rolling::Rolling;
 
-/// Rejected calls cost nothing, so a stop requires this many times `min_calls` of them in a row.
+/// A stop takes `STOP_FACTOR * min_calls` rejections in a row. The bar is high because rejected calls cost nothing.
 const STOP_FACTOR: u32 = 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,15 +20,16 @@ pub(super) struct ErrorStats {
 
 impl ErrorStats {
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) {
-        let continues = call_end.is_caller_error && self.rejections.sum(rules.window, now) > 0.0;
+        let continues_streak = call_end.is_caller_error && self.rejections.sum(rules.window, now) > 0.0;
+        // A rejected API key must not cause a stop, so its streak is capped below the threshold.
         let max_streak = if call_end.unauthorized { rules.min_calls.saturating_mul(STOP_FACTOR - 1) } else { u32::MAX };
         let longer_streak = self.rejections_in_a_row.saturating_add(1).min(max_streak);
-        self.rejections_in_a_row = if continues { longer_streak } else { call_end.is_caller_error.into() };
+        self.rejections_in_a_row = if continues_streak { longer_streak } else { call_end.is_caller_error.into() };
         self.calls.add(1.0, rules.window, now);
         self.rejections.add(f64::from(call_end.is_caller_error), rules.window, now);
     }
 
-    /// Errors return sooner than answers, so the total includes `running` calls. Any success ends the pacing.
+    /// `running` calls count as not rejected, since errors return sooner than answers. One success ends the delays.
     pub fn advise(&self, culprit: Culprit, running: f64, rules: &GuardRules, now: Time) -> Option<GuardAction> {
         let max_rate = rules.error_rate.filter(|_| self.rejections_in_a_row > 0)?;
         let (rejections, calls) = (self.rejections.sum(rules.window, now), self.calls.sum(rules.window, now) + running);

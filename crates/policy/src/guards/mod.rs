@@ -1,7 +1,8 @@
 //! Runaway guards: loops, high error rates and spending bursts.
 //!
-//! A suspected runaway is paced (its calls are delayed). One that is certain, or has wasted enough money, is stopped.
-//! Every replica records finished calls as evidence, and checks each new call against that evidence.
+//! A suspect caller is *paced*: its calls are delayed. It is stopped once there is no doubt, or it has wasted too much.
+//! Every replica records finished calls as evidence, and checks new calls against it. A *subject* is whatever evidence
+//! or a stop applies to: an agent, a task, a user, a conversation or a prompt.
 
 mod errors;
 mod repeats;
@@ -42,6 +43,7 @@ pub struct CallStart {
     pub spender: u64,
     /// The agent is a single program, not a Tidegate key or a service that many people share.
     pub is_single_agent: bool,
+    /// The request's length in bytes.
     pub length: u64,
     /// The digests `prompt` and `conversation` are computed only if [`Guards::digests_needed`] asks for them.
     pub prompt: Option<u64>,
@@ -58,8 +60,7 @@ pub struct CallEnd {
     pub cost: f64,
     #[serde(rename = "mistake")]
     pub is_caller_error: bool,
-    /// If the call was answered or rejected: the request's length and, if computed, digests of the request and the
-    /// reply.
+    /// `(request length, (request digest, reply digest))`, if the call was answered or rejected.
     #[serde(rename = "exchange")]
     pub loop_fingerprint: Option<(u64, Option<(u64, u64)>)>,
     #[serde(default)]
@@ -73,7 +74,7 @@ pub struct CallEnd {
     /// The request was rejected for exceeding the context length.
     #[serde(default)]
     pub overflowed: bool,
-    /// The API key was rejected. It can be replaced at any moment, so this never causes a stop.
+    /// The API key was rejected. That never causes a stop, since the key can be replaced at any moment.
     #[serde(default)]
     pub unauthorized: bool,
 }
@@ -189,12 +190,12 @@ impl Guards {
     /// Whether the guards need the call's `(prompt, conversation)` digests. Most calls need neither.
     pub fn digests_needed(&self, call: &CallStart, now: Time) -> (bool, bool) {
         let (caller, agent) = (self.subjects.peek(&call.caller), self.subjects.peek(&call.agent));
-        let stopped = caller.into_iter().chain(agent).any(|state| state.is_partly_stopped(now));
+        let has_stop = caller.into_iter().chain(agent).any(|state| state.is_partly_stopped(now));
         let caller = caller.filter(|_| self.rules.loop_calls.is_some());
         let has_similar_prompt = caller.is_some_and(|state| state.repeats.has_similar_length(call.length));
         let overflowing = caller.is_some_and(|state| state.overflows.is_recent(&self.rules, now));
         let bursting = agent.is_some_and(|state| state.spending.in_burst());
-        (stopped || has_similar_prompt, stopped || overflowing || bursting)
+        (has_stop || has_similar_prompt, has_stop || overflowing || bursting)
     }
 
     /// Records a call being sent. Returns whether its reply should be compared with earlier ones.
@@ -227,7 +228,7 @@ impl Guards {
         *running = if begun { *running + 1 } else { running.saturating_sub(1) };
     }
 
-    /// Records a finished call. Returns whether it may be part of a loop that is not yet stopped.
+    /// Records a finished call. Returns whether it may be part of a loop, so that other replicas must hear of it soon.
     pub(crate) fn observe(&mut self, call_end: &CallEnd, now: Time) -> bool {
         let rules = self.rules;
         let agent = self.state(call_end.agent);

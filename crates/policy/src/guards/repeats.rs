@@ -11,12 +11,12 @@ use crate::Time;
 const MAX_PROMPTS: usize = 32;
 /// Prompts whose lengths differ by more bytes than this are not nearly identical.
 const LENGTH_SLACK: u64 = 64;
-/// The sequential repeats needed to treat concurrent calls as a loop. Fewer may be deliberate sampling.
+/// Identical concurrent calls (a round) are a loop only after this many rounds. One round may be deliberate sampling.
 const MIN_ROUNDS: u32 = 2;
 /// If rounds average more identical calls than this, the caller is assumed to be sampling several replies on purpose.
 const MAX_CALLS_PER_ROUND: u32 = 16;
-/// A call that arrives soon after an answer counts as a reaction to it, even amid other traffic. "Soon" is a tenth of
-/// the call's duration, clamped to these bounds in seconds.
+/// A call counts as a reaction to an answer, even amid other traffic, if it arrives within a tenth of its own duration
+/// after that answer. That interval is clamped to this `(min, max)`.
 const REACTION_SECS: (f64, f64) = (0.02, 0.1);
 
 /// A prompt's length, and its digest if computed.
@@ -29,7 +29,7 @@ impl PromptKey {
     }
 }
 
-/// A prompt with its reply.
+/// A prompt and its reply, both as digests.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Exchange {
     prompt: u64,
@@ -67,7 +67,7 @@ pub(super) struct Repeats {
     /// The latest call that had a new prompt or reply, or whose reply was not compared.
     #[serde(rename = "last_novel")]
     last_new: CallRecord,
-    /// The number of the latest call that repeated an exchange, and when it ended.
+    /// The sequence number of the latest call that repeated an exchange, and when that call ended.
     last_repeat: (u64, Time),
     #[serde(default)]
     last_repeat_arrived: Time,
@@ -121,8 +121,7 @@ impl Repeats {
         may_be_repeat
     }
 
-    /// Records a finished call. Returns true if the call repeated a known exchange, unless the streak of repeats is
-    /// already longer than `MAX_PROMPTS`.
+    /// Records a finished call. Returns whether it repeated a known exchange, in a streak of at most `MAX_PROMPTS`.
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) -> bool {
         let Some((length, digests)) = call_end.loop_fingerprint else { return false };
         let key = PromptKey(length, call_end.prompt);
@@ -134,7 +133,7 @@ impl Repeats {
                 |known: &&mut Exchange| key.may_match(known.length, known.prompt) && !call_end.follows(known.first_end);
             match self.exchanges.back_mut().filter(is_first_call_of) {
                 Some(exchange) => exchange.calls += 1,
-                None => self.record_new_exchange(Some(key), call_end, now),
+                None => self.end_repeat_streak(Some(key), call_end, now),
             }
             return false;
         };
@@ -164,7 +163,7 @@ impl Repeats {
         self.repeats_in_a_row as usize <= MAX_PROMPTS
     }
 
-    fn record_new_exchange(&mut self, uncompared: Option<PromptKey>, call_end: &CallEnd, now: Time) {
+    fn end_repeat_streak(&mut self, uncompared: Option<PromptKey>, call_end: &CallEnd, now: Time) {
         self.last_new = CallRecord { number: self.finished_calls, arrived: call_end.arrived, ended: now, uncompared };
         (self.repeats_in_a_row, self.waste) = (0, 0.0);
     }
@@ -189,7 +188,7 @@ impl Repeats {
             round_end: now,
         };
         push_and_trim(&mut self.exchanges, exchange);
-        self.record_new_exchange(None, call_end, now);
+        self.end_repeat_streak(None, call_end, now);
     }
 
     pub fn advise(&self, prompt: u64, rules: &GuardRules, now: Time) -> Option<GuardAction> {

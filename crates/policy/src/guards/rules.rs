@@ -2,7 +2,7 @@
 
 use super::GuardAction;
 
-/// A loop is tight if the caller pauses for less than this after each answer. A slower loop may be polling.
+/// A loop is *tight* if the caller pauses for less than this after each answer. A slower loop may be polling.
 const TIGHT_GAP_SECS: f64 = 3.0;
 /// Seconds of delay added per repeat or rejection, up to `MAX_COUNT_DELAY`.
 const DELAY_STEP: f64 = 0.02;
@@ -13,14 +13,14 @@ const MAX_COUNT_DELAY: f64 = 1.0;
 pub struct GuardRules {
     pub cooldown: f64,
     pub window: f64,
-    /// A tight loop is stopped after this many calls without progress. Any loop is slowed after half as many.
+    /// A tight loop is stopped after this many calls without progress. Any loop is paced after half as many.
     pub loop_calls: Option<u32>,
     /// Calls further apart than this do not count as a loop.
     pub polling_gap: f64,
     pub error_rate: Option<f64>,
     pub min_calls: u32,
-    /// The multiple of an agent's usual spending that counts as a burst. Applies after `warm_up`, and only above
-    /// `min_usd` per window.
+    /// Spending above this multiple of an agent's usual spending is a burst, provided that it exceeds `min_usd` in one
+    /// `window` and the agent has been spending for `warm_up` seconds.
     pub velocity: Option<f64>,
     pub warm_up: f64,
     pub min_usd: f64,
@@ -50,7 +50,7 @@ impl GuardRules {
         gap < TIGHT_GAP_SECS.min(self.polling_gap)
     }
 
-    /// How many of `repeats` are at or past the pacing threshold. `None` if pacing has not started.
+    /// How many of `repeats` have been paced (delayed), which starts at half of `loop_calls`. `None` before that.
     pub(super) fn paced_repeats(&self, repeats: u32) -> Option<u32> {
         Some(repeats.checked_sub(self.loop_calls?.div_ceil(2))? + 1)
     }

@@ -14,9 +14,9 @@ const ACCEPTED_FACTOR: f64 = 2.0;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Burst {
     began: Time,
-    /// The cost of calls that arrived after the burst began, and so received a warning.
+    /// The cost of the calls that arrived after the burst began. Earlier calls could not have been warned.
     usd: f64,
-    /// The top spender in the burst, and its spending.
+    /// The ID of the spender that has spent the most in the burst, and its US dollars.
     top: (u64, f64),
 }
 
@@ -26,7 +26,7 @@ pub(super) struct BurstShare(Time, f64);
 
 impl BurstShare {
     fn spent_in(self, burst: Time) -> f64 {
-        // Replicas date a burst by the same call, but their clocks differ a little.
+        // A burst is identified by its start time, which differs a little between replicas.
         if (self.0 - burst).abs() < 1.0 { self.1 } else { 0.0 }
     }
 
@@ -104,7 +104,7 @@ impl SpendRate {
         }
     }
 
-    /// Raises the baseline after a stop. An alert has been raised, so the same workload should not be stopped twice.
+    /// Raises the baseline after a stop, so that the same workload is not stopped again: one alert is enough.
     pub fn accept_burst(&mut self, rules: &GuardRules, now: Time) {
         if let Some(factor) = rules.velocity {
             self.usual = self.usual.max(ACCEPTED_FACTOR * self.recent.sum(rules.window, now) / factor);

@@ -63,8 +63,8 @@ impl fmt::Display for Reason {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Subject {
     pub id: u64,
-    /// The kind (`agent`, `task`, `user`, `conversation` or `prompt`) and the name. `None` for callers that cannot be
-    /// told apart: their stop blocks nothing, and only records that the alert was raised.
+    /// `(kind, name)`, where the kind is `agent`, `task`, `user`, `conversation` or `prompt`. `None` for callers that
+    /// cannot be told apart. A stop on those blocks nothing, and only records that an alert was raised.
     pub name: Option<(String, String)>,
     /// The agent or Tidegate key that the subject belongs to.
     #[serde(default)]

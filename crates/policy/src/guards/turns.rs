@@ -37,7 +37,7 @@ pub(super) struct TurnStats {
     repeats: u32,
     #[serde(rename = "forgiven")]
     ignored_repeats: u32,
-    /// Repeats in a row that came with no pause.
+    /// Consecutive repeats that each came too soon to be polling.
     #[serde(rename = "tight")]
     tight_repeats: u32,
     #[serde(rename = "waste")]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Calls that must succeed per slot before one more slot is tried.
+/// The limit is raised after this many successes per slot (a slot is one of the concurrent calls that it allows).
 const SUCCESSES_PER_SLOT: u32 = 30;
 const MIN_EVIDENCE: u32 = 4;
 
@@ -10,7 +10,7 @@ const MIN_EVIDENCE: u32 = 4;
 pub(crate) struct ConcurrencyLimit {
     pub limit: u32,
     successes: u32,
-    /// Increases since the last refusal. Each needs fewer successes and is larger than the one before.
+    /// How often the limit was raised since the last refusal. Each raise is larger and sooner than the last.
     raises: u32,
 }
 

@@ -13,7 +13,7 @@ pub(crate) const MAX_UNTESTED_SECS: f64 = 60.0;
 const TRUST_SECS: [f64; 3] = [5.0, 15.0, MAX_UNTESTED_SECS];
 /// Confirmations further apart than this are not consecutive.
 const MAX_CONFIRMATION_GAP_SECS: f64 = 300.0;
-/// How long a provider's headers are trusted after it has enforced them.
+/// How long a provider's headers are trusted after it refused a call that they showed to be over the limit.
 const HEADER_TRUST_SECS: f64 = 1800.0;
 const DOUBLING_SECS: f64 = 0.2;
 const MAX_DOUBLINGS: f64 = 8.0;
@@ -77,7 +77,7 @@ impl Confidence {
         self.confirmations > 0 && self.active_probe(now).is_some_and(|probe| probe.excess <= 2)
     }
 
-    /// Records that a refusal confirmed a limit. `proven` means that our own usage count agrees.
+    /// Records that a refusal confirmed a limit. `proven` gives full trust at once, as when our own count agrees.
     pub fn confirm(&mut self, proven: bool, now: Time) {
         let previous = if now - self.last_confirmed < MAX_CONFIRMATION_GAP_SECS { self.confirmations } else { 0 };
         self.confirmations = if proven { TRUST_SECS.len() } else { TRUST_SECS.len().min(previous + 1) };
@@ -92,7 +92,7 @@ impl Confidence {
         now < self.headers_enforced_until
     }
 
-    /// Does nothing while a probe is in progress.
+    /// Trusts the limits for another `MAX_UNTESTED_SECS`, unless a probe is in progress.
     pub fn postpone_probe(&mut self, now: Time) {
         if self.active_probe(now).is_none() {
             (self.trusted_until, self.probe) = (now + MAX_UNTESTED_SECS, None);

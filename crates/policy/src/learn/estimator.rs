@@ -1,8 +1,8 @@
 //! Estimates one of the provider's rate limit counters from its headers.
 //!
 //! A header reflects the counter when its call arrived, and misses every call sent since. So the estimator keeps the
-//! counter as of the newest answered call (the anchor) and replays later calls on top. Comparing each reading with the
-//! prediction from the previous one shows how the provider meters tokens, and whether other clients share the quota.
+//! counter as of the newest answered call (the anchor) and subtracts later calls. Comparing each reading (a header's
+//! values) with our prediction shows how the provider counts tokens, and how much other clients use (*foreign* use).
 
 use serde::{Deserialize, Serialize};
 
@@ -22,10 +22,10 @@ const MAX_FOREIGN_WAIT_SECS: f64 = 20.0;
 /// A call waits until this multiple of its estimate is available. Only the estimate is charged, so throughput is
 /// unaffected.
 const ESTIMATE_MARGIN: f64 = 1.1;
-const MARGIN_HALF_LIFE: f64 = 30.0;
-/// The streaks of refusals needed to trust a counter again after an anomalous reading.
+const MARGIN_HALF_LIFE_SECS: f64 = 30.0;
+/// After an anomalous reading, a counter is trusted again once this many separate refusals have shown it as empty.
 const REQUIRED_CONFIRMATIONS: u8 = 2;
-/// A counter is doubted if this many calls in a row succeed while it shows as empty.
+/// A counter is doubted (not enforced) if this many calls in a row succeed while it shows as empty.
 const MAX_SERVED_WHILE_EMPTY: u8 = 3;
 /// A counter is dropped after this many consecutive replies without it, or fewer if it was rarely seen.
 const MAX_ABSENCES: u32 = 100;
@@ -66,8 +66,7 @@ pub(crate) struct QuotaEstimator {
     /// Consecutive readings that reported the current limit.
     #[serde(default, rename = "agreeing")]
     agreeing_readings: u32,
-    /// While set, the counter is not enforced. It is the time of the anomalous reading that raised the doubt, or of the
-    /// latest call that exceeded the counter since.
+    /// Set while the counter is not enforced: when it read as anomalous, or when a call last exceeded it since then.
     #[serde(default, rename = "doubted")]
     doubted_at: Option<Time>,
     #[serde(default, rename = "proofs_owed")]
@@ -83,7 +82,7 @@ pub(crate) struct QuotaEstimator {
 }
 
 impl QuotaEstimator {
-    /// Creates an estimator for a new counter, assumed to be full before the unconfirmed calls.
+    /// Creates an estimator for a new counter, which is assumed to have had its whole quota left before our calls.
     pub fn new(reading: &CounterReading, preset: Metering, at: Time) -> QuotaEstimator {
         let mut refill_model = RefillModel::default();
         let capacity = refill_model.update_from_reading(reading, 0.0, at).capacity();
@@ -184,7 +183,7 @@ impl QuotaEstimator {
         self.anchor.number
     }
 
-    /// Whether the latest reading includes a call that was `sent` then.
+    /// Whether the latest reading includes a call that was sent at the time `sent`.
     pub fn reading_includes(&self, sent: Time) -> bool {
         sent <= self.anchor.at
     }
@@ -204,12 +203,12 @@ impl QuotaEstimator {
         self.absences < if self.was_on_refusal { MAX_ABSENCES } else { self.agreeing_readings.clamp(1, MAX_ABSENCES) }
     }
 
-    /// Folds the unconfirmed calls into the anchor, since they do not survive a restart.
+    /// Makes the current meter the anchor, since the list of calls sent after the old anchor is lost in a restart.
     pub fn restart(&mut self) {
         (self.anchor.meter, self.anchor.number) = (self.current.clone(), 0);
     }
 
-    /// Clears the use attributed to other clients after a partition ends, since it came from our own replicas.
+    /// Forgets other clients' use. Called when cut-off replicas rejoin, since that use was really theirs.
     pub fn clear_foreign_usage(&mut self) {
         (self.foreign_usage, self.margin.0) = ((0.0, 0.0), 0.0);
     }
@@ -221,7 +220,7 @@ impl QuotaEstimator {
 
     fn margin(&self, now: Time) -> f64 {
         let (amount, since) = self.margin;
-        if amount == 0.0 { 0.0 } else { amount * (-now.since(since) / MARGIN_HALF_LIFE).exp2() }
+        if amount == 0.0 { 0.0 } else { amount * (-now.since(since) / MARGIN_HALF_LIFE_SECS).exp2() }
     }
 
     /// Seconds until a call of `size` fits, with `streaming` output tokens of open streams still to be counted.
@@ -259,7 +258,7 @@ impl QuotaEstimator {
         self.current.correct(self.charge(actual) - self.charge(&counted), sent.at, now);
     }
 
-    /// Notes a refusal by this counter, and widens the margin.
+    /// Records a refusal that showed this counter as empty. That ends any doubt, and widens the safety margin.
     pub fn confirm(&mut self, size: &Size, now: Time) {
         (self.doubted_at, self.confirmations_needed) = (None, self.confirmations_needed.saturating_sub(1));
         self.margin = ((2.0 * self.margin(now)).max(self.charge(size)).min(self.current.capacity()), now);

@@ -1,8 +1,8 @@
 //! A request rate inferred from refusals that do not state the limit.
 //!
 //! The provider's capacity was exhausted at each of two refusals, so the calls accepted between them give its rate. One
-//! refusal alone shows nothing. Sending starts just under that rate and speeds up, faster when there is less evidence,
-//! until it is refused again or is so far above the estimate that the limit is dropped.
+//! refusal alone shows nothing. Calls are then sent just under that rate, and ever faster (the less evidence, the
+//! sooner). That ends at the next refusal, or at `MAX_GROWTH` times the rate, when the limit is dropped.
 
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ pub(crate) struct InferredRate {
     /// Calls accepted between refusals, and the seconds that they spanned. Older measurements decay.
     evidence: (f64, f64),
     last_refusal: Option<Time>,
-    /// Calls sent since the last refusal, and the seconds for which there was demand.
+    /// Calls sent since the last refusal, and the seconds since then, not counting idle time.
     #[serde(rename = "span")]
     since_refusal: (f64, f64),
     last_sent: Time,
@@ -61,7 +61,7 @@ impl InferredRate {
         }
     }
 
-    /// Refunds a call that got a stray refusal, since it used none of the limit.
+    /// Refunds a call whose refusal no limit explains, since it used none of the limit.
     pub fn refund(&mut self, now: Time) {
         self.since_refusal.0 = (self.since_refusal.0 - 1.0).max(0.0);
         self.meter.iter_mut().for_each(|meter| meter.correct(-1.0, now, now));

@@ -1,8 +1,8 @@
 //! Infers from headers how a limit refills, since no provider states it.
 //!
 //! A bucket that refills at `limit` per period is full after `reset` seconds, so its capacity is `remaining + reset ×
-//! rate`. If that equals the limit, it is such a bucket. If it is less, the limit is enforced over shorter intervals.
-//! If it is more, the limit is a fixed window that ends at `reset`.
+//! rate`. If this sum equals the limit, the limit is such a bucket. If the sum is less, the limit is enforced over
+//! shorter intervals. If it is more, the limit is a fixed window that ends at `reset`.
 
 use serde::{Deserialize, Serialize};
 

@@ -8,14 +8,14 @@ use crate::{Rolling, Time};
 
 /// The share of stray refusals is measured over about this many calls.
 const SAMPLE_CALLS: f64 = 200.0;
-/// The target interval between streaks of stray refusals that are mistaken for a limit.
+/// A streak must be so long that stray refusals would produce one less than once in this many seconds.
 const FALSE_STREAK_INTERVAL_SECS: f64 = 300.0;
 const RATE_WINDOW_SECS: f64 = 5.0;
 /// A streak this long, at `STORM_CALLS_PER_SEC` or more, cannot be just the retries of a few requests.
 const STORM_REFUSALS: u32 = 20;
 const STORM_CALLS_PER_SEC: f64 = 10.0;
-/// One request refused this often while others succeed shows that the provider always refuses some requests. Such
-/// requests accumulate, so for `ALWAYS_REFUSED_SECS` a streak counts only if it has this many distinct requests.
+/// If one request is refused this often while others succeed, the provider always refuses some requests. Their retries
+/// pile up and look like a limit, so for `ALWAYS_REFUSED_SECS` a streak needs this many distinct requests.
 const ALWAYS_REFUSED_COUNT: u32 = 5;
 const ALWAYS_REFUSED_SECS: f64 = 1800.0;
 
@@ -64,14 +64,14 @@ impl RefusalStats {
         later - (self.refused & ((1 << later) - 1)).count_ones()
     }
 
-    /// Whether the call before `number` was not refused.
+    /// False if the call just before `number` was refused.
     pub fn follows_no_refusal(&self, number: u64) -> bool {
         let bit = u32::try_from(self.latest.saturating_sub(number) + 1).ok();
         bit.and_then(|bit| self.refused.checked_shr(bit)).is_none_or(|refused| refused & 1 == 0)
     }
 
-    /// The share of recent requests that were refused, apart from one. Retries are left out, since a request that is
-    /// always refused would make the share look high.
+    /// The share of recent requests that got a stray refusal, not counting the one being judged. Retries are left out,
+    /// since a request that is always refused would make the share look high.
     pub fn share_excluding_one(&self) -> f64 {
         let other_refused = (self.refused & self.first_time & !self.at_limit).count_ones().saturating_sub(1);
         let retries = u64::from((self.refused & !self.first_time).count_ones());

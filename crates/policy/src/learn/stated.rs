@@ -14,8 +14,7 @@ pub(crate) struct StatedLimit {
 }
 
 impl StatedLimit {
-    /// Returns a new estimate, given the previous one and a refusal: the call cost `charge`, and the provider asked for
-    /// a wait of `wait` seconds.
+    /// The estimate after a refusal of a call that costs `charge`, in which the provider asked for `wait` seconds.
     pub fn after_refusal(
         previous: Option<&StatedLimit>,
         limit: Limit,
@@ -26,8 +25,8 @@ impl StatedLimit {
         let period = limit.period.seconds();
         let rate = limit.amount / period;
         let mut burst = previous.map_or(period, |previous| previous.burst);
-        // A wait longer than a bucket needs to refill one call implies a window. Providers round waits up to the
-        // second.
+        // If a token bucket would refill one call much sooner than `wait`, the limit is a window. The added seconds
+        // allow for providers rounding waits up.
         let meter = if wait > 1.5 * charge / rate + 1.5 {
             // Fixed and sliding windows look alike here, and a sliding one is safe for both.
             Meter::Sliding { capacity: limit.amount, period, spent: [(now + wait, limit.amount)].into() }

@@ -16,8 +16,8 @@ pub struct Affinity {
     pub target: u64,
     /// The provider read or wrote its prompt cache for this conversation.
     pub cached: bool,
-    /// The conversation changed target with its signed reasoning stripped, so its history may hold reasoning from
-    /// several targets.
+    /// The conversation has changed target, and its reasoning blocks were removed because only the provider that signed
+    /// them accepts them. Its history may therefore hold reasoning from several targets.
     pub stripped: bool,
     pub at: Time,
 }

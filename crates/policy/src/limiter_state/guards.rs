@@ -20,7 +20,7 @@ impl LimiterState {
         self.write(Mutation::RepeatsReset { conversation: turn.id, ignored_repeats: Some(turn.repeats) }, false, now);
     }
 
-    /// Stops `subject` for the cooldown. `owner` is the caller or agent whose record holds the evidence.
+    /// Stops `subject` for the cooldown. `owner` is the caller or agent whose statistics caused the stop.
     pub fn stop(&mut self, subject: Subject, owner: u64, reason: Reason, now: Time) -> Stop {
         let owner = Some(owner).filter(|owner| *owner != subject.id);
         let stop = Stop { subject, reason, until: now + self.guards.rules.cooldown, owner };

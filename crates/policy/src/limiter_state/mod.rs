@@ -1,7 +1,7 @@
 //! One replica's copy of the state that all replicas share: pools, budgets, breakers and guards.
 //!
-//! Each replica updates its own copy at once and records the change in a journal. Journals are appended to one shared
-//! log, from which each replica applies the others' changes. Far from a limit, a call is sent without waiting. Near
+//! Each replica updates its own copy at once, and adds the change to its *journal*: a buffer that is flushed to one
+//! shared log. From that log it applies the others' changes. Far from a limit, a call is sent without waiting. Near
 //! one, it waits until its own entry is read back from the log, and is sent only if no earlier entry took the capacity.
 
 mod breakers;
@@ -25,7 +25,7 @@ use crate::{
 /// At this many pools, up to half are evicted: the least recently used of those that are idle and have no configured
 /// rate limit. Their limits are learned again on next use.
 const MAX_POOLS: usize = 10_000;
-/// The capacity of each map that remembers something per task, conversation or reference.
+/// The capacity of each map that remembers something per task, conversation or set of stored inputs.
 const MAX_REMEMBERED: usize = 100_000;
 /// Pools unused for this long are left out of snapshots.
 const POOL_RETENTION_SECS: f64 = 30.0 * 86_400.0;
@@ -124,7 +124,7 @@ pub struct LimiterState {
     urgent: bool,
     /// Calls admitted here since the journal was last taken.
     admitted: usize,
-    /// While partitioned: the number of replicas that split each limit.
+    /// While cut off from the other replicas (partitioned): the number of replicas that split each limit.
     partition_replicas: Option<u32>,
 }
 
@@ -303,7 +303,7 @@ impl LimiterState {
         self.write(Mutation::Spend(change), true, now);
     }
 
-    /// The input tokens that the provider added for `references` when this replica last sent them.
+    /// The input tokens that the provider last added for the stored or fetched input whose hash is `references`.
     pub fn hidden_input(&self, references: u64) -> Option<u64> {
         self.hidden_inputs.peek(&references).copied()
     }
@@ -330,7 +330,7 @@ impl LimiterState {
         learned.unwrap_or_else(|| Calibration::default().estimate(demand))
     }
 
-    /// Records that a task was running at `seen_at`. Returns the earliest such time.
+    /// Records that a task was running at `seen_at`. Returns the earliest time at which it was seen.
     pub fn task_started(&mut self, task: u64, seen_at: Time) -> Time {
         let started = self.task_starts.entry(task).or_insert_with(|| seen_at);
         *started = seen_at.min(*started);
@@ -411,7 +411,7 @@ impl LimiterState {
         self.pools.values_mut().for_each(|pool| pool.postpone_leases(seconds));
     }
 
-    /// Frees a dead replica's slots and queue positions, and charges its budget holds at their estimates.
+    /// Frees a dead replica's slots and queue positions, and charges its budget holds at their presumed cost.
     pub fn forget(&mut self, replica: Replica, now: Time) {
         self.pools.values_mut().for_each(|pool| pool.forget(replica, now));
         self.spend.forget(replica, now);
@@ -430,7 +430,6 @@ impl LimiterState {
         }
     }
 
-    /// Whether this replica is partitioned from the others.
     pub fn is_partitioned(&self) -> bool {
         self.partition_replicas.is_some()
     }

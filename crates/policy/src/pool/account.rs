@@ -1,4 +1,4 @@
-//! The state of one API key and model: its learned limits and its calls in flight.
+//! The state of an account, which is one API key with one model: its learned limits and its calls in flight.
 
 use serde::{Deserialize, Serialize};
 
@@ -20,8 +20,8 @@ use crate::{CircuitId, Demand, Limit, Metering, Resource, Source, Time};
 const COLD_AFTER_SECS: f64 = 60.0;
 /// A call that waited less than this is treated as not delayed by any limit.
 const NEGLIGIBLE_WAIT_SECS: f64 = 0.05;
-/// Limits learned from refusals are dropped once a probe has exceeded them, with no refusal, by more than this many
-/// calls and by more than `DISPROOF_SHARE` of the last minute's calls.
+/// Limits learned from refusals are dropped once enough calls have exceeded them without being refused: more than
+/// `DISPROOF_CALLS`, and more than `DISPROOF_SHARE` of the last minute's calls.
 const DISPROOF_CALLS: f64 = 32.0;
 const DISPROOF_SHARE: f64 = 0.25;
 
@@ -153,7 +153,7 @@ impl AccountState {
         })
     }
 
-    /// What a call would reserve.
+    /// What a call would be charged against each limit when it is sent.
     pub fn charges(&self, demand: &Demand) -> Charges {
         self.charges_for(&self.learned.calibration.cautious_size(demand))
     }
@@ -286,7 +286,7 @@ impl AccountState {
         not_included.for_each(|estimator| estimator.take(&size, now));
     }
 
-    /// Replaces the call's reservation with what it cost.
+    /// Replaces the call's estimated charges with its actual ones.
     pub fn settle(&mut self, call: &mut AccountCall, settlement: &Settlement, now: Time) {
         let demand = call.sent.demand;
         let actual = match settlement {
@@ -318,7 +318,7 @@ impl AccountState {
         call.sent.settled = Some(actual);
     }
 
-    /// Frees the call's concurrency slot, and drops the unconfirmed calls that no estimator needs any more.
+    /// Frees the call's concurrency slot, and forgets the sent calls that every estimator's reading includes.
     pub fn release_slot(&mut self, call: &AccountCall) {
         self.in_flight -= 1;
         self.streaming = if self.in_flight == 0 { 0.0 } else { self.streaming - call.streaming };

@@ -6,7 +6,7 @@ use super::capacity::Wait;
 use super::{Blocker, CallId, Decision, Denial, Dispatch, Pool, PoolChange, Request};
 use crate::{Priority, Time};
 
-/// Every call may wait at least this long, so that our own jitter margins never cause a rejection.
+/// Every call may wait at least this long, so that the meters' safety margins never cause a rejection.
 const MIN_WAIT_SECS: f64 = 0.1;
 /// How long another replica may leave its turn unused before local calls pass it, in case it has died.
 const PEER_TURN_TIMEOUT_SECS: f64 = 0.5;
@@ -21,7 +21,7 @@ enum QueueHead {
 }
 
 impl Pool {
-    /// Creates the request's account if needed, and brings the reservations and derived meters up to date.
+    /// Creates the request's account if needed, expires idle reservations, and updates the copies of its meters.
     pub(super) fn prepare_to_decide(&mut self, request: &Request, now: Time) {
         self.open_account(request.account);
         self.reservations.expire(now);
@@ -90,7 +90,6 @@ impl Pool {
         dispatch
     }
 
-    /// Takes a call out of the queue.
     pub fn cancel(&mut self, call: CallId) {
         if self.queue.remove(call).is_some() {
             self.changes.push(PoolChange::Left { call });
@@ -102,7 +101,7 @@ impl Pool {
         self.queue.get(call).map(|waiter| waiter.request.deadline)
     }
 
-    /// Dequeues a call at its deadline. Admits it if only the ramp-up blocks it, and otherwise reports the blocker.
+    /// Dequeues a call at its deadline. Admits it if at most the gradual start (`Ramp`) delays it; else denies it.
     pub fn give_up(&mut self, call: CallId, now: Time) -> Option<Decision> {
         let request = self.queue.get(call)?.request;
         self.cancel(call);
@@ -153,7 +152,7 @@ impl Pool {
             let is_local = request.call.replica() == self.me;
             let decided =
                 |decision| if is_local { QueueHead::Decided(request.call, decision) } else { QueueHead::OtherReplica };
-            // A call that waits for other tasks' reservations does not block the calls of those tasks.
+            // Once a call waits for capacity that tasks have reserved, only those tasks' calls may pass it.
             if blocked_accounts.contains(&request.account) || (only_reserved_may_go && !request.order.continuing) {
                 continue;
             }
@@ -178,6 +177,7 @@ impl Pool {
             if is_late && self.is_late_despite_refunds(&request, blocker, now) {
                 return decided(Decision::Deny(Denial::TooLong { wait: seconds, blocker }));
             }
+            // Another replica may yet give back an admission that lost a race, so check again after that.
             let after_withdrawals = (is_late && now < self.contested_until).then_some((self.contested_until, blocker));
             let checks = [next, Some(self.next_check(&request, wait, now)), after_withdrawals];
             next = checks.into_iter().flatten().min_by_key(|(at, _)| *at);
@@ -188,7 +188,7 @@ impl Pool {
         QueueHead::Waits(next)
     }
 
-    /// Admits a local call out of turn if the whole queue fits, or if the other replica does not take its turn.
+    /// Lets a local call pass another replica's call if the whole queue fits, or if that replica misses its turn.
     fn pass_other_replica(&mut self, request: &Request, now: Time) -> QueueHead {
         let turn_expires = *self.peer_turn_since.get_or_insert(now) + PEER_TURN_TIMEOUT_SECS;
         if now < turn_expires && !self.has_room(request, &self.queue.total_charges(), self.queue.len(), now) {

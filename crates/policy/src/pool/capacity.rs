@@ -25,7 +25,7 @@ impl Pool {
         self.accounts[&request.account].charges(&request.demand)
     }
 
-    /// The whole task's need, if this call starts its reservation.
+    /// What the call's whole task will be charged, if this is the call that opens the task's reservation.
     fn task_need(&self, request: &Request) -> Option<Charges> {
         let need = request.need.filter(|_| !self.reservations.has(request.task, request.account))?;
         Some(task_charges(&need, &self.charges(request)))
@@ -62,7 +62,7 @@ impl Pool {
         longest([self.accounts[&request.account].wait(&request.demand, now)])
     }
 
-    /// The wait for the configured limits and, while partitioned, for this replica's share of all limits.
+    /// The wait for the configured limits and, while cut off from other replicas, for this one's share of all limits.
     pub(super) fn configured_wait(&self, request: &Request, now: Time) -> Option<Wait> {
         let charges = self.charges(request);
         let (replicas, share) = self.partition.as_ref().map_or((1, None), |(replicas, share)| (*replicas, Some(share)));
@@ -91,7 +91,7 @@ impl Pool {
         longest(waits.into_iter().flatten())
     }
 
-    /// Whether a call that `blocker` makes late for its deadline stays late even if the calls in flight are refunded.
+    /// Given that `blocker` delays a call past its deadline: whether that holds even if calls in flight are refunded.
     pub(super) fn is_late_despite_refunds(&self, request: &Request, blocker: Blocker, now: Time) -> bool {
         match blocker {
             Blocker::Pause => true,
@@ -105,7 +105,7 @@ impl Pool {
                     let need = self.charges(request)[limit.resource].min(meter.capacity());
                     let is_late = |need| now + meter.wait_for_total(need, now) > request.deadline;
                     match limit.resource {
-                        // A request is refunded only if its admission is withdrawn.
+                        // A request is refunded only if a replica loses a race for it, which ends at `contested_until`.
                         Resource::Requests => now >= self.contested_until || !is_late(need),
                         _ => is_late(need - refunds()),
                     }

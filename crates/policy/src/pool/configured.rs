@@ -54,8 +54,8 @@ impl ConfiguredMeters {
         }
     }
 
-    /// Charges a call that was reported late. A bucket is not overdrawn, because it may have been full when the call
-    /// was sent, and then the refill that it discarded would have covered the call.
+    /// Charges a call that another replica reported late. A token bucket is not taken below zero: had it been charged
+    /// on time, it might have refilled since.
     pub fn take_late(&mut self, charges: &Charges, now: Time) {
         for (limit, _, meter) in &mut self.rates {
             let max_charge = if matches!(meter, Meter::Bucket { .. }) { meter.level(now).max(0.0) } else { f64::MAX };

@@ -1,4 +1,4 @@
-//! Copies of a pool's meters that are charged separately, for task reservations and partition shares.
+//! Copies of a pool's meters that are charged separately: for task reservations, and for a cut-off replica's share.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! Calls in flight, from their lease to their settlement.
+//! Calls in flight. Each holds a *lease* on its concurrency slot, which expires unless the call renews it or ends.
 
 use super::account::AccountCall;
 use super::{Account, CallId, Pool, PoolChange, ProviderFeedback, Request, Requeue, Settlement};
@@ -11,7 +11,7 @@ pub(super) struct Lease {
     pub expires: Time,
     /// The call was charged to its task's reservation.
     pub reserved: bool,
-    /// The lease was granted during a partition, and charged in full to this replica's share.
+    /// The lease was granted while this replica was cut off from the others, and charged in full to its share.
     in_partition: bool,
     /// The number of other replicas' admissions that had been applied when the lease was granted.
     pub peer_admissions: u64,

@@ -76,8 +76,8 @@ impl AccountState {
         }
     }
 
-    /// Parks the account, so that its calls are rejected locally, after repeated quota or API key errors. A single
-    /// error may be specific to one request.
+    /// After repeated quota or API key errors, parks the account: its calls are rejected without being sent. One error
+    /// is not enough, since it may be specific to its request. `quota` is `None` for an API key error.
     fn park_if_repeated(&mut self, call: &AccountCall, quota: Option<&Failure>, now: Time) {
         let streak = self.refusals.record_refused(call.sent.number, true, now);
         if streak.is_long || streak.is_at_limit || self.learned.pause_state.is_parked() {
@@ -89,13 +89,13 @@ impl AccountState {
     /// Whether the request is larger than a whole limit. Some providers report that as an ordinary throttle.
     fn never_fits(&self, sent: &UnconfirmedCall, readings: &[CounterReading], named: Option<Limit>) -> bool {
         let (charges, minimum) = (self.charges(&sent.demand), self.min_charges(&sent.demand));
-        let in_headers = readings.iter().any(|reading| {
+        let exceeds_header_limit = readings.iter().any(|reading| {
             reading.limit.filter(|_| reading.resource != Resource::Requests).is_some_and(|limit| {
                 let is_unused = reading.remaining.high >= limit;
                 limit < if is_unused { charges[reading.resource] } else { minimum[reading.resource] }
             })
         });
-        in_headers || named.is_some_and(|limit| minimum[limit.resource] > limit.amount)
+        exceeds_header_limit || named.is_some_and(|limit| minimum[limit.resource] > limit.amount)
     }
 
     /// How much of `resource` the provider accepted in the last minute, including calls in flight.
@@ -160,7 +160,7 @@ impl AccountState {
         }
 
         self.refusals.attribute_to_limit(streak);
-        // Exclude calls sent after this one, since they are about to be refused too.
+        // The other calls in flight, less those sent after this one, which are about to be refused too.
         let running = (self.in_flight - 1).saturating_sub(self.refusals.unrefused_since(sent.number));
         let slots = match named {
             Some(NamedLimit::Concurrency) if is_running_count_reliable => Some(call.running_before),
@@ -202,7 +202,7 @@ impl AccountState {
                 self.infer_rate(sent, &size, named_rate, throttle, pause, now);
             }
         }
-        // The refusals may be specific to this request, so after a repeat let other requests probe the pause.
+        // The refusals may be specific to this request, so from its second refusal on, other requests go first.
         if explained || throttle.count == 1 { Requeue::InPlace } else { Requeue::AtTheBack }
     }
 

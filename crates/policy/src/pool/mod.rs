@@ -34,14 +34,13 @@ use crate::{Demand, Estimate, Limit, Metering, Time};
 /// Above this many accounts in one pool, the least recently used idle ones are evicted.
 const MAX_ACCOUNTS: usize = 1024;
 
-/// A pool's configuration.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PoolSpec {
     /// A display name, such as `provider/model`.
     pub name: String,
     #[serde(rename = "ceiling")]
     pub limits: ConfiguredLimits,
-    /// The metering assumed until the provider's headers show another.
+    /// How the provider is assumed to count tokens, until its headers show otherwise.
     pub preset: Metering,
 }
 
@@ -78,12 +77,12 @@ pub struct Pool {
     queue: Queue,
     leases: BTreeMap<CallId, Box<Lease>>,
     reservations: Reservations,
-    /// While partitioned: the total number of replicas, and this replica's share of each meter.
+    /// While cut off from the other replicas: the total number of replicas, and this one's share of each meter.
     partition: Option<(u32, DerivedMeters)>,
     changes: Vec<PoolChange>,
     last_admission: Time,
     admissions_by_others: u64,
-    /// Until this time, another replica may withdraw an admission that raced with one earlier in the log.
+    /// Until this time, another replica may still find that it lost a race for capacity, and withdraw its admission.
     contested_until: Time,
     /// When this replica began waiting for another replica to decide the call at the head of the queue.
     peer_turn_since: Option<Time>,
@@ -216,7 +215,7 @@ impl Pool {
         self.accounts.entry(account).or_insert_with(new_state)
     }
 
-    /// Updates the reservation meters and the partition share to the limits known for the request's account.
+    /// Gives `reservations` and `partition` a copy of each meter of the request's account, and drops stale copies.
     fn sync_derived_meters(&mut self, request: &Request, now: Time) {
         let account = request.account;
         let meters = || reliable_meters(&self.configured, self.accounts.get(&account).map(Box::as_ref));

@@ -26,7 +26,7 @@ const REQUEUE_MARGIN_SECS: f64 = 0.005;
 const PARKED_PROBE_SHARE: f64 = 1.0 / 8.0;
 /// The longest interval between probes of a rejected API key, which can be replaced at any moment.
 const MAX_KEY_PROBE_GAP_SECS: f64 = 5.0;
-/// A parked account still sends a call below this share of the smallest refused one, since it may fit what is left.
+/// A parked account still sends a call smaller than this share of the smallest refused one: it may fit what is left.
 const SMALLER_CALL_SHARE: f64 = 0.8;
 
 /// Releases calls at a doubling rate, so that a refusal can arrive before the whole backlog is sent.
@@ -36,13 +36,13 @@ struct Ramp {
     doubling_secs: f64,
     /// Set by the first call.
     start: Option<Time>,
-    /// Calls sent, less two for each that has been accepted.
+    /// Calls sent, less two for each that has been accepted, so that each success lets two more calls go.
     #[serde(rename = "unproven")]
     outstanding: f64,
 }
 
 impl Ramp {
-    /// A provider without limits must not be slowed, so a cold start is over in 0.64 s.
+    /// For a start after idle time. It lasts only 0.64 s, since the provider may have no limits.
     const COLD: Ramp = Ramp { doubling_secs: 0.08, start: None, outstanding: 0.0 };
     /// After a pause, the first call is sent alone as a probe.
     const AFTER_PAUSE: Ramp = Ramp { doubling_secs: 0.2, start: None, outstanding: 1.0 };
@@ -64,7 +64,7 @@ pub(super) struct RefusalPeriod {
     accepted: f64,
     /// When a one-minute window that opened with the first of those requests would end.
     window_ends: Option<Time>,
-    /// The end time given by the provider's latest stated wait.
+    /// When the wait that the provider last asked for ends.
     stated_end: Option<Time>,
 }
 
@@ -119,7 +119,7 @@ pub(crate) struct PauseState {
     parked_since: Time,
     /// The token size of the smallest call refused since parking.
     smallest_refused: f64,
-    /// The only end user whose calls were refused since parking, or zero.
+    /// If every call refused since parking came from one end user: that user, who alone is rejected. Otherwise zero.
     only_user: u64,
     /// The account is parked for a rejected API key, not an exhausted quota.
     key_rejected: bool,

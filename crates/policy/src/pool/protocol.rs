@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{CounterReading, Demand, Failure, Limit, NamedLimit, Priority, Source, Time, Usage};
 
-/// A hash of a provider's address and a model.
+/// Identifies a circuit breaker. It is a hash of a provider's address and a model, or a tool service's ID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CircuitId(pub u64);
 
@@ -63,9 +63,9 @@ pub struct QueuePosition {
     pub started: Time,
     /// The call was queued before and rejected, and the client has retried it.
     pub returning: bool,
-    /// The call skips ahead: it had its turn and the provider throttled it, or its task's reservation covers it.
+    /// The call skips the queue, because the provider throttled it on its turn or its task's reservation covers it.
     pub ahead: bool,
-    /// Its task holds a reservation. The pool sets this.
+    /// The call continues a task that already holds a reservation. The pool sets this.
     pub continuing: bool,
 }
 
@@ -91,7 +91,7 @@ pub struct Request {
     pub has_fallback: bool,
     /// When the call stops waiting in the queue.
     pub deadline: Time,
-    /// Seconds until the call's lease expires, unless renewed.
+    /// Seconds that the call may hold its concurrency slot once admitted, unless it renews this lease.
     pub lease: f64,
     /// The request recently failed at this target, so another failure says nothing new about the target.
     #[serde(default)]
@@ -105,6 +105,7 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Blocker {
     Pause,
+    /// The gradual start after a pause or idle time.
     Ramp,
     Limit(Limit),
     Concurrency { limit: u32, source: Source },
@@ -159,8 +160,7 @@ pub struct Throttle {
     pub count: u32,
     /// Unused, but stored entries have a field in this position.
     pub previous: Option<Time>,
-    /// The application reported the throttle itself, so it pauses the pool without a second refusal. Defaults to true
-    /// for stored entries that lack the field.
+    /// A tool reported the throttle, so one is enough to pause the pool. True if a stored entry lacks it.
     #[serde(default = "yes")]
     pub is_certain: bool,
 }

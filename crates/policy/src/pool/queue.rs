@@ -1,8 +1,8 @@
 //! The priority queue of waiting calls, with fair sharing between agents.
 //!
 //! Priority classes are served in order, but lower classes get an occasional turn so that they do not starve. Within a
-//! class, each agent has a tag that grows by the share of the pool it has used, and the lowest tag goes next
-//! (start-time fair queueing). Tags only increase, so replicas converge whatever the order in which they apply turns.
+//! class, each agent has a *tag*: a counter that grows by its share of the pool used. The lowest tag goes next
+//! (start-time fair queueing). Tags only increase, so replicas agree in whatever order they learn of admissions.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,7 +26,7 @@ pub(super) type VirtualTime = u64;
 struct LineId {
     account: Account,
     class: usize,
-    /// Later calls of tasks that hold a reservation.
+    /// The calls belong to tasks that already hold a reservation.
     continuing: bool,
 }
 
@@ -113,12 +113,12 @@ pub(super) struct Queue {
     waiters: BTreeMap<CallId, Box<Waiter>>,
     lines: BTreeMap<LineId, Line>,
     flows: BTreeMap<FlowId, Flow>,
-    /// By class: the next call of each line. This index is needed since one API key per caller makes many lines.
+    /// By class: the next call of each line. Scanning the lines would be slow when every caller has its own API key.
     fronts: [BTreeSet<Rank>; 3],
     loads: [Load; 3],
     /// By class: the tag given to a newly queued agent.
     round: [VirtualTime; 3],
-    /// By class: the service that each agent has received since `round` last advanced.
+    /// By class: the share of the pool used per waiting agent since `round` last advanced.
     service_in_round: [VirtualTime; 3],
     passed_over: [u32; 3],
     flows_after_pruning: usize,
@@ -232,7 +232,7 @@ impl Queue {
     pub fn advance_for(&mut self, request: &Request, share: VirtualTime) -> QueueAdvance {
         let served = request.order.priority as usize;
         let (start, agents) = (self.tag_for(request), self.loads[served].agents as VirtualTime);
-        // The round also advances with service. Otherwise a stream of new agents would starve the others.
+        // `round` also rises as calls are served. Otherwise new agents would keep getting the lowest tag.
         self.service_in_round[served] += share.div_ceil(agents.max(1));
         let mut round = self.round[served];
         if start > round || self.service_in_round[served] >= share {

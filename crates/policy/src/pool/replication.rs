@@ -10,7 +10,7 @@ use crate::{CircuitId, Time};
 
 /// An admission reported this late may already be included in the provider's headers.
 const LATE_SECS: f64 = 1.0;
-/// A replica withdraws an admission that lost a race within this time, since it waits no longer for the store.
+/// If a replica loses a race for capacity, it withdraws its admission within this time: its longest wait for the store.
 const WITHDRAW_TIMEOUT_SECS: f64 = 1.0;
 
 /// A change that a replica made to a pool.

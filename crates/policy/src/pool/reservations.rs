@@ -2,7 +2,7 @@
 //!
 //! Each meter has a shadow copy. A task prepays its need on the shadow, up to the meter's capacity. New tasks and calls
 //! without a reservation must fit the shadow too; the task's later calls need not. Under load the real meter therefore
-//! stays above its shadow by the amount reserved. Charging the real meter instead would waste refill during slow tasks.
+//! keeps the reserved amount free. Prepaying on the real meter would waste its refill while a slow task runs.
 
 use std::collections::BTreeMap;
 
