@@ -39,6 +39,6 @@ pub async fn start_and_bind(
 /// Raises the limit on open files. Each call holds two sockets, so a modest fleet exceeds the usual default of 1,024.
 pub fn allow_many_connections() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    // macOS reports no hard limit, but rejects values above 10,240.
+    // macOS reports no hard limit, but rejects a soft limit above 10,240.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: current.max(maximum.or(Some(10_240))), maximum });
 }

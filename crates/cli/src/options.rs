@@ -57,7 +57,7 @@ pub struct ServeOptions {
 }
 
 impl ServeOptions {
-    /// Reads the settings. The built-in vendors are added only if no provider is configured.
+    /// Reads the settings. If they name no provider, OpenAI, Anthropic and Gemini are added as providers.
     pub fn settings(&self) -> anyhow::Result<Settings> {
         let mut settings = self.options.settings()?;
         settings.keys = self.keys.clone().or(settings.keys);

@@ -1,4 +1,4 @@
-//! `tidegate serve`: runs the gateway. `SIGHUP` reloads the configuration, and `SIGINT` or `SIGTERM` starts a drain.
+//! `tidegate serve`: runs the gateway. `SIGHUP` reloads the configuration. `SIGINT` or `SIGTERM` shuts it down.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -75,10 +75,10 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
         tokio::select! { _ = tokio::time::timeout(DRAIN_TIMEOUT, gateway.drain()) => {}, () = stop.requested() => {} }
     };
     tokio::select! { never = gateway.serve(listener) => match never {}, () = reloading => {}, () = stopping => {} }
-    let is_saved = engine.close().await;
+    let is_spending_saved = engine.close().await;
     if let Some(traces) = traces {
         traces.close().await;
     }
-    anyhow::ensure!(is_saved, "the latest spending could not be written to the store, and is lost");
+    anyhow::ensure!(is_spending_saved, "the latest spending could not be written to the store, and is lost");
     Ok(())
 }

@@ -33,6 +33,7 @@ struct Overview {
     status: Status,
     agents: Vec<Agent>,
     budgets: Vec<Value>,
+    /// The agents and tasks that a guard has stopped.
     stopped: Vec<Value>,
     inbox: Vec<Value>,
 }
@@ -50,7 +51,7 @@ fn format_pool(pool: &PoolView) -> String {
     let details = [
         Some(format!("{} running, {} waiting", pool.in_flight, pool.waiting)),
         (pool.wait_seconds >= 1.0).then(|| format!("the longest for {:.0} s", pool.wait_seconds)),
-        pool.binding.as_ref().filter(|b| b.holding).map(|b| format!("held by {}", b.text)),
+        pool.binding.as_ref().filter(|cause| cause.holding).map(|cause| format!("held by {}", cause.text)),
         (pool.breaker != BreakerState::Closed).then(|| format!("breaker {}", variant_name(pool.breaker))),
         (pool.paused_seconds >= 1.0).then(|| format!("paused for {:.0} s more", pool.paused_seconds)),
         pool.exhausted.then(|| "quota or credit used up".into()),

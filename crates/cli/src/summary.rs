@@ -9,23 +9,22 @@ use tidegate_policy::{Charge, Class, Limit, Period, Resource};
 
 use crate::text::{join_present, sanitize};
 
-/// How many learned limits, and how many alerts, the summary lists.
-const MAX_LINES: usize = 20;
+const MAX_LINES_PER_LIST: usize = 20;
 
 #[derive(Default)]
 pub struct RunSummary {
     answered: u64,
+    /// Calls that the caller gave up on before they finished.
     abandoned: u64,
-    /// The number of failed calls for each error class.
-    failed: BTreeMap<Class, u64>,
-    /// The latest error message for each class.
-    causes: BTreeMap<Class, String>,
+    failed_by_class: BTreeMap<Class, u64>,
+    latest_errors: BTreeMap<Class, String>,
     retries: u64,
     throttles: u64,
     charged: Charge,
     estimated_usd: f64,
     longest_wait: f64,
     limits: BTreeMap<(String, Resource, Period), Limit>,
+    /// Repeated requests with an idempotency key that got the stored result.
     replayed: u64,
     alerts: Vec<String>,
 }
@@ -36,26 +35,26 @@ impl RunSummary {
             Event::Sent { attempt, .. } => self.retries += u64::from(attempt > 1),
             Event::AttemptFailed { class, cause, .. } => {
                 self.throttles += u64::from(class == Class::Throttled);
-                self.causes.insert(class, cause.to_owned());
+                self.latest_errors.insert(class, cause.to_owned());
             }
-            Event::Refused { class, message, .. } => drop(self.causes.insert(class, message.to_owned())),
+            Event::Refused { class, message, .. } => drop(self.latest_errors.insert(class, message.to_owned())),
             Event::Charged { charge, .. } => {
                 self.charged = self.charged.plus(charge);
                 self.estimated_usd += if charge.is_estimated() { charge.usd } else { 0.0 };
             }
             Event::Finished { failure, waited, .. } => {
-                *failure.map_or(&mut self.answered, |class| self.failed.entry(class).or_default()) += 1;
+                *failure.map_or(&mut self.answered, |class| self.failed_by_class.entry(class).or_default()) += 1;
                 self.longest_wait = self.longest_wait.max(waited);
             }
             Event::Abandoned { .. } => self.abandoned += 1,
             Event::LimitLearned { target, limit } => {
                 let key = (target.to_owned(), limit.resource, limit.period);
-                if self.limits.len() < MAX_LINES || self.limits.contains_key(&key) {
+                if self.limits.len() < MAX_LINES_PER_LIST || self.limits.contains_key(&key) {
                     self.limits.insert(key, limit);
                 }
             }
             Event::Replayed => self.replayed += 1,
-            Event::Alert { text, .. } if self.alerts.len() < MAX_LINES => self.alerts.push(sanitize(text)),
+            Event::Alert { text, .. } if self.alerts.len() < MAX_LINES_PER_LIST => self.alerts.push(sanitize(text)),
             _ => {}
         }
     }
@@ -63,7 +62,7 @@ impl RunSummary {
 
 impl Display for RunSummary {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let failed: u64 = self.failed.values().sum();
+        let failed: u64 = self.failed_by_class.values().sum();
         let calls = self.answered + failed + self.abandoned + self.replayed;
         if calls == 0 {
             let hint = "a base URL set in the program's code bypasses the gateway";
@@ -89,8 +88,8 @@ impl Display for RunSummary {
         for ((target, ..), limit) in &self.limits {
             writeln!(f, "  {target}: {limit}")?;
         }
-        for (class, count) in &self.failed {
-            let cause = self.causes.get(class).filter(|cause| !cause.is_empty());
+        for (class, count) in &self.failed_by_class {
+            let cause = self.latest_errors.get(class).filter(|cause| !cause.is_empty());
             let detail = cause.map(|cause| format!(": {}", sanitize(cause))).unwrap_or_default();
             writeln!(f, "  {count} {}{detail}", class.name())?;
         }

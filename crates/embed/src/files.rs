@@ -61,8 +61,8 @@ impl ModelFiles {
     }
 }
 
-/// Whether `part` is safe in a cache folder's name. A separator could escape the cache, and `--` could collide with
-/// another model.
+/// Whether `part` is safe in a cache folder's name. A path separator could escape the cache, and `--`, which joins
+/// the parts of that name, could give two models the same folder.
 fn is_safe_name_part(part: &str) -> bool {
     part.starts_with(char::is_alphanumeric)
         && !part.contains("--")

@@ -26,7 +26,7 @@ pub(crate) struct HubFile<'a> {
 }
 
 impl HubFile<'_> {
-    /// Also true if no checksum is known.
+    /// Whether the file at `path` has the expected SHA-256. Also true if none is expected.
     pub fn checksum_matches(&self, path: &Path) -> io::Result<bool> {
         self.sha256.map_or(Ok(true), |sum| Ok(const_hex::encode(digest(&SHA256, &fs::read(path)?)) == sum))
     }
@@ -95,8 +95,7 @@ mod tests {
         sha256: Some("44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a"),
     };
 
-    /// A mock hub on loopback. It replies to each request line with `response`, and then disconnects unless it
-    /// `stalls`.
+    /// A mock Hugging Face server. It replies with `response(request_line)`, and then disconnects unless it `stalls`.
     fn mock(stalls: bool, response: impl Fn(&str) -> &'static str + Send + 'static) -> Hub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}/", listener.local_addr().unwrap());

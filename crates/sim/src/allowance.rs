@@ -33,7 +33,7 @@ impl LimitRules {
 pub(crate) struct Allowance {
     used: f64,
     updated_at: f64,
-    /// Pairs of a time and the amount of `used` that is freed then. Not used with continuous refill.
+    /// When usage will be freed, and how much of it, earliest first. Not used with continuous refill.
     refills: VecDeque<(f64, f64)>,
 }
 
@@ -52,29 +52,29 @@ impl Allowance {
         (rules.capacity() - self.used).max(0.0)
     }
 
-    /// The seconds until `cost` fits, as the provider would report them. Ignores what other clients will use meanwhile.
-    pub fn wait(&self, rules: &LimitRules, cost: f64) -> f64 {
-        let mut shortfall = cost - self.remaining(rules);
+    /// The seconds until `amount` fits under the limit. Like a real provider, it ignores what other clients will use.
+    pub fn wait(&self, rules: &LimitRules, amount: f64) -> f64 {
+        let mut shortfall = amount - self.remaining(rules);
         if shortfall <= 1e-9 {
             return 0.0;
         }
         if rules.refill == Refill::Continuous {
             return shortfall * 60.0 / rules.limit;
         }
-        let sufficient_refill = self.refills.iter().find(|(_, amount)| {
-            shortfall -= amount;
+        let sufficient_refill = self.refills.iter().find(|(_, freed)| {
+            shortfall -= freed;
             shortfall <= 1e-9
         });
         sufficient_refill.map_or(60.0, |(due, _)| due - self.updated_at)
     }
 
-    pub fn take(&mut self, rules: &LimitRules, cost: f64) {
-        let cost = cost.min(self.remaining(rules));
-        self.used += cost;
+    pub fn take(&mut self, rules: &LimitRules, amount: f64) {
+        let amount = amount.min(self.remaining(rules));
+        self.used += amount;
         match (rules.refill, self.refills.front_mut()) {
             (Refill::Continuous, _) => {}
-            (Refill::Window, Some((_, amount))) => *amount += cost,
-            _ => self.refills.push_back((self.updated_at + 60.0, cost)),
+            (Refill::Window, Some((_, window_total))) => *window_total += amount,
+            _ => self.refills.push_back((self.updated_at + 60.0, amount)),
         }
     }
 }

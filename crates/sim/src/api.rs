@@ -29,14 +29,12 @@ pub(crate) struct SimRequest {
     pub api: Api,
     pub model: String,
     pub input_tokens: u64,
-    /// The request's limit on output tokens.
-    pub max_output: Option<u64>,
+    pub max_output_tokens: Option<u64>,
     pub streamed: bool,
-    pub wants_usage: bool,
+    pub wants_stream_usage: bool,
     /// The tool to call: the request's first tool, unless the conversation ends with a tool result.
     pub tool: Option<String>,
-    /// How many texts are to be embedded.
-    pub input_count: usize,
+    pub texts_to_embed: usize,
 }
 
 fn count_chars(value: &Value) -> usize {
@@ -78,11 +76,11 @@ impl SimRequest {
             api,
             model: body["model"].as_str().unwrap_or("sim").to_owned(),
             input_tokens: messages.iter().chain(extra_parts).map(tokens).sum(),
-            max_output: if api == Api::Embeddings { Some(0) } else { max_output.as_u64() },
+            max_output_tokens: if api == Api::Embeddings { Some(0) } else { max_output.as_u64() },
             streamed: body["stream"] == true || path.ends_with(":streamGenerateContent"),
-            wants_usage: body["stream_options"]["include_usage"] == true,
+            wants_stream_usage: body["stream_options"]["include_usage"] == true,
             tool: tool.as_str().filter(|_| !messages.last().is_some_and(is_tool_result)).map(str::to_owned),
-            input_count: messages.len(),
+            texts_to_embed: messages.len(),
         }
     }
 }

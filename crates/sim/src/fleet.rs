@@ -31,7 +31,7 @@ pub struct Fleet {
     pub calls: u64,
     /// Tasks that each agent does, one after another.
     pub tasks: u64,
-    /// The mean number of characters that each call adds to the conversation.
+    /// The mean length, in characters, of the user message that each call adds to the conversation.
     pub step_chars: usize,
     pub max_tokens: u64,
     pub streamed: bool,
@@ -149,7 +149,7 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
             }
             conversation.push(text);
             let (path, body) = self.fleet.request(&conversation);
-            if !self.call(path, body).await {
+            if !self.call_succeeds(path, body).await {
                 progress.tasks_failed.fetch_add(1, Relaxed);
                 progress.calls_wasted.fetch_add(calls_done, Relaxed);
                 return;
@@ -163,14 +163,14 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
         progress.tasks_done.fetch_add(1, Relaxed);
     }
 
-    /// Returns whether the call succeeded.
-    async fn call(&mut self, path: &str, body: Bytes) -> bool {
+    async fn call_succeeds(&mut self, path: &str, body: Bytes) -> bool {
         for retry in 0..=SDK_RETRIES {
             let mut retry_after = None;
             if let Some(reply) = self.send(path, body.clone()).await {
                 let (status, headers) = (reply.status().as_u16(), reply.headers());
                 if status == 200 {
-                    return !reply.body().windows(8).any(|window| window == b"\"error\":");
+                    let has_error_event = reply.body().windows(8).any(|window| window == b"\"error\":");
+                    return !has_error_event;
                 }
                 let is_retry_forbidden = headers.get("x-should-retry").is_some_and(|value| value == "false");
                 if is_retry_forbidden || !matches!(status, 408 | 409 | 429 | 500..) {

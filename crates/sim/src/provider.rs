@@ -41,7 +41,8 @@ struct ProviderState {
 #[derive(Clone)]
 pub struct Provider {
     state: Arc<Mutex<ProviderState>>,
-    started: (Instant, SystemTime),
+    started: Instant,
+    started_wall_time: SystemTime,
 }
 
 pub(crate) type Headers = Vec<(String, String)>;
@@ -90,7 +91,7 @@ impl Provider {
             stats: Stats::default(),
             fault_counters: HashMap::new(),
         };
-        Provider { state: Arc::new(Mutex::new(state)), started: (Instant::now(), SystemTime::now()) }
+        Provider { state: Arc::new(Mutex::new(state)), started: Instant::now(), started_wall_time: SystemTime::now() }
     }
 
     pub fn stats(&self) -> Stats {
@@ -113,7 +114,7 @@ impl Provider {
         self.state.lock().spec.chars_per_token
     }
 
-    /// Counts one more occurrence of the request with this hash. Returns the new count.
+    /// Returns how many times the request with this hash has been seen, including this time.
     pub(crate) fn count_occurrence(&self, request_hash: u64) -> u64 {
         let counters = &mut self.state.lock().fault_counters;
         if counters.len() >= MAX_FAULT_COUNTERS {
@@ -125,21 +126,21 @@ impl Provider {
     }
 
     pub(crate) fn admit(&self, request: &SimRequest, requested_fault: Option<Fault>) -> (Admission, Headers) {
-        let elapsed = self.started.0.elapsed();
+        let elapsed = self.started.elapsed();
         let state = &mut *self.state.lock();
         for (index, rules) in limit_rules(&state.spec) {
             state.allowances[index].advance(&rules, elapsed.as_secs_f64());
         }
         state.stats.requests += 1;
-        let mut headers = vec![("date".to_owned(), httpdate::fmt_http_date(self.started.1 + elapsed))];
+        let mut headers = vec![("date".to_owned(), httpdate::fmt_http_date(self.started_wall_time + elapsed))];
         let fault = requested_fault.or_else(|| state.draw_fault(elapsed.as_secs_f64()));
         state.stats.faults += u64::from(fault.is_some());
-        let error = fault.filter(|fault| !(request.streamed && *fault == Fault::StreamError));
-        if let Some((status, body)) = error.and_then(|fault| errors::for_fault(request.api, fault)) {
+        let upfront_fault = fault.filter(|fault| !(request.streamed && *fault == Fault::StreamError));
+        if let Some((status, body)) = upfront_fault.and_then(|fault| errors::for_fault(request.api, fault)) {
             return (Admission::Refused { status, body }, headers);
         }
         let output = state.rng.u64(state.spec.reply_tokens.div_ceil(2)..=state.spec.reply_tokens * 3 / 2);
-        let output = output.min(request.max_output.unwrap_or(u64::MAX));
+        let output = output.min(request.max_output_tokens.unwrap_or(u64::MAX));
         let admission = match state.charge(request, output, &mut headers) {
             Err(body) => {
                 state.stats.throttled += 1;
@@ -153,7 +154,7 @@ impl Provider {
             }
         };
         if state.spec.says == HeaderStyle::Headers {
-            state.add_limit_headers(request.api, self.started.1 + elapsed, &mut headers);
+            state.add_limit_headers(request.api, self.started_wall_time + elapsed, &mut headers);
         }
         (admission, headers)
     }
@@ -171,15 +172,15 @@ impl ProviderState {
 
     /// Charges the call to every limit. If any limit refuses it, charges nothing and returns the body of the 429.
     fn charge(&mut self, request: &SimRequest, output: u64, headers: &mut Headers) -> Result<(), Value> {
-        let max_output = request.max_output.unwrap_or(output);
+        let max_output = request.max_output_tokens.unwrap_or(output);
         let tokens = match self.spec.charge {
             Charge::Larger => request.input_tokens.max(max_output),
             Charge::Sum => request.input_tokens + max_output,
             Charge::Used => request.input_tokens + output,
         };
-        let costs = [1, tokens, request.input_tokens, output].map(|cost| cost as f64);
-        if let Some((index, rules)) = limit_rules(&self.spec).find(|(index, rules)| costs[*index] > rules.limit) {
-            let (name, limit, cost) = (LIMIT_NAMES[index], rules.limit as u64, costs[index]);
+        let amounts = [1, tokens, request.input_tokens, output].map(|cost| cost as f64);
+        if let Some((index, rules)) = limit_rules(&self.spec).find(|(index, rules)| amounts[*index] > rules.limit) {
+            let (name, limit, cost) = (LIMIT_NAMES[index], rules.limit as u64, amounts[index]);
             let message = format!("Request too large on {name} per min: Limit {limit}, Requested {cost}.");
             return Err(errors::rate_limited(request.api, &message));
         }
@@ -187,12 +188,12 @@ impl ProviderState {
             return Err(errors::rate_limited(request.api, "Too many concurrent requests."));
         }
         let waits = limit_rules(&self.spec)
-            .map(|(index, rules)| (self.allowances[index].wait(&rules, costs[index]), index, rules));
+            .map(|(index, rules)| (self.allowances[index].wait(&rules, amounts[index]), index, rules));
         let Some((wait, index, rules)) = waits.filter(|(wait, ..)| *wait > 0.0).max_by(|a, b| a.0.total_cmp(&b.0))
         else {
             for (index, rules) in limit_rules(&self.spec) {
-                self.allowances[index].take(&rules, costs[index]);
-                self.admitted[index] += costs[index];
+                self.allowances[index].take(&rules, amounts[index]);
+                self.admitted[index] += amounts[index];
             }
             return Ok(());
         };

@@ -17,7 +17,7 @@ pub(crate) struct Answer<'a> {
     pub output_tokens: u64,
 }
 
-/// Formats one server-sent event. For Anthropic and the Responses API, the event's name is the data's `type`.
+/// Formats one server-sent event. For Anthropic and the Responses API, the event is named after `data["type"]`.
 pub(crate) fn event(data: &Value) -> String {
     data["type"].as_str().map_or(String::new(), |name| format!("event: {name}\n")) + &format!("data: {data}\n\n")
 }
@@ -78,7 +78,7 @@ impl Answer<'_> {
             }
             Api::Embeddings => {
                 let vector = |index| json!({"object": "embedding", "index": index, "embedding": [0.6, 0.8]});
-                json!({"object": "list", "model": model, "data": (0..self.request.input_count).map(vector).collect::<Value>(), "usage": usage})
+                json!({"object": "list", "model": model, "data": (0..self.request.texts_to_embed).map(vector).collect::<Value>(), "usage": usage})
             }
             Api::Messages => {
                 let (block, reason) = match tool {
@@ -130,7 +130,7 @@ impl Answer<'_> {
             delta(content, &Value::Null)
         };
         let mut closing = vec![delta(json!({}), &self.unstreamed()["choices"][0]["finish_reason"])];
-        if self.request.wants_usage {
+        if self.request.wants_stream_usage {
             closing.push(chunk(json!([])));
             closing[1]["usage"] = self.usage();
         }
@@ -143,18 +143,18 @@ impl Answer<'_> {
         let (mut started, mut item) = (completed.clone(), completed["output"][0].clone());
         (started["status"], started["output"], started["usage"]) = (json!("in_progress"), json!([]), Value::Null);
         let item_event = |kind: &str, field: &str, value: Value| json!({"type": format!("response.{kind}"), "item_id": "item_1", "output_index": 0, "content_index": 0, field: value});
-        let (cleared_field, empty, delta) = match self.request.tool {
+        let (streamed_field, empty, delta_type) = match self.request.tool {
             Some(_) => ("arguments", json!(""), "function_call_arguments.delta"),
             None => ("content", json!([]), "output_text.delta"),
         };
-        item[cleared_field] = empty;
+        item[streamed_field] = empty;
         let created = json!({"type": "response.created", "response": started});
         let mut opening = vec![created, item_event("output_item.added", "item", item)];
         if self.request.tool.is_none() {
             let part = json!({"type": "output_text", "text": "", "annotations": []});
             opening.push(item_event("content_part.added", "part", part));
         }
-        let content = self.chunks().into_iter().map(|text| item_event(delta, "delta", json!(text))).collect();
+        let content = self.chunks().into_iter().map(|text| item_event(delta_type, "delta", json!(text))).collect();
         let done = item_event("output_item.done", "item", completed["output"][0].clone());
         (opening, content, vec![done, json!({"type": "response.completed", "response": completed})])
     }
@@ -163,11 +163,11 @@ impl Answer<'_> {
         let mut message = self.unstreamed();
         let (mut block, reason) = (message["content"][0].take(), message["stop_reason"].take());
         (message["content"], message["usage"]["output_tokens"]) = (json!([]), json!(1));
-        let (cleared_field, empty, delta, field) = match self.request.tool {
+        let (streamed_field, empty, delta, field) = match self.request.tool {
             Some(_) => ("input", json!({}), "input_json_delta", "partial_json"),
             None => ("text", json!(""), "text_delta", "text"),
         };
-        block[cleared_field] = empty;
+        block[streamed_field] = empty;
         let piece = |text| json!({"type": "content_block_delta", "index": 0, "delta": {"type": delta, field: text}});
         let opening = vec![
             json!({"type": "message_start", "message": message}),

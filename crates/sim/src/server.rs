@@ -49,7 +49,7 @@ impl Provider {
         }
     }
 
-    /// Serves one connection on a task of its own.
+    /// Serves one connection on a Tokio task of its own.
     pub fn accept(&self, io: impl Io) {
         let provider = self.clone();
         let service = service_fn(move |request| {
@@ -116,7 +116,7 @@ async fn stream(mut sender: Sender<Bytes>, api: Api, mut parts: Vec<String>, cal
     let interval = call.latency / (parts.len() as u32 - 1);
     match call.fault.map(|fault| errors::for_fault(api, fault)) {
         Some(Some((_, error))) => parts = vec![parts.swap_remove(0), event(&error)],
-        Some(None) => parts.truncate(2),
+        Some(None) => parts.truncate(2), // A cut or a stall: only the opening and the first content event are sent.
         None => {}
     }
     for (index, part) in parts.into_iter().enumerate() {

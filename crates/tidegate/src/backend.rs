@@ -33,7 +33,7 @@ pub struct Backend(Arc<BackendInner>);
 struct BackendInner {
     target: BackendTarget,
     options: BackendOptions,
-    /// This backend resolved against the hub of its latest call. It is rebuilt when the hub changes.
+    /// A cache of `target` and `options` combined with the hub's settings. It is rebuilt when the hub changes.
     resolved: Mutex<Option<Arc<ResolvedBackend>>>,
 }
 
@@ -78,7 +78,7 @@ impl<B> BackendBuilder<B> {
         self
     }
 
-    /// Limits how long a call waits for rate limits and between attempts. Overrides the profile's limit.
+    /// Limits how long a call waits for rate limits and between attempts. Overrides the profile's `max_wait`.
     pub fn max_wait(mut self, wait: Duration) -> Self {
         self.options.max_wait = Some(wait);
         self

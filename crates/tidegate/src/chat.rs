@@ -51,7 +51,7 @@ impl Drop for CallGuard {
             self.scope.record_side_effect();
         }
         if progress.failed_attempts > 0 && !self.has_outcome {
-            self.scope.add_retrying(1);
+            self.scope.add_to_retrying_count(1);
         }
     }
 }
@@ -103,7 +103,7 @@ impl Call {
         on_texts: impl FnMut(Vec<String>),
     ) -> Result<Reply, Error> {
         let Call { resolved, scope, mut head, encoded: EncodedRequest { body, dropped, translator }, .. } = self;
-        let reservation = scope.undeclared_reservation(Some(&resolved));
+        let reservation = scope.unsent_reservation(Some(&resolved));
         head.headers.extend(reservation.map(ReservationState::header));
         head.extensions.insert(tracker.clone());
         let endpoint = Endpoint::of(&head.method, &head.uri, &head.headers);
@@ -117,7 +117,7 @@ impl Call {
         if !head.status.is_success() {
             return Err(Error::from_reply(head, collect_body(body).await));
         }
-        reservation.inspect(|reservation| reservation.mark_declared_at(&resolved, engine));
+        reservation.inspect(|reservation| reservation.record_made_at(&resolved, engine));
         let mut parser = ReplyParser::new(translator, wall_time());
         let parsed = read_reply(&mut parser, &head.headers, body, on_texts).await;
         let reply = Reply::new(parser.reply(), head.headers, dropped, tracker.progress().charge);
@@ -140,7 +140,7 @@ async fn read_reply(
     mut body: Payload,
     mut on_texts: impl FnMut(Vec<String>),
 ) -> ParseResult {
-    let mut parse_with = |parse: &mut dyn FnMut(&mut Vec<String>) -> ParseResult| {
+    let mut parse_and_emit = |parse: &mut dyn FnMut(&mut Vec<String>) -> ParseResult| {
         let mut texts = Vec::new();
         let parsed = parse(&mut texts);
         if !texts.is_empty() {
@@ -156,13 +156,13 @@ async fn read_reply(
             if size > MAX_STREAM_BYTES {
                 return Err((Class::TooLarge, format!("the answer is over {} MB", MAX_STREAM_BYTES >> 20)));
             }
-            parse_with(&mut |texts| parser.push(&bytes, texts))?;
+            parse_and_emit(&mut |texts| parser.push(&bytes, texts))?;
         }
     } else {
         let body = collect_body(body).await;
-        parse_with(&mut |texts| parser.whole(&body, texts))?;
+        parse_and_emit(&mut |texts| parser.whole(&body, texts))?;
     }
-    parse_with(&mut |texts| parser.end(texts))
+    parse_and_emit(&mut |texts| parser.end(texts))
 }
 
 fn stream_broken_error(class: Class, message: String, partial: Reply) -> Error {

@@ -15,7 +15,7 @@ use tokio::sync::OnceCell;
 use crate::Error;
 use crate::runtime::{self, Task};
 
-/// Represents an unlimited wait.
+/// Ten years, which stands in for an unlimited wait.
 pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 86_400);
 
 static GLOBAL: Mutex<Option<Hub>> = Mutex::new(None);
@@ -57,7 +57,7 @@ pub struct HubState {
     /// The engine's runtime, if the engine was passed to [`Hub::around`] rather than started by this hub.
     runtime: Option<Handle>,
     engine: OnceCell<Arc<Engine>>,
-    generation: u64,
+    fork_count: u64,
 }
 
 /// Replaces the global hub. Backends and tools use the new one from their next call.
@@ -125,19 +125,19 @@ impl Hub {
     #[doc(hidden)]
     pub fn state(&self) -> Arc<HubState> {
         let mut hub_state = self.0.lock();
-        if hub_state.generation != runtime::generation() {
-            *hub_state = hub_state.fresh_copy();
+        if hub_state.fork_count != runtime::fork_count() {
+            *hub_state = hub_state.unstarted_copy();
         }
         hub_state.clone()
     }
 
-    /// Stops sharing limits with other replicas, and fails the calls that are waiting. A later call restarts the hub.
+    /// Flushes pending writes, disconnects from the store and fails the waiting calls. A later call restarts the hub.
     pub async fn close(&self) {
         let hub_state = self.state();
         if !hub_state.engine.initialized() {
             return;
         }
-        *self.0.lock() = hub_state.fresh_copy();
+        *self.0.lock() = hub_state.unstarted_copy();
         let closing = hub_state.spawn(async |engine| {
             engine.close().await;
             Ok(())
@@ -150,14 +150,14 @@ impl Hub {
 
 impl HubState {
     fn new(settings: Settings, embedder: Option<EmbedderLoader>) -> HubState {
-        HubState { settings, embedder, runtime: None, engine: OnceCell::new(), generation: runtime::generation() }
+        HubState { settings, embedder, runtime: None, engine: OnceCell::new(), fork_count: runtime::fork_count() }
     }
 
-    fn fresh_copy(&self) -> Arc<HubState> {
+    fn unstarted_copy(&self) -> Arc<HubState> {
         Arc::new(HubState::new(self.settings.clone(), self.embedder))
     }
 
-    /// The configured settings, without the library's own defaults.
+    /// The settings as configured, without the library's defaults that `profile` applies.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
@@ -183,7 +183,7 @@ impl HubState {
             _ => {}
         }
         let max_wait = max_wait.unwrap_or(profile.max_wait).min(FOREVER);
-        // `attempts_configured` makes the policy's retry count a hard limit.
+        // With `attempts_configured`, the engine never retries more often than the retry policy says.
         Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, attempts_configured: true, ..profile })
     }
 
@@ -228,7 +228,7 @@ impl HubState {
 impl Drop for HubState {
     fn drop(&mut self) {
         let Some(engine) = self.engine.take() else { return };
-        if self.generation != runtime::generation() {
+        if self.fork_count != runtime::fork_count() {
             std::mem::forget(engine);
         } else if let (None, Ok(runtime)) = (&self.runtime, runtime::handle()) {
             runtime.spawn(async move { engine.close().await });

@@ -62,7 +62,7 @@ pub use tidegate_engine::{Embed, EmbedderLoader};
 pub use tidegate_policy::{Class, RetryPolicy};
 pub use vendors::{AnthropicBackend, GeminiBackend, OpenAIBackend, RouteBackend};
 
-/// Internals for language bindings, which run the user's functions themselves. Not a stable API.
+/// Internals for language bindings, such as the Python package. Not a stable API.
 #[doc(hidden)]
 pub mod binding {
     pub use crate::chat::Call;

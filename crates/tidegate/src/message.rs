@@ -26,8 +26,7 @@ impl Message {
         json!({"role": "user", "content": text.as_ref()}).into()
     }
 
-    /// A message from the model. To append a reply that you just received, use
-    /// [`Reply::message`](crate::Reply::message).
+    /// A message from the model. For a reply that you just received, use [`Reply::message`](crate::Reply::message).
     pub fn assistant(text: impl AsRef<str>) -> Message {
         json!({"role": "assistant", "content": text.as_ref()}).into()
     }

@@ -44,7 +44,7 @@ pub struct Reply {
     pub message: Message,
     /// The model, as the provider names it.
     pub model: String,
-    /// `provider/model`, or `cache`.
+    /// The target that answered, as `provider/model`, or `cache` for a cached answer.
     pub served_by: String,
     /// How many times the call was sent.
     pub attempts: u32,

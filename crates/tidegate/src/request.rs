@@ -23,6 +23,7 @@ use crate::{Error, InvalidInput, Message};
 #[derive(Clone, Debug)]
 pub struct Request {
     pub(crate) messages: String,
+    /// The request's other fields: each one's name, and its value as JSON.
     pub(crate) options: Vec<(String, String)>,
     pub(crate) headers: HeaderMap,
     pub(crate) streamed: bool,

@@ -43,7 +43,7 @@ impl Need {
 
 impl Backend {
     /// Reserves capacity for a task. Fails immediately if a budget or the daily quota cannot cover `need`, or if the
-    /// task could not start within its maximum wait. Otherwise the task's first call waits until all of `need` is
+    /// task could not start within the profile's `max_wait`. Otherwise its first call waits until all of `need` is
     /// available, and its later calls go ahead of other work.
     ///
     /// ```
@@ -80,15 +80,15 @@ impl Backend {
 impl Scope {
     fn with_reservation(
         self,
-        need: HeaderValue,
+        need_header: HeaderValue,
         target: Option<(Arc<ResolvedBackend>, Arc<HubState>)>,
         backends: Vec<(Arc<ResolvedBackend>, Arc<Engine>)>,
     ) -> Scope {
         let reservation = ReservationState {
-            need,
+            need_header,
             target,
-            generation: runtime::generation(),
-            is_declared: AtomicBool::new(false),
+            fork_count: runtime::fork_count(),
+            is_header_done: AtomicBool::new(false),
             outer: self.reservation,
             backends: Mutex::new(backends),
         };
@@ -122,12 +122,12 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         let Some(reservation) = &self.scope.reservation else { return };
-        reservation.mark_declared();
+        reservation.stop_sending_header();
         let mut backends = std::mem::take(&mut *reservation.backends.lock());
         if let Some(outer) = &reservation.outer {
             outer.backends.lock().append(&mut backends);
         } else if let Some(task) = &self.scope.task
-            && reservation.generation == runtime::generation()
+            && reservation.fork_count == runtime::fork_count()
         {
             for (resolved, engine) in &backends {
                 let _ = engine.release(&resolved.head(self.scope.headers(), false), task);

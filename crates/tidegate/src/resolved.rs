@@ -1,4 +1,4 @@
-//! A backend resolved against a hub's settings.
+//! A backend's options combined with a hub's settings: the engine, headers and paths that the backend's calls use.
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;

@@ -72,11 +72,11 @@ pub async fn with_timeout<T, E: Into<anyhow::Error>>(
     }
 }
 
-/// The retry state of one node. From its first failure until it finishes, enclosing nodes see it as retrying.
+/// The retry state of a node (a function run by `with_retry`). Enclosing nodes can see whether it is retrying.
 pub struct NodeRetries {
     policy: RetryPolicy,
     outer: Scope,
-    inner: Scope,
+    attempt_scope: Scope,
     failures: u32,
     is_retrying: bool,
 }
@@ -85,23 +85,23 @@ impl NodeRetries {
     /// `outer` is the scope that the node is called in.
     pub fn new(policy: RetryPolicy, outer: Scope) -> Result<NodeRetries, Error> {
         policy.validate()?;
-        Ok(NodeRetries { policy, inner: outer.with_new_attempt(), outer, failures: 0, is_retrying: false })
+        Ok(NodeRetries { policy, attempt_scope: outer.with_new_attempt(), outer, failures: 0, is_retrying: false })
     }
 
     /// The scope to run the node in.
     pub fn scope(&self) -> Scope {
-        self.inner.clone()
+        self.attempt_scope.clone()
     }
 
     /// Records a failure. Returns the delay before the next attempt, or `None` to give up.
     pub fn next_delay(&mut self, retry_class: RetryClass) -> Option<Duration> {
-        let failed_attempt = std::mem::replace(&mut self.inner, self.outer.with_new_attempt()).attempt?;
+        let failed_attempt = std::mem::replace(&mut self.attempt_scope, self.outer.with_new_attempt()).attempt?;
         let failure = retry_class.failure();
         // If a timeout cut an inner layer's retries short, retrying here would multiply the attempts.
         let timed_out_mid_retry = retry_class == RetryClass::TimedOut && failed_attempt.retrying_count.load(SeqCst) > 0;
         let may_retry = !timed_out_mid_retry && failure.class.is_retryable() && self.failures < self.policy.max_retries;
-        // A tool sets `has_side_effect` and then reads `superseded`. This code does the reverse, so a tool left over
-        // from the failed attempt and the retry never both run.
+        // A tool sets `has_side_effect` and then reads `superseded`; this code sets `superseded` and then reads the
+        // other. So either a tool left over from the failed attempt does not start, or the node is not retried.
         failed_attempt.superseded.store(may_retry, SeqCst);
         let will_retry = may_retry && !failed_attempt.has_side_effect.load(SeqCst);
         self.outer.set_retrying(&mut self.is_retrying, will_retry);

@@ -12,15 +12,15 @@ use tidegate_wire::{classify, wait_in};
 pub enum RetryClass {
     /// A retry cannot succeed, or a lower layer has already used up its retries.
     Final,
-    /// Not retried here, but the rate limit or outage should end in about this many seconds.
+    /// Not retried by `with_retry` or a tool, but the rate limit or outage should end in about this many seconds.
     Later(f64),
     /// The work was cancelled by a timeout.
     TimedOut,
-    /// Retryable if the failure's class is.
+    /// Any other failure. Its `class` decides whether it is retried.
     Failed(Failure),
 }
 
-/// Marks an error as final by appearing as its `source`.
+/// An error that must not be retried returns this as its `source`, so that the fact survives any wrapping.
 #[derive(Debug)]
 pub(crate) struct FinalMarker;
 
@@ -70,7 +70,7 @@ impl RetryClass {
         RetryClass::Failed(classify(status, headers, body, wall_time()).failure)
     }
 
-    /// The failure to report to the pool and the breaker. A final error does not count against the service.
+    /// The failure as the pool and breaker see it. `InvalidRequest` is neither retried nor held against the service.
     pub(crate) fn failure(self) -> Failure {
         match self {
             RetryClass::Final | RetryClass::Later(_) => Class::InvalidRequest.into(),

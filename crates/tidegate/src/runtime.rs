@@ -1,4 +1,4 @@
-//! The thread that calls run on.
+//! The engine's thread, on which all model calls run.
 //!
 //! A call that is not polled would block others: a queued call runs its pool's timer, and a stream holds a concurrency
 //! slot. So calls run on a dedicated thread, which always polls them and outlives the program's own runtimes.
@@ -20,15 +20,15 @@ static RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
 static FORK_COUNT: AtomicU64 = AtomicU64::new(0);
 static FORKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
-/// The fork count, which tells a forked child from its parent. Values from an earlier generation must be neither used
-/// nor dropped, since their sockets still belong to the parent.
-pub(crate) fn generation() -> u64 {
+/// How many forks led to this process. An engine or task that was created at a lower count must be neither used nor
+/// dropped, since its sockets still belong to the parent process.
+pub(crate) fn fork_count() -> u64 {
     FORK_COUNT.load(Relaxed)
 }
 
 pub(crate) fn handle() -> Result<Handle, Error> {
-    let mut slot = RUNTIME.lock();
-    if let Some(handle) = &*slot {
+    let mut shared_handle = RUNTIME.lock();
+    if let Some(handle) = &*shared_handle {
         return Ok(handle.clone());
     }
     let start = || -> std::io::Result<Handle> {
@@ -38,7 +38,7 @@ pub(crate) fn handle() -> Result<Handle, Error> {
         Ok(handle)
     };
     let handle = start().map_err(|error| Error::Engine(format!("cannot start Tidegate's thread: {error}")))?;
-    Ok(slot.insert(handle).clone())
+    Ok(shared_handle.insert(handle).clone())
 }
 
 /// Runs `work` on the engine's thread, where Tokio's timers are available. Does not start an engine.
@@ -51,19 +51,19 @@ pub fn spawn<T: Send + 'static>(
 /// Work on the engine's thread. Dropping it cancels the work.
 pub struct Task<T> {
     work: JoinHandle<Result<T, Error>>,
-    generation: u64,
+    fork_count: u64,
 }
 
 impl<T: Send + 'static> Task<T> {
     pub(crate) fn spawn(runtime: &Handle, work: impl Future<Output = Result<T, Error>> + Send + 'static) -> Task<T> {
-        Task { work: runtime.spawn(work), generation: generation() }
+        Task { work: runtime.spawn(work), fork_count: fork_count() }
     }
 }
 
 impl<T> Task<T> {
     /// Whether the task was started in the parent process, before a fork.
     pub fn is_inherited(&self) -> bool {
-        self.generation != generation()
+        self.fork_count != fork_count()
     }
 }
 

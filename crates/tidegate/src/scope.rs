@@ -48,8 +48,8 @@ pub(crate) struct NodeAttempt {
     pub superseded: AtomicBool,
     /// How many inner calls, tools and nodes are in the middle of their own retries.
     pub retrying_count: AtomicI32,
-    /// The number of answered model calls, and the cost in US dollars of all their attempts.
-    pub usage: Mutex<(u32, Option<f64>)>,
+    pub answered_model_calls: Mutex<u32>,
+    pub cost_usd: Mutex<Option<f64>>,
 }
 
 pub(crate) fn checked_name(field: &str, name: &str) -> Result<Arc<str>, Error> {
@@ -104,22 +104,22 @@ impl Scope {
         })
     }
 
-    /// The header that declares a reservation, for a call that goes to a gateway through another client.
+    /// The header that asks for the scope's reservation, for calling a gateway with another HTTP client.
     #[doc(hidden)]
     pub fn reservation_header(&self) -> Option<(HeaderName, HeaderValue)> {
-        self.undeclared_reservation(None).map(ReservationState::header)
+        self.unsent_reservation(None).map(ReservationState::header)
     }
 
     /// Records that a call with the `reservation_header` succeeded, so later calls omit the header.
     #[doc(hidden)]
     pub fn mark_reservation_declared(&self) {
-        self.undeclared_reservation(None).inspect(|reservation| reservation.mark_declared());
+        self.unsent_reservation(None).inspect(|reservation| reservation.stop_sending_header());
     }
 
     /// The innermost reservation whose header has yet to be sent. If `backend` is given, skips those for other quotas.
-    pub(crate) fn undeclared_reservation(&self, backend: Option<&ResolvedBackend>) -> Option<&ReservationState> {
+    pub(crate) fn unsent_reservation(&self, backend: Option<&ResolvedBackend>) -> Option<&ReservationState> {
         std::iter::successors(self.reservation.as_deref(), |reservation| reservation.outer.as_deref())
-            .find(|reservation| reservation.needs_declaring(backend))
+            .find(|reservation| reservation.should_send_header(backend))
     }
 
     pub(crate) fn profile_name(&self) -> &str {
@@ -131,34 +131,34 @@ impl Scope {
         Scope { attempt: Some(Arc::new(attempt)), ..self.clone() }
     }
 
-    fn attempts(&self) -> impl Iterator<Item = &NodeAttempt> {
+    fn enclosing_attempts(&self) -> impl Iterator<Item = &NodeAttempt> {
         std::iter::successors(self.attempt.as_deref(), |attempt| attempt.outer.as_deref())
     }
 
     pub(crate) fn record_side_effect(&self) {
-        self.attempts().for_each(|attempt| attempt.has_side_effect.store(true, SeqCst));
+        self.enclosing_attempts().for_each(|attempt| attempt.has_side_effect.store(true, SeqCst));
     }
 
     pub(crate) fn record_reply(&self) {
-        self.attempts().for_each(|attempt| attempt.usage.lock().0 += 1);
+        self.enclosing_attempts().for_each(|attempt| *attempt.answered_model_calls.lock() += 1);
     }
 
     pub(crate) fn record_cost(&self, usd: f64) {
-        self.attempts().for_each(|attempt| *attempt.usage.lock().1.get_or_insert_default() += usd);
+        self.enclosing_attempts().for_each(|attempt| *attempt.cost_usd.lock().get_or_insert_default() += usd);
     }
 
     pub(crate) fn is_superseded(&self) -> bool {
-        self.attempts().any(|attempt| attempt.superseded.load(SeqCst))
+        self.enclosing_attempts().any(|attempt| attempt.superseded.load(SeqCst))
     }
 
-    /// Sets `is_retrying` to `value`. If that is a change, updates `retrying_count` in the enclosing attempts.
+    /// Sets an inner retry layer's own `is_retrying` flag, and keeps each enclosing `retrying_count` in step with it.
     pub(crate) fn set_retrying(&self, is_retrying: &mut bool, value: bool) {
         if std::mem::replace(is_retrying, value) != value {
-            self.add_retrying(if value { 1 } else { -1 });
+            self.add_to_retrying_count(if value { 1 } else { -1 });
         }
     }
 
-    pub(crate) fn add_retrying(&self, change: i32) {
-        self.attempts().for_each(|attempt| _ = attempt.retrying_count.fetch_add(change, SeqCst));
+    pub(crate) fn add_to_retrying_count(&self, change: i32) {
+        self.enclosing_attempts().for_each(|attempt| _ = attempt.retrying_count.fetch_add(change, SeqCst));
     }
 }

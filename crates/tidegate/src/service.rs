@@ -16,11 +16,10 @@ use crate::{Error, Hub, Scope};
 pub enum Effect {
     /// The tool only reads, so it is retried.
     None,
-    /// The tool is safe to repeat if it passes [`Attempt::idempotency_key`] to its API. Its retries share a key
-    /// generated for this call. An enclosing [`with_retry`](crate::with_retry) does not retry, since that would
-    /// generate a new key.
+    /// The tool is safe to repeat because it sends [`Attempt::idempotency_key`] to its API. That key is generated for
+    /// each call, so the service retries the tool, but an enclosing [`with_retry`](crate::with_retry) does not.
     Idempotent,
-    /// Like `Idempotent`, with the caller's own key. An enclosing `with_retry` may retry, since the key stays the same.
+    /// Like `Idempotent`, with an idempotency key that you supply, so an enclosing `with_retry` may retry too.
     Keyed(String),
     /// The tool is unsafe to repeat. It is not retried, and an enclosing `with_retry` does not retry either.
     AtMostOnce,
@@ -102,7 +101,7 @@ impl ServiceBuilder {
         cooldown: Duration,
         /// Overrides the profile's retry policy.
         retry: RetryPolicy,
-        /// Limits how long a call waits for rate limits and between attempts. Overrides the profile's limit.
+        /// Limits how long a call waits for rate limits and between attempts. Overrides the profile's `max_wait`.
         max_wait: Duration,
         /// Uses this hub instead of the global hub.
         hub: Hub,
@@ -208,7 +207,7 @@ impl Service {
     }
 }
 
-/// An admitted attempt at a tool call. Dropping it frees its slot, and counts as neither success nor failure.
+/// An admitted attempt at a tool call. If dropped, it frees its slot and is neither a success nor a failure.
 pub struct ToolRun {
     call: ToolCall,
     rules: Arc<ServiceRules>,
@@ -231,17 +230,17 @@ impl ToolRun {
         self.call.succeeded();
     }
 
-    /// Records a failure and waits until a retry is admitted. On `None`, the caller returns the tool's error.
+    /// Records a failure and waits until a retry is admitted. `None` means that the tool's own error is final.
     pub async fn failed(mut self, retry_class: RetryClass) -> Result<Option<ToolRun>, Error> {
         let (mut call, failure, may_repeat) = (self.call, retry_class.failure(), self.may_repeat);
         self.scope.set_retrying(&mut self.is_retrying, true);
         let admission = self.hub_state.run(async move |_| Ok((call.failed(failure, may_repeat).await, call))).await;
-        let (tool_error, call) = match admission? {
+        let (stop_reason, call) = match admission? {
             (Ok(()), call) => return Ok(Some(ToolRun { call, ..self })),
-            (Err(tool_error), call) => (tool_error, call),
+            (Err(stop_reason), call) => (stop_reason, call),
         };
         self.scope.set_retrying(&mut self.is_retrying, false);
-        let refusal = match (tool_error, failure.class) {
+        let refusal = match (stop_reason, failure.class) {
             (ToolError::Refused(refusal), _) => refusal,
             (ToolError::Failed, class @ (Class::Throttled | Class::QuotaExhausted)) => {
                 let problem = if class == Class::Throttled { "is throttled" } else { "has used up its quota" };

@@ -59,7 +59,7 @@ pub fn register(builder: TasksBuilder, engine: &Arc<Engine>) -> (TasksBuilder, T
     });
     let builder = builder.step(&call).step(&call_once);
     let task = Task::new("batch", async move |ctx, request: Request| {
-        let step = if request.is_replayable()? { &call } else { &call_once };
+        let step = if request.is_safe_to_repeat()? { &call } else { &call_once };
         match ctx.step("call", step, &request).await {
             Err(Error::StepFailed(failure)) => Err(anyhow::anyhow!(failure.message)),
             answer => Ok(answer?),

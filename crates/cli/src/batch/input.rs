@@ -50,8 +50,8 @@ impl Request {
         }
     }
 
-    /// Whether the request is safe to send twice, with no effect but its cost. Fails if the request is invalid.
-    pub fn is_replayable(&self) -> anyhow::Result<bool> {
+    /// Validates the request, and returns whether sending it twice would have no effect but its cost.
+    pub fn is_safe_to_repeat(&self) -> anyhow::Result<bool> {
         ensure!(self.method.as_ref().is_none_or(|method| method.eq_ignore_ascii_case("POST")), "`method` must be POST");
         let (_, endpoint, api) = self.endpoint()?;
         let scan = scan(api, self.body.as_str().as_bytes()).context("`body`")?;
@@ -71,6 +71,7 @@ fn parse_line(line: &[u8]) -> anyhow::Result<Option<Request>> {
     if trimmed.windows(3).any(|bytes| bytes == b"}\r{" || bytes == b"}\r\r") {
         bail!("its lines end in a carriage return alone; save the file with LF or CRLF line ends");
     }
+    // The request becomes a run's input, which may have at most `MAX_VALUE_BYTES`. The 100 bytes are a margin.
     ensure!(line.len() <= MAX_VALUE_BYTES - 100, "it has over {} MB", MAX_VALUE_BYTES >> 20);
     let text = std::str::from_utf8(trimmed).ok().filter(|text| !text.contains('\0'));
     let text = text.context("the file has to be UTF-8")?.trim();

@@ -23,7 +23,6 @@ use crate::options::Options;
 use crate::signals::StopSignals;
 use crate::text::sanitize;
 
-/// How many failures are printed. The rest appear only in the errors file.
 const MAX_FAILURES_SHOWN: u64 = 10;
 const MAX_BAD_LINES_SHOWN: usize = 50;
 
@@ -59,7 +58,7 @@ fn validate_input(input: &Input, done: &KeyCounter) -> anyhow::Result<(Counts, K
     for (line, request) in input.requests()? {
         let mut check = |request: Request| {
             let (custom_id, id) = (&request.custom_id.to_string(), request.id());
-            request.is_replayable()?;
+            request.is_safe_to_repeat()?; // Called only to validate the request.
             ensure!(custom_ids.add(custom_id)? == 1, "the custom_id {custom_id:?} is used twice");
             counts.total += 1;
             if done.contains(&id)? {
@@ -103,6 +102,7 @@ impl BatchJob<'_> {
         let tasks = Tasks::builder().data_dir(&self.state_dir).open().await?;
         for state in [State::Running, State::Sleeping] {
             for run in tasks.list(Filter { state: Some(state), limit: Some(u32::MAX), ..Filter::default() }).await? {
+                // A run's id is `batch_req/DIGEST`, and its request's id is `batch_req_DIGEST`.
                 if !self.pending.contains(&run.id.replace('/', "_"))? {
                     let decision = Decision::by("its batch").why("no longer in the input");
                     tasks.run::<Response>(&run.id).cancel(decision).await?;
@@ -167,8 +167,8 @@ impl BatchJob<'_> {
     }
 }
 
-/// Prints alerts that explain why a batch has stalled, such as an exhausted quota. Skips `saturated`, because a batch
-/// is meant to run at the limit.
+/// Prints alerts that explain why a batch is waiting, such as an exhausted quota. Skips the `saturated` alert, because
+/// a batch is meant to run at the rate limit.
 fn show_alert(event: &Event) {
     if let Event::Alert { kind, text } = event
         && *kind != "saturated"
@@ -177,7 +177,7 @@ fn show_alert(event: &Event) {
     }
 }
 
-/// Returns the exit code.
+/// Returns the exit code: 0 if all requests were answered, 1 if any failed, and 130 if a signal stopped the batch.
 pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
     let mut settings = arguments.options.settings()?;
     environment::adopt_upstreams(&mut settings, &environment::variable)?;

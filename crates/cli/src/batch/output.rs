@@ -69,7 +69,7 @@ impl Output {
         let mut answers = file.with_context(|| cannot_write(path))?;
         ensure!(answers.metadata()?.is_file(), "{name} has to be a file, since it is the record of what is done");
         answers.try_lock().map_err(|_| anyhow!("another batch is writing {name}"))?;
-        let (mut reader, mut length) = (BufReader::new(answers.try_clone()?), 0);
+        let (mut reader, mut valid_bytes) = (BufReader::new(answers.try_clone()?), 0);
         for number in 1.. {
             let mut line = Vec::new();
             if reader.read_until(b'\n', &mut line)? == 0 {
@@ -85,12 +85,12 @@ impl Output {
                 Err(_) if text.is_empty() => {}
                 // The process was killed while writing this line. The answer is still in the task store.
                 Err(_) if starts_like_output && !line.ends_with(b"\n") => {
-                    answers.set_len(length)?;
+                    answers.set_len(valid_bytes)?;
                     break;
                 }
                 Err(_) => bail!("{name}:{number} is not a line of a batch's output; name another file"),
             }
-            length += line.len() as u64;
+            valid_bytes += line.len() as u64;
             if !line.ends_with(b"\n") {
                 answers.write_all(b"\n")?;
                 break;
@@ -100,7 +100,7 @@ impl Output {
         Ok((Output { path: path.into(), answers, errors_path, errors: None }, done))
     }
 
-    /// Deletes the previous run's errors file, because those requests are about to be retried.
+    /// Deletes the errors file that the command left last time, because those requests are about to be retried.
     pub fn clear_failures(&self) -> anyhow::Result<()> {
         let Ok(mut errors) = File::open(&self.errors_path).map(BufReader::new) else { return Ok(()) };
         let head = errors.fill_buf()?;

@@ -13,8 +13,7 @@ use tokio::sync::mpsc;
 const FORWARDED_SIGNALS: [Signal; 6] =
     [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
 
-/// Catches the signals to forward. Create this before starting the child, so that no signal kills the gateway while the
-/// child runs.
+/// Catches the signals to forward. Create it before starting the child, or a signal could kill the gateway first.
 pub struct Signals(mpsc::UnboundedReceiver<Signal>);
 
 /// A bit mask of the signals that this process ignores, as under `nohup`. Do not catch these: a child inherits an

@@ -1,4 +1,4 @@
-//! A status line on standard error that shows why the command's calls are waiting.
+//! A status line on standard error that shows why the calls of `tidegate run`'s child process are waiting.
 
 use std::convert::Infallible;
 use std::io::{IsTerminal, Write};
@@ -18,7 +18,7 @@ struct StatusLine {
 }
 
 impl StatusLine {
-    /// Draws the line and returns the cursor to its start, so that the command's output overwrites the line.
+    /// Draws the line and returns the cursor to its start, so that the child process's output overwrites it.
     fn show(&mut self, text: &str) {
         let columns = rustix::termios::tcgetwinsize(std::io::stderr()).map_or(0, |size| usize::from(size.ws_col));
         let width = if columns == 0 { 79 } else { columns - 1 };

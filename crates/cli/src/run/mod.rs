@@ -60,6 +60,7 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
         Err(error) => {
             eprintln!("tidegate: cannot run {}: {error}", command[0].display());
             engine.close().await;
+            // A shell's exit codes for "not found" and "cannot execute".
             return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
         }
     };

@@ -74,8 +74,8 @@ enum Action {
     Abort(ItemSelection),
 }
 
-/// Parses an answer as JSON. Unquoted text is taken as a string, unless the question also accepts true and false:
-/// there, the task's code would treat the string "no" as true.
+/// Parses an answer as JSON. Other text is taken as a string, but only if `item` is known and is not a yes/no question,
+/// since the task's code could treat the string "no" as true.
 fn parse_answer(item: Option<&Item>, text: &str) -> Result<Json> {
     let accepts_text = item.is_some_and(|item| !item.choices.contains(&Choice::Approve));
     match Json::parse(text.into()) {
@@ -154,7 +154,7 @@ impl ItemSelection {
                 && self.entry.is_none_or(|entry| entry == item.entry)
         };
         let mut selected = detail.items.iter().filter(is_selected);
-        // If the selection is ambiguous or matches nothing, the command is sent without an item.
+        // `None` unless exactly one item matches. The run then accepts or rejects the step and entry as given.
         let item = selected.next().filter(|_| selected.next().is_none());
         let warning =
             if choice == Choice::Abort { detail.on_cancel.clone() } else { item.and_then(|item| item.risk_of(choice)) };
@@ -205,6 +205,6 @@ impl Inbox {
             Some(run) => vec![selection.plan_one(&store, run, choice, value.as_deref()).await?],
             None => selection.plan_all(&store, filter, choice).await?,
         };
-        send(&store, Plan { commands, is_all: selection.all }, &selection.decision, store_args.json).await
+        send(&store, Plan { commands, is_bulk: selection.all }, &selection.decision, store_args.json).await
     }
 }

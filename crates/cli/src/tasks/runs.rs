@@ -109,7 +109,7 @@ impl RunSelection {
                 commands.push(PlannedCommand { run, command: command.clone(), warning });
             }
         }
-        send(store, Plan { commands, is_all: self.all }, &self.decision, as_json).await
+        send(store, Plan { commands, is_bulk: self.all }, &self.decision, as_json).await
     }
 }
 

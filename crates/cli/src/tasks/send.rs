@@ -9,8 +9,7 @@ use tidegate_tasks::{Command, Name, Receipt, RunStore, Signature};
 
 use crate::text::{print, sanitize};
 
-/// The maximum number of commands in flight.
-const CONCURRENCY: usize = 32;
+const MAX_COMMANDS_IN_FLIGHT: usize = 32;
 const MAX_WARNINGS_SHOWN: usize = 10;
 
 #[derive(Args)]
@@ -45,12 +44,12 @@ pub(super) struct PlannedCommand {
 pub(super) struct Plan {
     pub commands: Vec<PlannedCommand>,
     /// Whether the runs were selected with `--all`, and not by id.
-    pub is_all: bool,
+    pub is_bulk: bool,
 }
 
 /// Prints the plan's warnings, and asks for confirmation on a terminal. Without a terminal, commands for runs given by
 /// id are sent, but `--all` needs `--yes`, because a script cannot review which runs match.
-fn confirm(Plan { commands, is_all }: &Plan, args: &DecisionArgs) -> anyhow::Result<()> {
+fn confirm(Plan { commands, is_bulk }: &Plan, args: &DecisionArgs) -> anyhow::Result<()> {
     let warnings: Vec<_> = commands.iter().filter_map(|each| Some((&each.run, each.warning.as_ref()?))).collect();
     for (run, warning) in warnings.iter().take(MAX_WARNINGS_SHOWN) {
         eprintln!("{}: {}", sanitize(run), sanitize(&warning.replace('\n', " ")));
@@ -62,7 +61,7 @@ fn confirm(Plan { commands, is_all }: &Plan, args: &DecisionArgs) -> anyhow::Res
         return Ok(());
     }
     if !std::io::stdin().is_terminal() {
-        ensure!(!is_all, "nothing was done; add --yes to go ahead");
+        ensure!(!is_bulk, "nothing was done; add --yes to go ahead");
         return Ok(());
     }
     eprint!("Go ahead? [y/N] ");
@@ -83,12 +82,12 @@ fn describe(Receipt { run, state, early, waiting_for_worker }: &Receipt) -> Stri
 /// Confirms and sends the planned commands. If one run refuses its command, the other commands are still sent.
 pub(super) async fn send(store: &RunStore, plan: Plan, args: &DecisionArgs, as_json: bool) -> anyhow::Result<()> {
     confirm(&plan, args)?;
-    if let ([PlannedCommand { run, command, .. }], false) = (&plan.commands[..], plan.is_all) {
+    if let ([PlannedCommand { run, command, .. }], false) = (&plan.commands[..], plan.is_bulk) {
         return print(as_json, &store.command(run, command.clone()).await?, describe);
     }
     let (count, mut receipts) = (plan.commands.len(), Vec::new());
     let send_one = async |PlannedCommand { run, command, .. }| (store.command(&run, command).await, run);
-    let mut results = stream::iter(plan.commands).map(send_one).buffered(CONCURRENCY);
+    let mut results = stream::iter(plan.commands).map(send_one).buffered(MAX_COMMANDS_IN_FLIGHT);
     while let Some((sent, run)) = results.next().await {
         match sent {
             Ok(receipt) => receipts.push(receipt),

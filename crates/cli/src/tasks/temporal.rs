@@ -13,7 +13,7 @@ pub type Connect<'a> = &'a dyn Fn(String, Option<String>) -> Connecting;
 #[cfg(feature = "temporal")]
 pub fn connect(address: String, namespace: Option<String>) -> Connecting {
     let temporal = tidegate_temporal::Temporal::at(&address);
-    let temporal = namespace.iter().fold(temporal, |temporal, name| temporal.namespace(name));
+    let temporal = if let Some(name) = &namespace { temporal.namespace(name) } else { temporal };
     Box::pin(async move { temporal.port().await })
 }
 

@@ -8,7 +8,7 @@ use super::{Error, Interrupt, OtherError};
 use crate::retry_class::{FinalMarker, RetryClass};
 
 impl Error {
-    /// Wraps an error from a node or tool so that it is not retried.
+    /// Wraps an error from a tool or a node (a function run by `with_retry`), so that it is not retried.
     pub fn permanent(error: impl Into<anyhow::Error>) -> Error {
         Error::Other(OtherError { error: error.into(), retry_class: RetryClass::Final })
     }
@@ -51,7 +51,7 @@ impl Error {
         }
     }
 
-    /// Marks the error as final, so that outer layers do not retry it too.
+    /// Marks the error as final once its retries are over, so that an enclosing `with_retry` does not retry it.
     pub(crate) fn into_final(mut self) -> Error {
         match &mut self {
             Error::StreamBroken(error) => error.retry_class = RetryClass::Final,

@@ -54,9 +54,9 @@ pub enum Error {
     Engine(String),
     /// A step or a child task has failed, and will not be tried again.
     StepFailed(StepFailed),
-    /// The question with this name was not answered before its deadline.
+    /// A task's question with this name got no answer from a person before its deadline.
     Unanswered(Arc<str>),
-    /// A run failed or was cancelled. A batch also returns this for a run that is waiting for a person.
+    /// A run of a durable task failed or was cancelled. In a batch, it may instead be waiting for a person.
     RunFailed(RunFailed),
     /// A run does not exist, its state does not allow the command, or the task store failed.
     Tasks(tidegate_tasks::Error),
@@ -315,8 +315,8 @@ impl std::error::Error for Error {
         match self {
             Error::Other(other) => other.error.source(),
             Error::Interrupt(interrupt) => Some(interrupt),
-            // An `#[error(transparent)]` wrapper hides this error from the chain of causes, but forwards `source`. The
-            // marker shows that the error is final even then.
+            // If user code wraps this error with `#[error(transparent)]`, only its `source` stays in the chain of
+            // causes. `FinalMarker` then still tells `with_retry` not to retry it.
             _ => self.is_final().then_some(&FinalMarker),
         }
     }

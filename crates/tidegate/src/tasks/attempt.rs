@@ -19,7 +19,8 @@ pub type Reservations = HashMap<Slot, Reservation>;
 pub struct Attempt(Scope);
 
 impl Attempt {
-    /// Creates the scope for `job`. The run's first model call makes its reservation.
+    /// Creates the scope for `job`, with the run's id as its task name. An id that is too long is cut, and ends in
+    /// `#` and 16 digits of its hash. If the task reserves capacity, the run's first model call makes the reservation.
     pub fn begin(job: &Job, slot: Slot, reservations: &mut Reservations) -> Attempt {
         let task = match job.run.len() > MAX_NAME_BYTES {
             true => {
@@ -31,7 +32,7 @@ impl Attempt {
         let (agent, profile) = (job.run_options.agent.clone(), job.run_options.profile.clone());
         let scope = Scope { agent, profile, task: Some(task), ..Scope::default() };
         let need = job.need.map(|need| Need { calls: need.calls, tokens: need.tokens });
-        let scope = need.into_iter().fold(scope, Scope::with_lazy_reservation);
+        let scope = if let Some(need) = need { scope.with_lazy_reservation(need) } else { scope };
         if need.is_some() && !job.may_change_worker {
             reservations.entry(slot).or_insert_with(|| Reservation::from_scope(scope.clone()));
         }
@@ -46,7 +47,7 @@ impl Attempt {
     /// Adds the attempt's model call count, cost and side-effect flag to `report`.
     pub fn add_usage_to(&self, report: AttemptReport) -> AttemptReport {
         let Some(attempt) = &self.0.attempt else { return report };
-        let (calls, cost) = *attempt.usage.lock();
+        let (calls, cost) = (*attempt.answered_model_calls.lock(), *attempt.cost_usd.lock());
         AttemptReport { calls, cost, acted: attempt.has_side_effect.load(SeqCst), ..report }
     }
 }

@@ -59,7 +59,7 @@ pub trait TaskBackend: Send + Sync {
     /// Waits for transitions past `after`, and returns them with the new position.
     async fn transitions(&self, after: i64) -> Result<(Vec<Transition>, i64), Error>;
 
-    /// Starts no more attempts, and interrupts those that outlast `grace`.
+    /// Stops starting step attempts, and interrupts those that are still running after `grace`.
     fn close(&self, grace: Duration);
 
     /// Waits until the worker has closed.

@@ -52,9 +52,8 @@ pub struct Batch<Items: Iterator, O> {
 }
 
 impl Tasks {
-    /// Runs `task` for each item, reading items only as the concurrency limit allows. Run ids derive from item content,
-    /// so repeating a batch runs only the unfinished items. Model calls use the `batch` profile, unless the scope sets
-    /// another.
+    /// Runs `task` for each item, reading items only as needed. Run ids derive from item content, so a repeated batch
+    /// runs only the unfinished items. Model calls use the `batch` profile, unless the scope sets another.
     pub fn map<Items: IntoIterator, O>(&self, task: &Task<Items::Item, O>, items: Items) -> Batch<Items::IntoIter, O> {
         let (items, mut run_options) = (items.into_iter(), Scope::current().apply_to(task.options.clone()));
         run_options.profile.get_or_insert("batch".into());

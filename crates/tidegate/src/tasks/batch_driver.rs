@@ -49,22 +49,22 @@ pub struct BatchDriver {
     running: JoinSet<(u64, Option<Name>, ItemOutcome)>,
 }
 
-/// Whether the run had ended or needed a person before this batch started, and the run's outcome.
+/// A flag that is `true` if the run had already halted (ended, or needed a person) before this batch, and the run.
 type ItemOutcome = Result<(bool, RunWithResult), TasksError>;
 
 async fn run_until_halted(backend: Arc<dyn TaskBackend>, start: Start, retry_failed: bool) -> ItemOutcome {
     let id = start.id.clone();
     if !backend.start(start).await? {
-        let existing = backend.watch(id.clone(), Until::Now).await?;
-        let has_failed = matches!(existing.0.state, State::Failed | State::Cancelled | State::NeedsPerson);
+        let (existing, result) = backend.watch(id.clone(), Until::Now).await?;
+        let has_failed = matches!(existing.state, State::Failed | State::Cancelled | State::NeedsPerson);
         let retried = retry_failed
             && has_failed
             && match backend.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await {
                 Err(TasksError::Conflict(_)) => false,
                 sent => sent.map(|_| true)?,
             };
-        if !retried && Until::Halted.is_met_by(existing.0.state) {
-            return Ok((true, existing));
+        if !retried && Until::Halted.is_met_by(existing.state) {
+            return Ok((true, (existing, result)));
         }
     }
     Ok((false, backend.watch(id, Until::Halted).await?))
@@ -78,7 +78,7 @@ impl BatchDriver {
         Ok(BatchDriver { backend, options, key_counter: KeyCounter::new()?, progress, running: JoinSet::new() })
     }
 
-    /// Starts an item's run. If `input` says why the item cannot be encoded, the item fails with that.
+    /// Starts an item's run. `input` is the item as JSON, or an error message with which the item fails.
     pub fn add(&mut self, index: u64, input: Result<Json, String>) -> Result<(), Error> {
         let BatchOptions { id, run_options, retry_failed, .. } = self.options.clone();
         let start = match input {
@@ -91,7 +91,7 @@ impl BatchDriver {
         Ok(())
     }
 
-    /// The next item to halt, or `None` if none is in progress. `Err` means that the store failed.
+    /// The next item whose run ends or needs a person, or `None` if none is left. `Err` is a store failure.
     pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Result<Option<HaltedItem>, Error>> {
         let Some(joined) = ready!(self.running.poll_join_next(cx)) else { return Poll::Ready(Ok(None)) };
         let (index, id, outcome) = joined.map_err(|error| Error::Engine(error.to_string()))?;

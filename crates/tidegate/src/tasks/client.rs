@@ -83,8 +83,7 @@ impl TasksBuilder {
         self
     }
 
-    /// Registers a step. Register every step, including undo steps: a worker may have to undo a run without running
-    /// the task's code.
+    /// Registers a step. Register undo steps too: a worker may have to undo a run without running the task's code.
     pub fn step<I, O>(mut self, step: &Step<I, O>) -> Self {
         self.setup_error = self.setup_error.or(self.program.add_step(step).err());
         self
@@ -287,8 +286,8 @@ impl<O> Run<O> {
         &self.id
     }
 
-    /// Waits for the run to end, even while it waits for a person, and returns its result. Returns
-    /// [`Error::RunFailed`] if the run failed or was cancelled.
+    /// Waits for the run to end and returns its result, or [`Error::RunFailed`] if it failed or was cancelled. Unlike
+    /// [`wait`](Run::wait), it keeps waiting while the run needs a person.
     pub async fn result(&self) -> Result<O, Error>
     where
         O: DeserializeOwned,

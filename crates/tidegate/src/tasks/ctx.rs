@@ -21,26 +21,27 @@ use super::panics::Bug;
 use super::{Step, Task};
 use crate::{Error, StepFailed};
 
+/// One pass through a run's code, from its start until the run is unloaded from memory.
 pub(super) struct Execution {
     pub worker: Arc<dyn WorkerHandle>,
     pub slot: Slot,
     pub run: Name,
     pub program: Arc<Program>,
     waiters: RefCell<HashMap<Name, oneshot::Sender<Outcome>>>,
-    /// How many calls have failed or been dropped. After either, the code may leave other calls unawaited on purpose.
-    interruptions: Cell<u64>,
+    /// How many calls have failed or been cancelled. Either can make the code skip awaiting a call that it has built.
+    failed_or_cancelled: Cell<u64>,
     /// The source location of a call that was dropped without being awaited.
     unawaited: Cell<Option<&'static Location<'static>>>,
 }
 
 impl Execution {
     pub fn new(worker: Arc<dyn WorkerHandle>, slot: Slot, run: Name, program: Arc<Program>) -> Execution {
-        let (waiters, interruptions, unawaited) = Default::default();
-        Execution { worker, slot, run, program, waiters, interruptions, unawaited }
+        let (waiters, failed_or_cancelled, unawaited) = Default::default();
+        Execution { worker, slot, run, program, waiters, failed_or_cancelled, unawaited }
     }
 
     pub fn resolve(&self, step: &str, outcome: Outcome) {
-        self.interruptions.update(|count| count + u64::from(!matches!(outcome, Outcome::Done(_))));
+        self.failed_or_cancelled.update(|count| count + u64::from(!matches!(outcome, Outcome::Done(_))));
         let sender = self.waiters.borrow_mut().remove(step);
         drop(sender.map(|sender| sender.send(outcome)));
     }
@@ -87,7 +88,7 @@ fn schema_of<O: DeserializeOwned>() -> AnswerSchema {
 
 /// A task's handle to its own run. Each call needs a name that is unique within the run.
 ///
-/// Joined calls run concurrently. Dropping a call cancels it, but a side effect that has started runs to its end.
+/// Calls awaited together run concurrently. Dropping a call cancels it, but a started side effect runs to its end.
 #[derive(Clone)]
 pub struct Ctx(pub(super) Rc<Execution>);
 
@@ -99,16 +100,16 @@ pub struct Pending<I, O> {
     types: PhantomData<fn(I) -> O>,
 }
 
-/// Detects a call that is dropped before it is awaited.
+/// Reports a call that is dropped without being awaited as a bug, unless another call failed or was cancelled.
 struct UnawaitedGuard {
     execution: Rc<Execution>,
     location: Option<&'static Location<'static>>,
-    interruptions: u64,
+    failed_or_cancelled: u64,
 }
 
 impl Drop for UnawaitedGuard {
     fn drop(&mut self) {
-        if self.location.is_some() && self.interruptions == self.execution.interruptions.get() {
+        if self.location.is_some() && self.failed_or_cancelled == self.execution.failed_or_cancelled.get() {
             self.execution.unawaited.set(self.location);
         }
     }
@@ -126,8 +127,8 @@ impl Ctx {
             let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
             Ok(Request { step: checked_name("name", name)?, kind: kind?, input, undo: None })
         };
-        let (location, interruptions) = (Some(Location::caller()), self.0.interruptions.get());
-        let guard = UnawaitedGuard { execution: self.0.clone(), location, interruptions };
+        let (location, failed_or_cancelled) = (Some(Location::caller()), self.0.failed_or_cancelled.get());
+        let guard = UnawaitedGuard { execution: self.0.clone(), location, failed_or_cancelled };
         Pending { guard, request: request(), types: PhantomData }
     }
 
@@ -152,8 +153,7 @@ impl Ctx {
         self.call(name, Ok(Kind::Sleep { seconds: seconds(time) }), &())
     }
 
-    /// Puts `question` in the inbox and waits for a person's answer. The inbox rejects an answer that is not of type
-    /// `O`.
+    /// Puts `question` in the inbox and waits for a person's answer, which must have the type `O`.
     #[track_caller]
     pub fn ask<O: DeserializeOwned>(&self, name: &str, question: &(impl Serialize + ?Sized)) -> Pending<(), O> {
         self.call(name, Ok(Kind::Question { within: None, answer: Some(schema_of::<O>()) }), question)
@@ -179,14 +179,14 @@ impl<I, O> Pending<I, O> {
     }
 }
 
-struct CancelGuard(Rc<Execution>, Name);
+struct CancelOnDrop(Rc<Execution>, Name);
 
 impl Drop for CancelGuard {
     fn drop(&mut self) {
-        let CancelGuard(execution, step) = self;
+        let CancelOnDrop(execution, step) = self;
         // A panic does not cancel the call, since the run resumes once its code is fixed.
         if execution.waiters.borrow_mut().remove(step).is_some() && !std::thread::panicking() {
-            execution.interruptions.update(|count| count + 1);
+            execution.failed_or_cancelled.update(|count| count + 1);
             execution.worker.update_run(execution.slot, |run, now| run.abandon(step, now));
         }
     }
@@ -215,7 +215,7 @@ impl<I, O: DeserializeOwned + 'static> IntoFuture for Pending<I, O> {
                     pending().await
                 }
             };
-            let _cancel_guard = CancelGuard(execution.clone(), step.clone());
+            let _cancel_on_drop = CancelOnDrop(execution.clone(), step.clone());
             loop {
                 let (sender, outcome) = oneshot::channel();
                 execution.waiters.borrow_mut().insert(step.clone(), sender);

@@ -20,7 +20,7 @@ use crate::{Error, Need, RetryPolicy};
 type StepFn = Arc<dyn Fn(&Job) -> Pin<Box<dyn Future<Output = AttemptReport> + Send>> + Send + Sync>;
 type TaskFn = Arc<dyn Fn(Ctx, Json) -> Pin<Box<dyn Future<Output = TaskOutcome>>> + Send + Sync>;
 
-/// What a task's code returned. The outer `Err` is a programming error, which does not undo the run's steps.
+/// What a task's code returned. The inner `Err` fails the run. The outer is a bug, which parks it with nothing undone.
 pub(super) type TaskOutcome = Result<Result<Json, String>, Bug>;
 
 pub(super) fn seconds(duration: Duration) -> f64 {
@@ -45,7 +45,7 @@ pub struct StepInfo {
     pub undone_result: Option<Json>,
 }
 
-/// The result of [`Step::reconcile`] for a step in doubt. If the function cannot tell, it returns an error instead.
+/// Whether a step took effect, as found by its [`Step::reconcile`] function. One that cannot tell returns an error.
 #[derive(Clone, Debug)]
 pub enum Finding<O> {
     /// The step took effect, with this result.
@@ -57,6 +57,7 @@ pub enum Finding<O> {
 /// A function that a task runs through [`Ctx::step`]. Cloning it is cheap.
 pub struct Step<I, O> {
     pub(super) options: Arc<StepOptions>,
+    /// The step's function, and its `reconcile` function if it has one.
     functions: (StepFn, Option<StepFn>),
     types: PhantomData<fn(I) -> O>,
 }
@@ -78,12 +79,12 @@ fn result_json<O: Serialize + DeserializeOwned>(result: &O) -> Result<Json, Stri
     json.read::<O>().map(|_| json.clone()).map_err(|error| format!("its result cannot be read back from JSON: {error}"))
 }
 
-fn describe(error: &anyhow::Error) -> String {
+fn error_chain_text(error: &anyhow::Error) -> String {
     error.chain().filter(|cause| !cause.is::<FinalMarker>()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
 fn report_error(error: anyhow::Error) -> AttemptReport {
-    let (text, backtrace) = (describe(&error), error.backtrace());
+    let (text, backtrace) = (error_chain_text(&error), error.backtrace());
     let traceback = (backtrace.status() == BacktraceStatus::Captured).then(|| backtrace.to_string());
     let outcome = match error.chain().find_map(|cause| cause.downcast_ref()) {
         Some(Error::StepFailed(failure)) => AttemptOutcome::Refused(failure.message.clone()),
@@ -147,10 +148,10 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         mut self,
         function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
     ) -> Self {
-        // Flatten errors to text: only `Finding::NotHappened` may report "no effect", never a `StepFailed` from here.
+        // Turn errors into text, or a `StepFailed` from `function` would be taken to mean that the step had no effect.
         let function = move |info, input| {
             let work = function(info, input);
-            async { work.await.map_err(|error| anyhow::anyhow!(describe(&error.into()))) }
+            async { work.await.map_err(|error| anyhow::anyhow!(error_chain_text(&error.into()))) }
         };
         self.functions.1 = Some(erase_types(function, |finding| match finding {
             Finding::Happened(result) => report_result(&result),
@@ -216,7 +217,7 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> 
                     input.read().map_err(|error| format!("its input does not have the task's type: {error}"))?;
                 Ok(match panics::catch("its code", code(ctx, input)).await? {
                     Ok(result) => Ok(result_json(&result)?),
-                    Err(error) => Err(describe(&error.into())),
+                    Err(error) => Err(error_chain_text(&error.into())),
                 })
             })
         });
@@ -244,7 +245,7 @@ pub struct Program {
     steps: HashMap<Name, (StepFn, Option<StepFn>)>,
 }
 
-/// Fails if `name` was previously registered for a function other than `function`.
+/// Fails if `name` is already registered for a different function.
 fn check_unique<F: ?Sized>(name: &str, previous: Option<&Arc<F>>, function: &Arc<F>) -> Result<(), TasksError> {
     match previous.is_none_or(|previous| Arc::ptr_eq(previous, function)) {
         true => Ok(()),

@@ -1,5 +1,5 @@
-//! Executes a worker's commands. Task code runs on a dedicated thread, since it need not be `Send`. Steps run on the
-//! program's runtime.
+//! The Rust host: runs a task's code and its steps when the worker says so. Task code runs on a dedicated thread, since
+//! it need not be `Send`. Steps run on the program's runtime.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -26,9 +26,11 @@ use crate::Error;
 
 enum Message {
     Resolve(Name, Outcome),
-    Probe(u64),
+    /// Asks for a report, with this number, as soon as the code can go no further.
+    ReportWhenBlocked(u64),
 }
 
+/// The running attempts, by their run's slot and their journal entry number. Dropping a sender interrupts the attempt.
 type Interrupts = Arc<Mutex<HashMap<(Slot, u64), oneshot::Sender<()>>>>;
 
 struct Host {
@@ -78,7 +80,7 @@ impl Host {
                 spawn_local(run_code(Rc::new(Execution::new(worker, slot, run, program)), task, input, messages));
             }
             HostCommand::Resolve { slot, step, outcome } => drop(send(slot, Message::Resolve(step, outcome))),
-            HostCommand::Probe { slot, probe } => drop(send(slot, Message::Probe(probe))),
+            HostCommand::Probe { slot, probe } => drop(send(slot, Message::ReportWhenBlocked(probe))),
             HostCommand::Drop { slot } => drop((self.run_senders.remove(&slot), self.reservations.remove(&slot))),
             HostCommand::Execute { slot, job } => self.execute(slot, job),
             HostCommand::Interrupt { slot, entry } => drop(self.interrupts.lock().remove(&(slot, entry))),
@@ -124,7 +126,7 @@ impl Drop for AttemptGuard {
     fn drop(&mut self) {
         self.interrupts.lock().remove(&(self.slot, self.entry));
         let report = self.report.take().unwrap_or_else(|| {
-            // The runtime is shutting down.
+            // There is no report only if the runtime dropped the attempt because it is shutting down.
             self.worker.close(Duration::ZERO);
             AttemptOutcome::Interrupted { lingering: false }.into()
         });
@@ -150,7 +152,7 @@ impl Wake for FlagWaker {
 async fn run_code(execution: Rc<Execution>, task: Name, input: Json, mut messages: mpsc::UnboundedReceiver<Message>) {
     let mut code = pin!(unconstrained(async {
         let end = match execution.program.tasks.get(&task) {
-            Some(start) => start(Ctx(execution.clone()), input).await,
+            Some(task_fn) => task_fn(Ctx(execution.clone()), input).await,
             None => Err(format!("this worker has no task {task:?}").into()),
         };
         execution.finish(end);
@@ -169,7 +171,7 @@ async fn run_code(execution: Rc<Execution>, task: Name, input: Json, mut message
             }
             match std::task::ready!(messages.poll_recv(cx)) {
                 Some(Message::Resolve(step, outcome)) => execution.resolve(&step, outcome),
-                Some(Message::Probe(probe)) => execution.worker.report_blocked(execution.slot, probe),
+                Some(Message::ReportWhenBlocked(probe)) => execution.worker.report_blocked(execution.slot, probe),
                 None => break,
             }
         }

@@ -59,21 +59,21 @@ pub(super) async fn run(
     client: Arc<SqliteClient>,
     worker: Worker,
     tasks: Vec<Name>,
-    _done: tokio::sync::watch::Sender<()>,
+    _dropped_when_done: tokio::sync::watch::Sender<()>,
 ) {
     let webhook_client = WebhookClient::new(webhook, Arc::new(Network::from_env()));
     let mut outbox = ItemOutbox { client, tasks };
-    let watch = async {
-        let (mut is_closed, mut previous) = (false, Ok(()));
+    let deliver_until_closed = async {
+        let (mut is_closed, mut last_result) = (false, Ok(()));
         loop {
             let result = webhook_client.deliver(&mut outbox).await;
-            if let (Err(error), Ok(())) = (&result, &previous) {
+            if let (Err(error), Ok(())) = (&result, &last_result) {
                 tracing::warn!("the webhook is not told of new items, because the store fails: {error}");
             }
             if is_closed {
                 return;
             }
-            previous = result;
+            last_result = result;
             is_closed = timeout(POLL_INTERVAL, worker.closed()).await.is_ok();
         }
     };
@@ -81,5 +81,5 @@ pub(super) async fn run(
         let _ = worker.closed().await;
         sleep(CLOSE_TIMEOUT).await;
     };
-    tokio::select! { () = watch => {}, () = close_deadline => {} }
+    tokio::select! { () = deliver_until_closed => {}, () = close_deadline => {} }
 }

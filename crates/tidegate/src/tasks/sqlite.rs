@@ -17,7 +17,7 @@ use crate::{Hub, runtime};
 
 /// Stores runs in SQLite.
 pub struct SqliteBackend {
-    /// The worker whose commands the host executes.
+    /// Schedules the runs. The host (the Rust or Python runtime) executes their code when the worker tells it to.
     pub worker: Worker,
     client: Arc<SqliteClient>,
     /// The sender is dropped when webhook delivery has stopped.

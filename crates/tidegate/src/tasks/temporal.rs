@@ -14,7 +14,7 @@ use super::notify::send_notification;
 
 /// Stores runs in Temporal. Its futures need Tokio.
 pub struct TemporalBackend(
-    /// The worker. The host thread executes its commands, and the SDK adapter passes Temporal's activities to it.
+    /// The worker. It gets Temporal's activities from the SDK adapter, and tells Rust or Python which code to run.
     pub Arc<TemporalWorker>,
 );
 
