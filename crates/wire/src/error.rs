@@ -7,7 +7,6 @@ use tidegate_policy::Class;
 
 use crate::{Api, Dialect};
 
-/// The HTTP status for a class of failure.
 pub fn status_of(class: Class) -> StatusCode {
     match class {
         Class::Throttled | Class::QuotaExhausted | Class::Deadline | Class::Budget | Class::Guard => {
@@ -51,7 +50,7 @@ pub fn error_event(api: Api, class: Class, message: &str) -> Bytes {
     let body = error_body(dialect, status_of(class), class, message);
     let parts: &[&[u8]] = match dialect {
         Dialect::OpenAi | Dialect::Anthropic => &[b"event: error\ndata: ", &body, b"\n\n"],
-        // Gemini's clients ignore event names. Some treat every event as an answer, and raise only on bare JSON.
+        // Gemini's clients ignore event names, and some see an error only in bare JSON. So send it in both forms.
         Dialect::Gemini => &[b"data: ", &body, b"\n\n", &body, b"\n"],
     };
     parts.concat().into()

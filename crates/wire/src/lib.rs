@@ -5,7 +5,7 @@
 //!
 //! Start with [`Endpoint`], which identifies the API that a request is for, and [`scan`], which reads its body.
 //! [`read_reply`] and [`StreamInspector`] read the provider's reply, [`classify`] classifies its errors, and
-//! [`translate()`] converts a call to another dialect. What is particular to each API is in `apis/`.
+//! [`translate()`] converts a call to another dialect. The code specific to each API is in `apis/`.
 
 #[macro_use]
 mod json;

@@ -12,6 +12,7 @@ pub struct Conversation {
     pub stop_sequences: Vec<String>,
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,
+    /// The output cap, in tokens.
     pub max_output: Option<u64>,
 }
 
@@ -147,7 +148,7 @@ pub enum Output {
 }
 
 impl Output {
-    /// The part that a stream delivers incrementally: the text, or a call's arguments.
+    /// The part that a stream delivers incrementally: the text, or a tool call's arguments.
     pub fn streamed(&self) -> &str {
         match self {
             Output::Text(text) => text,
@@ -194,7 +195,7 @@ pub enum StreamEvent {
     },
     Text(String),
     Call(ToolCall),
-    /// More arguments for a call. Calls are numbered from zero as they begin.
+    /// More argument text for a tool call. Tool calls are numbered from zero as they begin.
     Arguments {
         call: usize,
         text: String,

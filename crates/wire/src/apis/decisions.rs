@@ -1,4 +1,4 @@
-//! OpenAI's and Gemini's decisions.
+//! OpenAI's and Gemini's `decisions` APIs, whose requests hold `questions` and whose replies hold `answers`.
 
 use super::{AnswerField, Dialect, Protocol};
 

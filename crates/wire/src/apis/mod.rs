@@ -1,4 +1,4 @@
-//! What is particular to each API. Each has a module that defines its [`Protocol`].
+//! The differences between the APIs. Each API has a module that defines its [`Protocol`].
 //!
 //! To add an API, write its module, add it to [`Api`] and [`Api::protocol`], and list its paths in `endpoint/table.rs`.
 

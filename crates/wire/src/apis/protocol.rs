@@ -3,7 +3,7 @@
 use bytes::{Bytes, BytesMut};
 use tidegate_policy::Class;
 
-use super::common::history::{BindingResult, Markers, rebuild};
+use super::common::history::{BindingResult, Markers, to_object};
 use super::{Api, Dialect, DroppedFields, chat};
 use crate::json::{Fields, Json, Node, Result};
 use crate::neutral::{Answer, Conversation, StreamEvent};
@@ -11,9 +11,10 @@ use crate::neutral::{Answer, Conversation, StreamEvent};
 type ReadRequest = fn(Fields, &mut DroppedFields) -> Result<Conversation>;
 type WriteRequest = fn(&Conversation, &Translation, &mut DroppedFields) -> Result<Json>;
 
-/// The scanner and the stream inspector are hot paths, so the fields that they read are data and not functions.
+/// Describes one API. For speed, the fields that `scan` and `StreamInspector` read are plain data, not functions.
 pub(crate) struct Protocol {
     pub dialect: Dialect,
+    /// The API returns embeddings.
     pub embeds: bool,
     pub stores_answers: bool,
 
@@ -22,7 +23,7 @@ pub(crate) struct Protocol {
     pub prompt_is_text: bool,
     /// The request selects its tier with `speed`, rather than `service_tier`.
     pub speed_selects_tier: bool,
-    /// The request may name a hosted `agent` and its `environment`.
+    /// The request may name an `agent` that the provider runs, and its `environment`.
     pub runs_agents: bool,
     /// The generation config gives the reasoning effort as `thinking_level`.
     pub has_thinking_level: bool,
@@ -32,13 +33,13 @@ pub(crate) struct Protocol {
     // Inspecting a reply.
     pub answer_field: AnswerField,
     pub stream_format: StreamFormat,
-    /// Encodes a mid-stream error, if the API does not use its dialect's form.
+    /// Encodes a mid-stream error. `None` if the API uses the same form as the rest of its dialect.
     pub error_event: Option<fn(Class, &str) -> Bytes>,
 
-    // Inspecting and editing a conversation.
+    // Inspecting and editing a conversation. A binding is whatever ties it to the account or model that began it.
     pub binding_markers: &'static Markers,
     pub find_binding: fn(Fields) -> BindingResult,
-    /// Returns `None` if no message is left.
+    /// Copies the request without its signed reasoning. Returns `None` if no message is left.
     pub without_reasoning: fn(&Fields) -> Result<Option<Json>>,
     pub last_user_text: fn(Fields) -> Option<Node>,
 
@@ -78,7 +79,7 @@ impl Protocol {
             error_event: None,
             binding_markers: &NO_MARKERS,
             find_binding: |_| Ok(false),
-            without_reasoning: |request| Ok(Some(rebuild(request))),
+            without_reasoning: |request| Ok(Some(to_object(request))),
             last_user_text: |_| None,
             read_request: None,
             output_cap_field: "max_tokens",
@@ -120,6 +121,7 @@ pub(crate) enum StreamFormat {
 /// The types of the events that carry no output.
 #[derive(Clone, Copy)]
 pub(crate) struct EventTypes {
+    /// Events that start the reply or a part of it.
     pub opening: &'static [&'static [u8]],
     /// Any type with this suffix is also an opening event.
     pub opening_suffix: Option<&'static [u8]>,
@@ -134,6 +136,7 @@ impl EventTypes {
     }
 }
 
+/// The plan for translating a call: the two APIs, and what the target needs.
 #[derive(Clone, Copy, Debug)]
 pub struct Translation<'a> {
     pub from: Api,
@@ -141,12 +144,13 @@ pub struct Translation<'a> {
     /// The target's model.
     pub model: &'a str,
     pub streamed: bool,
+    /// Leave out signed reasoning, instead of refusing to translate a request that has it.
     pub drop_reasoning: bool,
     /// The output cap to use if the request has none and the target is Anthropic, which requires one.
     pub default_max_tokens: u64,
     /// The highest output cap that the target accepts.
     pub max_output: Option<u64>,
-    /// Write `max_completion_tokens` rather than `max_tokens`.
+    /// The target follows OpenAI's own rules, such as `max_completion_tokens` in place of `max_tokens`.
     pub official_openai: bool,
 }
 
@@ -163,7 +167,7 @@ pub(crate) trait ReplyReader: Send {
     fn chunk(&mut self, chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()>;
 }
 
-/// A streamed answer is written one output at a time, each opened, extended and closed before the next.
+/// A step in streaming an answer. Each output, given by its index, is opened, extended and closed before the next.
 pub(crate) enum Step<'a> {
     Begin,
     Open(usize),

@@ -17,7 +17,7 @@ pub enum Product {
     Transcription,
     Video,
     Batch,
-    /// The start of a hosted session, or a turn in one.
+    /// The start of a session of an agent that the vendor runs for the caller, or a turn in such a session.
     Session,
     WebSocket,
     Other,
@@ -29,7 +29,7 @@ pub enum Operation {
     Governed(Api),
     /// Takes a request body for this API, and returns its token count without running the model.
     CountTokens(Api),
-    /// A pass-through request that can cost money, so budgets apply.
+    /// A request that is not queued but can cost money, so it is counted against budgets.
     Counted(Product),
     Free,
 }
@@ -93,7 +93,7 @@ impl Endpoint {
             ("v1" | "openai", _) => {
                 let rest = if root == "openai" { rest.strip_prefix("v1/").unwrap_or(rest) } else { rest };
                 let deployment = rest.strip_prefix("deployments/").and_then(|rest| rest.split_once('/'));
-                // Anthropic also has `deployments/` paths. Only an OpenAI operation makes this an Azure deployment.
+                // Anthropic also has `deployments/` paths. Under `/v1`, Azure's are those that end in an OpenAI path.
                 let deployment =
                     deployment.filter(|(_, rest)| root == "openai" || table::owners(rest).has(Dialect::OpenAi));
                 let rest = deployment.map_or(rest, |(_, rest)| rest);
@@ -117,7 +117,7 @@ impl Endpoint {
         Some(endpoint)
     }
 
-    /// An endpoint for `vendor` with no specific operation.
+    /// An endpoint for `vendor`, with `Operation::Free` and no model.
     pub fn at(vendor: Dialect) -> Endpoint {
         let operation = Operation::Free;
         Endpoint { dialect: vendor, vendor: Some(vendor), azure: false, operation, model: None, streamed: false }
@@ -132,10 +132,10 @@ fn vendor_of(method: &Method, path: &str, uri: &Uri, headers: &HeaderMap) -> Opt
     }
     let (owners, VendorHints { vendors: hinted, is_certain }) =
         (table::owners(path), VendorHints::from_request(uri, headers));
-    let certain = hinted.single().filter(|_| is_certain || owners == Vendors::NONE);
+    let by_hint_alone = hinted.single().filter(|_| is_certain || owners == Vendors::NONE);
     // Anthropic and Gemini require their own headers, so a request with no hints is for OpenAI.
     let unhinted = (hinted == Vendors::NONE && owners.has(Dialect::OpenAi)).then_some(Dialect::OpenAi);
-    certain.or(owners.and(hinted).single()).or(owners.single()).or(unhinted)
+    by_hint_alone.or(owners.and(hinted).single()).or(owners.single()).or(unhinted)
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ const ALL: Vendors = OPENAI.or(ANTHROPIC).or(GEMINI);
 const MAY_COST: Operation = Counted(Product::Other);
 
 /// Paths omit the version prefix. `*` matches one segment, and a final `**` matches any number. A vendor's first
-/// matching row wins, and an unlisted path is assumed to cost money.
+/// matching row wins, and an unlisted path is assumed to cost money. Model calls and token counts must come first.
 const TABLE: &[(&str, Vendors, Operation)] = &[
     ("chat/completions", OPENAI, Governed(Api::Chat)),
     ("messages", ANTHROPIC, Governed(Api::Messages)),
@@ -75,7 +75,7 @@ const TABLE: &[(&str, Vendors, Operation)] = &[
     ("chatkit/**", OPENAI, Free),
     ("containers", OPENAI, MAY_COST),
     ("containers/**", OPENAI, Free),
-    // Live sessions, and tokens that let a client start one.
+    // Real-time sessions, and credentials that let a client start one.
     ("realtime/calls/*/hangup", OPENAI, Free),
     ("realtime/calls/*/refer", OPENAI, Free),
     ("realtime/calls/*/reject", OPENAI, Free),

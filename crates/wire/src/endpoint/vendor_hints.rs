@@ -41,8 +41,8 @@ impl Vendors {
 
 pub(super) struct VendorHints {
     pub vendors: Vendors,
-    /// The hint is an override, an SDK's user agent or a vendor's own header. The API key's format or header is weaker
-    /// evidence, because compatible servers accept API keys in many headers.
+    /// The hint is `x-tidegate-vendor`, an SDK's user agent or a vendor's own header. The API key's format or header
+    /// is weaker evidence, because compatible servers accept API keys in many headers.
     pub is_certain: bool,
 }
 

@@ -4,7 +4,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::Node;
 
-/// Valid JSON on one line. It is kept as text, so key order, numbers and escapes survive.
+/// Valid JSON, kept as text so that key order, numbers and escapes survive.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Json(String);
 
@@ -48,12 +48,11 @@ impl Json {
         Json(node.raw().to_owned())
     }
 
-    /// Wraps `text`, which the caller has already validated.
     pub(crate) fn from_validated(text: &str) -> Json {
         Json(text.to_owned())
     }
 
-    /// Adds a field to an object.
+    /// Adds a field to an object, unless its value is `None`.
     pub(crate) fn with(mut self, key: &str, value: impl WriteJson) -> Json {
         if !value.is_absent() {
             self.0.pop();
@@ -126,7 +125,7 @@ emit_by_serde!(bool, i32, u64, usize, f64);
 
 impl WriteJson for str {
     fn emit(&self, out: &mut String) {
-        // Keys and base64 media need no escaping. A fold has no early exit, so this check is vectorised.
+        // Keys and base64 rarely need escaping, so check first. A fold has no early exit, so it is vectorised.
         if self.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
             return out.push_str(&serde_json::to_string(self).expect("text always serializes"));
         }

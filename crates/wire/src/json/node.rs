@@ -1,4 +1,4 @@
-//! Parses JSON one level at a time, and tracks which fields have not been consumed.
+//! Parses JSON one level at a time. Taking a field consumes it, so the fields left over are those that nobody read.
 
 use std::fmt;
 
@@ -171,7 +171,6 @@ impl<'a> Fields<'a> {
         self.at(path).and_then(|node| node.raw().parse().ok()).unwrap_or(0)
     }
 
-    /// Consumes a field, and returns its value.
     pub fn take(&mut self, name: &str) -> Option<Node<'a>> {
         let node = self.get(name);
         self.0.retain(|(key, _)| key != name);
@@ -219,7 +218,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Discards fields that do not affect the model.
+    /// Consumes fields, and discards their values.
     pub fn skip(&mut self, names: &[&str]) {
         self.0.retain(|(key, _)| !names.contains(&key.as_str()));
     }

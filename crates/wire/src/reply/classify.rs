@@ -2,7 +2,7 @@
 //!
 //! Neither the status nor the message is enough alone: "quota" appears in throttles that clear in seconds, and an
 //! exhausted account can arrive as a 400, 402, 403 or 429. The first matching rule wins. The message counts only when
-//! the status is ambiguous, since wrongly marking an error as final loses an answer that a retry would get.
+//! the status has several meanings, since wrongly ruling out a retry loses an answer that the retry would get.
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
@@ -15,11 +15,10 @@ use super::wait::stated_wait;
 use super::wording::Wording;
 use crate::status_of;
 
-/// A provider's error.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ProviderError {
     pub failure: Failure,
-    /// The provider's status. For an error inside a 200, the status of its class.
+    /// The provider's status. For an error inside a 200 reply, the usual status for the error's class.
     pub status: StatusCode,
     /// The provider's own message.
     pub message: String,
@@ -36,7 +35,7 @@ pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time)
     let (class, keep_wait) = class_of(stated_status, &error, wait_secs);
     let named = match class {
         Class::Throttled => named_limit(&error),
-        Class::QuotaExhausted if is_daily(&error) => Some(NamedLimit::PacificDay),
+        Class::QuotaExhausted if is_daily_quota(&error) => Some(NamedLimit::PacificDay),
         _ => None,
     };
     ProviderError {
@@ -47,14 +46,14 @@ pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time)
     }
 }
 
-fn is_daily(error: &Envelope) -> bool {
+fn is_daily_quota(error: &Envelope) -> bool {
     error.quotas().any(|(id, _)| id.contains("perday") || id.contains("daily"))
 }
 
-/// Returns the class, and whether to keep the stated wait even though the class is not retryable.
+/// Returns the class, and whether to report the provider's retry delay even if the class is not retryable.
 fn class_of(status: Option<u16>, error: &Envelope, wait_secs: Option<f64>) -> (Class, bool) {
     let status_is = |code: u16| status == Some(code);
-    // An error inside a stream has no status, and providers use these statuses for errors of every kind.
+    // `None` is an error inside a 200 reply. Providers use the other statuses here for errors of every kind.
     let ambiguous = matches!(status, None | Some(400 | 412 | 422 | 500));
     let denied = matches!(status, Some(401 | 403));
     let wording = Wording::new(&error.message, ambiguous);
@@ -62,13 +61,14 @@ fn class_of(status: Option<u16>, error: &Envelope, wait_secs: Option<f64>) -> (C
     let rate_limited = status_is(429)
         || (matches!(status, None | Some(400 | 403)) && error.has_code(codes::THROTTLED))
         || (status.is_none() && !error.has_code(codes::INVALID_REQUEST) && wording.throttled());
+    // Alibaba also sends `insufficient_quota` for a per-minute limit.
     let no_credit = (error.has_code(codes::NO_CREDIT)
         && !(error.has_code(&["insufficient_quota"]) && wording.short_period()))
         || ((ambiguous || denied || rate_limited) && !about_input && wording.no_credit());
-    // When concurrent calls fill its KV cache, llama.cpp fails them all with this 500. No one prompt is too long.
-    let cache_full = !status_is(400) && error.message.starts_with("context size has been exceeded");
+    // When concurrent calls fill its KV cache, llama.cpp fails them all with this 500, though each prompt fits.
+    let kv_cache_full = !status_is(400) && error.message.starts_with("context size has been exceeded");
     let too_long = error.has_code(codes::CONTEXT_LENGTH)
-        || (ambiguous && !rate_limited && !cache_full && wording.context_length());
+        || (ambiguous && !rate_limited && !kv_cache_full && wording.context_length());
 
     let class = if status_is(402) {
         if error.has_code(&["in_flight_budget_exhausted"]) { Class::Throttled } else { Class::QuotaExhausted }
@@ -80,7 +80,7 @@ fn class_of(status: Option<u16>, error: &Envelope, wait_secs: Option<f64>) -> (C
         || (error.message.contains("token rate limit") && wait_secs == Some(86_400.0))
     {
         Class::TooLarge
-    } else if status_is(429) && (is_daily(error) || wording.zero_limit()) {
+    } else if status_is(429) && (is_daily_quota(error) || wording.zero_limit()) {
         Class::QuotaExhausted
     } else if status_is(429) && error.has_quota_failure() {
         Class::Throttled

@@ -133,7 +133,7 @@ pub(super) const INVALID_INPUT: &[&str] = &[
     "template_error",
 ];
 
-/// Some vendors put one of these on every error, so they are used only for errors that have no HTTP status.
+/// Some vendors put one of these on every error, so Tidegate trusts them only in an error that has no HTTP status.
 pub(super) const INVALID_REQUEST: &[&str] = &[
     "invalid_request",
     "invalid_request_error",

@@ -1,4 +1,4 @@
-//! Finds the error fields in any provider's envelope. Generated text and echoed input are never read.
+//! Finds the error's fields in any provider's error body (its envelope), skipping generated text and echoed input.
 
 use serde_json::Value;
 
@@ -7,7 +7,7 @@ pub(super) struct Envelope {
     error: Value,
     /// The message as the provider wrote it.
     pub raw_message: String,
-    /// The message in lower case.
+    /// The message in lower case, followed by the upstream provider's message if OpenRouter relayed one.
     pub message: String,
     /// Every code, type, status and reason, in lower case and without punctuation.
     codes: Vec<String>,
@@ -92,7 +92,7 @@ impl Envelope {
         ["messages", "input", "prompt", "contents", "tools"].iter().any(|field| param.starts_with(field))
     }
 
-    /// The HTTP status that a numeric code stands for.
+    /// The error's `code`, if it is an HTTP error status.
     pub fn status(&self) -> Option<u16> {
         text_of(&self.error["code"])?.parse().ok().filter(|status| (400..600).contains(status))
     }
@@ -101,6 +101,7 @@ impl Envelope {
         !self.error["metadata"][key].is_null()
     }
 
+    /// A rate-limit header that OpenRouter copied into the error's body.
     pub fn echoed_header(&self, name: &str) -> Option<String> {
         let headers = self.error["metadata"]["headers"].as_object()?;
         text_of(headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?.1)

@@ -5,7 +5,7 @@ use tidegate_policy::{CounterReading, Period, Range, Resource, Time};
 
 use super::{provider_time, seconds_in};
 
-/// The headers of one counter, as they were sent.
+/// The unparsed headers that describe one rate limit (a counter), such as `requests` or `input-tokens`.
 #[derive(Default)]
 struct CounterHeaders<'a> {
     name: &'a str,
@@ -65,11 +65,13 @@ impl CounterHeaders<'_> {
         if limit.is_some_and(|limit| limit < 1.0) {
             return None;
         }
+        // Anthropic rounds token counts to the nearest thousand. Other counts are rounded down to a whole number.
         let remaining = if self.is_anthropic && resource != Resource::Requests && left % 1000.0 == 0.0 {
             Range { low: left - 500.0, high: left + 500.0 }
         } else {
             Range { low: left, high: left + 1.0 }
         };
+        // A reset is a Unix time (1e9 or more), a delay or an RFC 3339 time.
         let reset = self.reset.and_then(|text| {
             match text.parse().ok().filter(|epoch| (1e9..1e10).contains(epoch)).or(seconds_in(text)) {
                 Some(seconds @ 1e9..) => Some(seconds_until(Time(seconds), headers, latency, now)),

@@ -35,7 +35,7 @@ fn http_date(text: &str) -> Option<Time> {
     Some(Time(httpdate::parse_http_date(text).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs_f64()))
 }
 
-/// The provider's current time, from its `Date` header. Using it with the provider's timestamps avoids clock skew.
+/// The provider's clock, from its `Date` header. Its timestamps are compared with this, to avoid clock skew.
 fn provider_time(headers: &HeaderMap, now: Time) -> Time {
     header(headers, "date").and_then(http_date).unwrap_or(now)
 }

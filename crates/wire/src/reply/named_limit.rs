@@ -7,17 +7,17 @@ use tidegate_policy::{NamedLimit, Period, Resource};
 
 use super::envelope::Envelope;
 
-fn pattern(text: &str) -> Regex {
+fn regex(text: &str) -> Regex {
     Regex::new(text).expect("a valid pattern")
 }
 
 pub(super) fn named_limit(error: &Envelope) -> Option<NamedLimit> {
     const RATE_UNIT: &str = r"((?:input |output )?tokens|requests) per (min|hour|day)";
     static LIMIT_AFTER_UNIT: LazyLock<Regex> =
-        LazyLock::new(|| pattern(&format!(r"{RATE_UNIT}[^:.]*: limit (\d[\d,]*)")));
+        LazyLock::new(|| regex(&format!(r"{RATE_UNIT}[^:.]*: limit (\d[\d,]*)")));
     static LIMIT_BEFORE_UNIT: LazyLock<Regex> =
-        LazyLock::new(|| pattern(&format!(r"limit[^:.]* of (\d[\d,]*) {RATE_UNIT}")));
-    let rate = |unit: &str, period: &str, limit: f64| {
+        LazyLock::new(|| regex(&format!(r"limit[^:.]* of (\d[\d,]*) {RATE_UNIT}")));
+    let rate_limit = |unit: &str, period: &str, limit: f64| {
         let resource = match (unit.contains("token"), unit.contains("input"), unit.contains("output")) {
             (false, ..) => unit.contains("request").then_some(Resource::Requests)?,
             (true, true, _) => Resource::InputTokens,
@@ -28,12 +28,13 @@ pub(super) fn named_limit(error: &Envelope) -> Option<NamedLimit> {
         let (_, period) = periods.into_iter().find(|(name, _)| period.contains(name))?;
         (1.0..1e15).contains(&limit).then_some(NamedLimit::Rate { resource, period, limit })
     };
-    let in_message = |pattern: &Regex, [unit, period, limit]: [usize; 3]| {
-        let found = pattern.captures(&error.message)?;
-        rate(&found[unit], &found[period], found[limit].replace(',', "").parse().ok()?)
+    let in_message = |regex: &Regex, [unit_group, period_group, limit_group]: [usize; 3]| {
+        let found = regex.captures(&error.message)?;
+        rate_limit(&found[unit_group], &found[period_group], found[limit_group].replace(',', "").parse().ok()?)
     };
-    let quota = error.quotas().find_map(|(id, value)| rate(&id, id.contains("perminute").then_some("min")?, value?));
-    quota
+    error
+        .quotas()
+        .find_map(|(id, value)| rate_limit(&id, id.contains("perminute").then_some("min")?, value?))
         .or_else(|| in_message(&LIMIT_AFTER_UNIT, [1, 2, 3]))
         .or_else(|| in_message(&LIMIT_BEFORE_UNIT, [2, 3, 1]))
         .or_else(|| error.message.contains("concurren").then_some(NamedLimit::Concurrency))

@@ -60,7 +60,6 @@ impl Framer {
     }
 }
 
-/// The fields of one event.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Event<'a> {
     pub name: &'a [u8],

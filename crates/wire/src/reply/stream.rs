@@ -21,11 +21,11 @@ pub enum Signal {
     /// An event that carries no output. Buffering it, instead of forwarding it, keeps a retry possible.
     Opening,
     Content,
-    /// The chunk that `include_usage` adds.
+    /// A chunk with usage and no choices, which OpenAI sends last if the request set `include_usage`.
     UsageOnly,
     /// The stream's final event.
     End,
-    /// `sdk_raises` means that the caller's SDK raises on this event, so the event need not be rewritten.
+    /// `sdk_raises` means that the caller's SDK raises an exception on this event, so it need not be rewritten.
     Error {
         sdk_raises: bool,
     },
@@ -35,47 +35,45 @@ pub enum Signal {
 
 /// Estimates the bytes of model output in a JSON value. Returns at least 1.
 fn output_bytes(piece: &RawValue) -> usize {
-    const WRAPPER_BYTES: usize = 32;
+    const QUOTE_BYTES: usize = 2;
+    const KEYS_AND_BRACKETS_BYTES: usize = 32;
     // A larger piece is an image or audio, whose size says little about its tokens.
     const MAX_TEXT_BYTES: usize = 16 << 10;
-    piece
-        .get()
-        .len()
-        .saturating_sub(if piece.get().starts_with('"') { 2 } else { WRAPPER_BYTES })
-        .clamp(1, MAX_TEXT_BYTES)
+    let syntax_bytes = if piece.get().starts_with('"') { QUOTE_BYTES } else { KEYS_AND_BRACKETS_BYTES };
+    piece.get().len().saturating_sub(syntax_bytes).clamp(1, MAX_TEXT_BYTES)
 }
 
-/// How many bytes a chat delta holds besides its role.
-struct Delta(usize);
+/// The estimated bytes of output in a chat chunk's `delta`, not counting its `role`.
+struct DeltaBytes(usize);
 
-impl<'de> Deserialize<'de> for Delta {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Delta, D::Error> {
-        struct Fields;
-        impl<'de> Visitor<'de> for Fields {
-            type Value = Delta;
+impl<'de> Deserialize<'de> for DeltaBytes {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<DeltaBytes, D::Error> {
+        struct DeltaVisitor;
+        impl<'de> Visitor<'de> for DeltaVisitor {
+            type Value = DeltaBytes;
 
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
                 f.write_str("an object")
             }
 
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Delta, A::Error> {
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<DeltaBytes, A::Error> {
                 let mut bytes = 0;
                 while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
                     if key.get() != "\"role\"" && is_non_empty(value) {
                         bytes += output_bytes(value);
                     }
                 }
-                Ok(Delta(bytes))
+                Ok(DeltaBytes(bytes))
             }
         }
-        deserializer.deserialize_map(Fields)
+        deserializer.deserialize_map(DeltaVisitor)
     }
 }
 
 #[derive(Deserialize)]
 struct Choice<'a> {
     index: Option<u32>,
-    delta: Option<Delta>,
+    delta: Option<DeltaBytes>,
     #[serde(borrow)]
     text: Option<&'a RawValue>,
     content: Option<&'a RawValue>,
@@ -86,7 +84,7 @@ struct Choice<'a> {
     grounding: Option<&'a RawValue>,
 }
 
-/// An object that a chunk wraps its usage or its error in.
+/// The object in `Chunk::message`, where some APIs put the usage or the error.
 #[derive(Default, Deserialize)]
 struct Wrapper<'a> {
     #[serde(borrow)]
@@ -117,7 +115,7 @@ struct Chunk<'a> {
     delta: Option<&'a RawValue>,
     choices: Option<Vec<Choice<'a>>>,
     candidates: Option<Vec<Choice<'a>>>,
-    // `message` is an object when Anthropic opens a stream, and a string in a flat error.
+    // `message` is an object when Anthropic opens a stream, and a string when the chunk itself is an error.
     #[serde(alias = "response", alias = "interaction", alias = "x_groq")]
     message: Option<&'a RawValue>,
     #[serde(rename = "promptFeedback")]
@@ -157,7 +155,7 @@ impl StreamInspector {
         }
     }
 
-    /// The usage of a complete stream. Counts from before its end would be too low.
+    /// The usage. `None` until the stream is complete, because earlier counts would be too low.
     pub fn usage(&self) -> Option<Usage> {
         self.report.as_ref().filter(|_| self.is_complete()).map(|report| report.usage)
     }
@@ -236,7 +234,7 @@ impl StreamInspector {
             StreamFormat::Events(types) if types.end.contains(&kind) => Signal::End,
             StreamFormat::Events(types) if types.is_opening(kind) => Signal::Opening,
             StreamFormat::Events(types) if types.status.contains(&kind) => {
-                // If the work is waiting for the caller, the stream may end here.
+                // Once the work has ended or waits for the caller, the stream may end. Track it as a single choice.
                 let state = chunk.status.or(wrapper.status).and_then(WorkState::from_status);
                 let has_stopped = state.is_some_and(|state| state != WorkState::Running);
                 (self.started_choices, self.finished_choices) = (1, has_stopped.into());
@@ -279,7 +277,7 @@ impl StreamInspector {
             self.output_bytes += choice.delta.as_ref().map_or(0, |delta| delta.0)
                 + choice.text.or(choice.content).map_or(0, output_bytes);
             let fields = [choice.text, choice.content, choice.finish_reason];
-            if matches!(choice.delta, Some(Delta(1..))) || fields.into_iter().flatten().any(is_non_empty) {
+            if matches!(choice.delta, Some(DeltaBytes(1..))) || fields.into_iter().flatten().any(is_non_empty) {
                 signal = Signal::Content;
             }
         }

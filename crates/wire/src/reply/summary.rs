@@ -10,6 +10,7 @@ use super::usage::{UsageContext, count_searches, parse, read_usage};
 /// The deepest nesting of a result in any API. Gemini's batches nest the deepest.
 const MAX_NESTING: usize = 4;
 
+/// The state of work that can outlive its request, such as a background response or a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkState {
     Running,
@@ -50,7 +51,7 @@ pub struct ReplySummary {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Object<'a> {
+struct SummaryFields<'a> {
     #[serde(borrow)]
     id: Option<&'a RawValue>,
     session_id: Option<&'a RawValue>,
@@ -102,7 +103,7 @@ impl ReplySummary {
 
     fn parse_nested(json: &[u8], levels_left: usize) -> ReplySummary {
         let object = Some(json).filter(|json| json.trim_ascii_start().starts_with(b"{"));
-        let Some(outer) = object.and_then(|json| serde_json::from_slice::<Object>(json).ok()) else {
+        let Some(outer) = object.and_then(|json| serde_json::from_slice::<SummaryFields>(json).ok()) else {
             return ReplySummary::default();
         };
         let read = |json: &RawValue| {
@@ -126,7 +127,7 @@ impl ReplySummary {
             parse::<Vec<&RawValue>>(outer.inlined).map(|results| results.into_iter().filter_map(read).collect());
         ReplySummary {
             id: parse(outer.session_id).or_else(|| parse(outer.id)).or(inner.id).or_else(|| parse(outer.name)),
-            // A session's model is under `agent`. Anthropic gives it as an object with an `id`.
+            // A hosted agent's session has its model under `agent`. Anthropic's `model` is an object with an `id`.
             model: (parse(outer.model).or_else(|| read(outer.model?)?.id))
                 .or(inner.model)
                 .or_else(|| read(outer.agent?)?.model),

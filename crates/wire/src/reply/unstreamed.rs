@@ -16,7 +16,7 @@ use crate::apis::AnswerField;
 
 #[derive(Debug, PartialEq)]
 pub enum Outcome {
-    /// `blocked` means that the provider refused the prompt. The refusal is passed on as the answer.
+    /// `blocked` means that Gemini's content filter blocked the prompt. Its reply is passed on as the answer.
     Answer {
         seen: UsageSeen,
         blocked: bool,
@@ -204,7 +204,7 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
         return Outcome::Answer { seen, blocked };
     }
 
-    // Not the API's usual answer: an error in a vendor's own envelope, or an answer of a shape that we do not know.
+    // Not the API's usual answer: an error in a vendor's own format, or an answer of a shape that we do not know.
     let objects = parse_all::<BTreeMap<String, &RawValue>>(body);
     let field = |name: &str| objects.iter().rev().find_map(|object| object.get(name).copied());
     let error = Envelope::parse(body);

@@ -16,7 +16,7 @@ pub(crate) const TOKENS_PER_IMAGE: u64 = 6500;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UsageSeen {
     pub report: Option<UsageReport>,
-    /// The provider has finished, so `report` will not change.
+    /// The provider has finished the answer, so `report` will not change.
     pub is_final: bool,
     /// An estimate of the output tokens received so far.
     pub streamed_output_tokens: u64,
@@ -42,7 +42,7 @@ pub(super) struct UsageContext<'a> {
     pub searches: u64,
 }
 
-/// Cache writes by their lifetime.
+/// Tokens written to the prompt cache, by how long it keeps them.
 #[derive(Clone, Copy, Default, Deserialize)]
 struct CacheWrites {
     #[serde(rename = "ephemeral_5m_input_tokens")]
@@ -52,23 +52,23 @@ struct CacheWrites {
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
-struct Media {
+struct MediaTokens {
     audio_tokens: Option<u64>,
     image_tokens: Option<u64>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
-struct Details {
+struct InputDetails {
     cached_tokens: Option<u64>,
     cache_write_tokens: Option<u64>,
     cache_write_tokens_details: Option<CacheWrites>,
     audio_tokens: Option<u64>,
     image_tokens: Option<u64>,
-    cached_tokens_details: Option<Media>,
+    cached_tokens_details: Option<MediaTokens>,
 }
 
 #[derive(Default, Deserialize)]
-struct Fields<'a> {
+struct UsageFields<'a> {
     #[serde(alias = "promptTokenCount", alias = "total_input_tokens")]
     prompt_tokens: Option<u64>,
     input_tokens: Option<u64>,
@@ -77,12 +77,12 @@ struct Fields<'a> {
     output_tokens: Option<u64>,
     #[serde(alias = "totalTokenCount")]
     total_tokens: Option<u64>,
-    prompt_tokens_details: Option<Details>,
+    prompt_tokens_details: Option<InputDetails>,
     #[serde(alias = "input_token_details")]
-    input_tokens_details: Option<Details>,
-    completion_tokens_details: Option<Media>,
+    input_tokens_details: Option<InputDetails>,
+    completion_tokens_details: Option<MediaTokens>,
     #[serde(alias = "output_token_details")]
-    output_tokens_details: Option<Media>,
+    output_tokens_details: Option<MediaTokens>,
     cache_read_input_tokens: Option<u64>,
     cache_creation_input_tokens: Option<u64>,
     cache_creation: Option<CacheWrites>,
@@ -139,7 +139,7 @@ fn sum<const N: usize>(parts: [Option<u64>; N]) -> u64 {
 }
 
 /// The audio, image and video tokens in one of Gemini's lists of tokens by modality.
-fn by_modality(json: Option<&RawValue>) -> [Option<u64>; 3] {
+fn tokens_by_modality(json: Option<&RawValue>) -> [Option<u64>; 3] {
     #[derive(Deserialize)]
     struct Count<'a> {
         modality: &'a str,
@@ -156,7 +156,7 @@ pub(super) fn count_searches(grounding: Option<&RawValue>) -> u64 {
     items(&value(grounding)["webSearchQueries"]).filter(|query| *query != "").count() as u64
 }
 
-impl Fields<'_> {
+impl UsageFields<'_> {
     /// Streams report usage cumulatively, so counts missing from this report are kept from `old`.
     fn usage(&self, old: Usage) -> Usage {
         let details = self.prompt_tokens_details.or(self.input_tokens_details);
@@ -190,11 +190,11 @@ impl Fields<'_> {
         usage
     }
 
-    fn extras(&self, input: Details, old: Extras) -> Extras {
+    fn extras(&self, input: InputDetails, old: Extras) -> Extras {
         let output = self.completion_tokens_details.or(self.output_tokens_details).unwrap_or_default();
         let cached = input.cached_tokens_details.unwrap_or_default();
         let [[audio_in, image_in, _], [audio_cached, image_cached, _], [audio_out, image_out, video_out]] =
-            [self.input_by_modality, self.cached_by_modality, self.output_by_modality].map(by_modality);
+            [self.input_by_modality, self.cached_by_modality, self.output_by_modality].map(tokens_by_modality);
         let uncached = |all: Option<u64>, cached: Option<u64>| Some(all?.saturating_sub(cached.unwrap_or(0)));
         let grounding = value(self.grounding_tool_count);
         let grounded =
@@ -216,6 +216,7 @@ impl Fields<'_> {
         }
     }
 
+    /// The call's cost in dollars, if the provider reports it.
     fn stated_usd(&self) -> Option<f64> {
         let (cost, list_cost) = (value(self.cost), value(self.list_cost));
         // With `is_byok` (bring your own key), OpenRouter's `cost` is only its fee.
@@ -229,14 +230,15 @@ impl Fields<'_> {
         stated.filter(|usd| usd.is_finite() && *usd >= 0.0)
     }
 
-    /// Splits usage into one entry for each model run in Anthropic's `iterations`. The top-level counts omit
-    /// compaction, advisors and models replaced by a fallback.
+    /// The model and usage of each pass in Anthropic's `iterations`. One call can take several passes, and the
+    /// top-level counts omit those that compact the history, consult an advisor model or end in a fallback.
     fn passes(&self, total: Usage) -> Option<Vec<(Option<String>, Usage)>> {
-        let iterations = parse::<Vec<Fields>>(self.iterations).filter(|iterations| !iterations.is_empty())?;
+        let iterations = parse::<Vec<UsageFields>>(self.iterations).filter(|iterations| !iterations.is_empty())?;
         let extras = Extras { is_regional: total.extras.is_regional, ..Extras::default() };
         let base = Usage { tier: total.tier, extras, ..Usage::default() };
         let mut passes: Vec<_> = iterations.iter().map(|pass| (parse(pass.model), pass.usage(base))).collect();
-        if iterations.iter().any(|pass| matches!(parse(pass.kind), Some("message" | "fallback_message"))) {
+        let is_answer_pass = |pass: &UsageFields| matches!(parse(pass.kind), Some("message" | "fallback_message"));
+        if iterations.iter().any(is_answer_pass) {
             passes[0].1.extras.searches = total.extras.searches;
         } else {
             passes.push((None, total));
@@ -252,17 +254,17 @@ impl UsageContext<'_> {
         tool_usage["web_search"]["num_requests"].as_u64().unwrap_or_else(|| self.searches + in_output().count() as u64)
     }
 
-    fn reported_images(tool_usage: &Value) -> Option<Usage> {
+    fn reported_image_usage(tool_usage: &Value) -> Option<Usage> {
         let image_usage =
             Some(&tool_usage["image_gen"]).filter(|image_usage| image_usage["output_tokens"].as_u64() > Some(0))?;
-        let mut usage = serde_json::from_str::<Fields>(&image_usage.to_string()).ok()?.usage(Usage::default());
+        let mut usage = serde_json::from_str::<UsageFields>(&image_usage.to_string()).ok()?.usage(Usage::default());
         if image_usage["output_tokens_details"].is_null() {
             usage.extras.image_output = usage.output;
         }
         Some(usage)
     }
 
-    fn estimated_images(&self) -> Option<Usage> {
+    fn estimated_image_usage(&self) -> Option<Usage> {
         let output = self.output?.get().as_bytes();
         let count = memchr::memmem::find_iter(output, b"\"image_generation_call\"").count() as u64;
         let extras = Extras { image_output: count * TOKENS_PER_IMAGE, ..Extras::default() };
@@ -278,7 +280,7 @@ impl UsageContext<'_> {
 
 /// Reads a usage object. Counts that it omits are kept from `previous`.
 pub(super) fn read_usage(json: &RawValue, context: UsageContext, previous: Option<UsageReport>) -> Option<UsageReport> {
-    let Some(fields) = parse::<Fields>(Some(json)) else { return previous };
+    let Some(fields) = parse::<UsageFields>(Some(json)) else { return previous };
     let old = previous.unwrap_or_default();
     let (mut usage, tool_usage) = (fields.usage(old.usage), value(context.tool_usage));
     usage.extras.searches = usage.extras.searches.max(context.searches(&tool_usage));
@@ -286,8 +288,8 @@ pub(super) fn read_usage(json: &RawValue, context: UsageContext, previous: Optio
     if let Some(tier) = context.tier.map(|json| read_tier(json.get().as_bytes())).filter(|tier| *tier != Tier::Batch) {
         usage.tier = tier;
     }
-    let reported = UsageContext::reported_images(&tool_usage);
-    let images = reported.or_else(|| context.estimated_images());
+    let reported = UsageContext::reported_image_usage(&tool_usage);
+    let images = reported.or_else(|| context.estimated_image_usage());
     let with_images = || images.map(|images| vec![(None, usage), (Some(context.image_model()), images)]);
     let report = UsageReport {
         usage,

@@ -44,14 +44,14 @@ pub fn seconds_in(text: &str) -> Option<f64> {
 }
 
 fn wait_in_message(message: &str) -> Option<f64> {
-    static HINT: LazyLock<Regex> = LazyLock::new(|| {
+    static RETRY_PHRASE: LazyLock<Regex> = LazyLock::new(|| {
         let unit = r"(?:milliseconds?|seconds?|secs?|minutes?|mins?|hours?|hrs?|days?|ms|us|µs|[smhd])";
         Regex::new(&format!(
             r"(?:(?:try again|retry) (?:in|after)|please wait(?: for)?) ~?((?:\d+(?:\.\d+)? ?{unit} ?)+)\b"
         ))
         .expect("a valid pattern")
     });
-    seconds_in(&HINT.captures(message)?[1])
+    seconds_in(&RETRY_PHRASE.captures(message)?[1])
 }
 
 /// Seconds until a reset, which is given as a delay in seconds or as a Unix time in seconds or milliseconds.

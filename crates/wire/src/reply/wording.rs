@@ -10,7 +10,6 @@ use regex_lite::Regex;
 /// Only this much of a message is read. The reason comes first, and megabytes of echoed input may follow.
 const MAX_MESSAGE_BYTES: usize = 2000;
 
-/// A pattern that matches any of these.
 macro_rules! any_of {
     ($($pattern:literal),+ $(,)?) => {
         LazyLock::new(|| Regex::new(&[$($pattern),+].join("|")).expect("a valid pattern"))
@@ -87,6 +86,7 @@ static REQUESTED: Pattern = any_of![r"\brequested(?: tokens)?:? ~?(\d+(?:,\d{3})
 pub(super) struct Wording<'a> {
     /// In lower case.
     message: &'a str,
+    /// The message, or the upstream message nested in it, with its quotations emptied.
     unquoted: String,
     /// Whether the error is of a kind that can echo the input without quoting it.
     may_echo: bool,
@@ -105,7 +105,7 @@ impl<'a> Wording<'a> {
         let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
         let inner = INNER_MESSAGE.find(message).filter(|found| !blames_input(&message[..found.start()]));
         let inner_message = &message[inner.map_or(0, |found| found.end())..];
-        // Keep a single quoted word: it is a name, and too short to match a phrase.
+        // Keep a quotation of only one word: it is a name, and too short to match a phrase.
         let unquoted = QUOTATION.replace_all(inner_message, |found: &regex_lite::Captures| {
             if found[0].bytes().all(|byte| byte.is_ascii_graphic()) { found[0].to_owned() } else { "''".to_owned() }
         });
@@ -147,7 +147,7 @@ impl<'a> Wording<'a> {
         FILTERED.is_match(&self.unquoted)
     }
 
-    /// Includes quoted text, because a template's error follows a truncated excerpt of the template's source.
+    /// Searches quoted text too: a chat template's error follows a cut-off excerpt, which may leave a quote open.
     pub fn unsupported_input(&self) -> bool {
         UNSUPPORTED_INPUT.is_match(self.message)
     }
@@ -165,7 +165,7 @@ impl<'a> Wording<'a> {
         ZERO_LIMIT.is_match(self.message)
     }
 
-    /// Whether the request alone is larger than every limit that is named, so that no wait would help.
+    /// Whether the request alone is larger than every limit in the message, so that no wait would help.
     pub fn request_exceeds_limit(&self) -> bool {
         let text = &self.unquoted;
         let Some(requested) = REQUESTED.captures(text).and_then(|found| number(&found[1])) else { return false };

@@ -18,6 +18,7 @@ const REFERENCED_MEDIA_TOKENS: f64 = 1000.0;
 pub(super) enum Section {
     Conversation,
     Tools,
+    /// The output format, the generation config and legacy `functions`, any of which may hold a JSON Schema.
     Schema,
     /// Not read by the model.
     Settings,
@@ -25,7 +26,8 @@ pub(super) enum Section {
 
 /// A JSON object or array whose closing bracket has not been reached.
 #[derive(Default)]
-struct Frame<'a> {
+struct Container<'a> {
+    /// The key whose value this is. Empty for an item of an array.
     key: &'a [u8],
     start: usize,
     media: Option<Media>,
@@ -33,8 +35,8 @@ struct Frame<'a> {
     is_image: bool,
 }
 
-impl Frame<'_> {
-    /// Whether this may be a file that fills the context window. An image is a few thousand tokens at most.
+impl Container<'_> {
+    /// Whether this may be a file that fills the context window. An image cannot: it is a few thousand tokens at most.
     fn may_be_long(&self) -> bool {
         !self.is_image && !matches!(self.media, Some(Media::Image))
     }
@@ -50,20 +52,19 @@ pub fn reference_hash(name: &[u8]) -> u64 {
 #[derive(Default)]
 pub(super) struct Content<'a> {
     pub text: TextCounts,
-    /// Tokens known without counting text: JSON's own punctuation, and token ids.
+    /// Tokens known without counting text: JSON's punctuation, booleans and numbers, such as token ids.
     pub non_text_tokens: f64,
     pub media_tokens: f64,
     pub messages: Vec<Range<usize>>,
     /// Byte ranges of the counted strings. Collected only for exact counting.
     pub strings: Option<Vec<Range<usize>>>,
-    pub cacheable: bool,
+    pub has_cache_control: bool,
     /// The provider will add input whose size the request does not show.
     pub hidden_input: bool,
     /// A hash of the ids of stored content that the provider will add to the input.
     pub references: Option<u64>,
-    /// The request has side effects at the provider.
-    pub has_effects: bool,
-    frames: Vec<Frame<'a>>,
+    pub has_side_effects: bool,
+    parents: Vec<Container<'a>>,
 }
 
 /// Whether a key only structures the conversation. The model does not read such keys.
@@ -96,14 +97,14 @@ impl<'a> Content<'a> {
             let span = lexer.span();
             let start = *start.get_or_insert(span.start);
             match token {
-                Token::Open if self.frames.len() == MAX_DEPTH => return Err(ScanError::TooDeep),
-                Token::Open => self.frames.push(Frame { key, start: span.start, ..Frame::default() }),
+                Token::Open if self.parents.len() == MAX_DEPTH => return Err(ScanError::TooDeep),
+                Token::Open => self.parents.push(Container { key, start: span.start, ..Container::default() }),
                 Token::Close => self.close(section, dialect, span.end),
                 _ if section == Section::Settings => {}
                 Token::Key(name) => self.read_key(name, section, lexer),
                 Token::String(text) if section == Section::Conversation => self.read_string(key, text, dialect, lexer),
                 Token::String(text) => {
-                    if section == Section::Tools && key == b"type" && self.frames.len() == 2 {
+                    if section == Section::Tools && key == b"type" && self.parents.len() == 2 {
                         self.note_tool(text);
                     }
                     self.count(text, lexer);
@@ -112,7 +113,7 @@ impl<'a> Content<'a> {
                 Token::Literal(_) => self.non_text_tokens += 1.0,
             }
             key = if let Token::Key(name) = token { name } else { b"" };
-            if self.frames.is_empty() {
+            if self.parents.is_empty() {
                 return Ok(start..span.end);
             }
         }
@@ -128,21 +129,21 @@ impl<'a> Content<'a> {
     }
 
     fn close(&mut self, section: Section, dialect: Dialect, end: usize) {
-        let Some(frame) = self.frames.pop() else { return };
-        if frame.base64_bytes > 0 {
-            let implied_by_key = if matches!(frame.key, b"input_audio" | b"audio") { Media::Audio } else { Media::Pdf };
-            self.media_tokens += frame.media.unwrap_or(implied_by_key).tokens(frame.base64_bytes, dialect);
+        let Some(closed) = self.parents.pop() else { return };
+        if closed.base64_bytes > 0 {
+            let kind_by_key = if matches!(closed.key, b"input_audio" | b"audio") { Media::Audio } else { Media::Pdf };
+            self.media_tokens += closed.media.unwrap_or(kind_by_key).tokens(closed.base64_bytes, dialect);
         }
-        if section == Section::Conversation && self.frames.len() == 1 {
-            self.messages.push(frame.start..end);
+        if section == Section::Conversation && self.parents.len() == 1 {
+            self.messages.push(closed.start..end);
         }
     }
 
     fn read_key(&mut self, name: &[u8], section: Section, lexer: &JsonLexer) {
         if name == b"cache_control" {
-            self.cacheable = true;
+            self.has_cache_control = true;
         } else if section != Section::Conversation || !is_structure(name) {
-            if section == Section::Tools && self.frames.len() == 2 {
+            if section == Section::Tools && self.parents.len() == 2 {
                 self.note_tool(name);
             }
             self.non_text_tokens += 1.5;
@@ -150,28 +151,30 @@ impl<'a> Content<'a> {
         }
     }
 
-    /// Records whether a provider-run tool has side effects or adds input. `kind` is its `type`, or Gemini's key.
+    /// Records whether a provider-run tool has side effects or adds input. `kind` is its `type`, or a key in it.
     fn note_tool(&mut self, kind: &[u8]) {
         let is_any = |prefixes: &[&str]| prefixes.iter().any(|prefix| kind.starts_with(prefix.as_bytes()));
-        let has_effects = is_any(&["mcp", "code_interpreter", "code_execution", "codeExecution", "shell"]);
+        let has_side_effects = is_any(&["mcp", "code_interpreter", "code_execution", "codeExecution", "shell"]);
         let adds_input = is_any(&["web_", "file_search", "fileSearch", "google", "url_context", "urlContext"]);
-        self.has_effects |= has_effects;
-        self.hidden_input |= has_effects || adds_input;
+        self.has_side_effects |= has_side_effects;
+        self.hidden_input |= has_side_effects || adds_input;
     }
 
     fn read_string(&mut self, key: &[u8], text: &[u8], dialect: Dialect, lexer: &JsonLexer) {
-        let Some(frame) = self.frames.last_mut() else { return self.count(text, lexer) };
+        let Some(parent) = self.parents.last_mut() else { return self.count(text, lexer) };
         match (key, text) {
-            (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_effects = true,
+            (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_side_effects = true,
             (b"type", b"item_reference") => self.hidden_input = true,
-            (b"type", b"input_image" | b"image") => frame.is_image = true,
-            // Skip metadata and the fields of `cache_control`.
-            _ if frame.key == b"cache_control" || is_metadata(key) => {}
-            (b"media_type" | b"mime_type" | b"mimeType", _) => frame.media = Media::from_mime(text),
+            (b"type", b"input_image" | b"image") => parent.is_image = true,
+            _ if parent.key == b"cache_control" || is_metadata(key) => {}
+            (b"media_type" | b"mime_type" | b"mimeType", _) => parent.media = Media::from_mime(text),
             (b"url" | b"image_url" | b"file_data", [b'd', b'a', b't', b'a', b':', mime @ ..]) => {
                 self.media_tokens += Media::from_mime(mime).unwrap_or(Media::Image).tokens(text.len(), dialect);
             }
-            (b"data" | b"file_data", _) if is_base64(text) && !frame.key.is_empty() => frame.base64_bytes += text.len(),
+            (b"data" | b"file_data", _) if is_base64(text) && !parent.key.is_empty() => {
+                parent.base64_bytes += text.len()
+            }
+            // An image that the model generated in an earlier turn.
             (b"result", _) if is_base64(text) && text.len() > 10_000 => {
                 self.media_tokens += Media::Image.tokens(text.len(), dialect);
             }
@@ -181,16 +184,16 @@ impl<'a> Content<'a> {
             {
                 self.hidden_input = true;
             }
-            (b"file_id" | b"file_url" | b"fileUri" | b"file_uri" | b"uri", _) if frame.may_be_long() => {
+            (b"file_id" | b"file_url" | b"fileUri" | b"file_uri" | b"uri", _) if parent.may_be_long() => {
                 self.add_referenced_media();
                 self.add_named_reference(text);
             }
             (b"image_url" | b"file_id" | b"file_url" | b"fileUri" | b"file_uri", _) => self.add_referenced_media(),
-            (b"url", _) if frame.key == b"source" && text.ends_with(b".pdf") => {
+            (b"url", _) if parent.key == b"source" && text.ends_with(b".pdf") => {
                 self.add_referenced_media();
                 self.add_named_reference(text);
             }
-            (b"url", _) if matches!(frame.key, b"image_url" | b"source") => self.add_referenced_media(),
+            (b"url", _) if matches!(parent.key, b"image_url" | b"source") => self.add_referenced_media(),
             _ => self.count(text, lexer),
         }
     }

@@ -7,7 +7,7 @@ use tidegate_policy::Time;
 use super::lexer::{JsonLexer, Token};
 use super::tool_result::without_noise;
 
-/// Request ids and durations are removed only from tool results up to this size. Skipping the removal is much faster.
+/// Removing request ids and durations from a tool result is slow, so it is done only for results up to this size.
 pub(super) const MAX_CLEANED_BYTES: usize = 16 << 10;
 const ATTEMPT_WORDS: [&[u8]; 5] = [b"attempt", b"attempts", b"retry", b"retries", b"try"];
 
@@ -26,12 +26,12 @@ const BYTE_HASHES: [u64; 256] = {
 struct Digest {
     hash: u64,
     after_attempt_word: bool,
-    /// Keeps timestamps more than two days from now in the digest: they are content, not the time of writing.
-    keeps_other_days: bool,
+    /// Keeps dates more than two days before or after `now` in the digest: they are content, not the time of writing.
+    keeps_distant_dates: bool,
     now: Time,
 }
 
-fn is_on_another_day(number: &[u8], now: Time) -> bool {
+fn is_distant_date(number: &[u8], now: Time) -> bool {
     let day = number.get(..10).and_then(|day| str::from_utf8(day).ok()?.parse::<Date>().ok());
     day.is_some_and(|day| (day.duration_since(date(1970, 1, 1)).as_secs_f64() - now.0).abs() > 2.0 * 86_400.0)
 }
@@ -42,6 +42,7 @@ fn is_time(number: &[u8], now: Time) -> bool {
         return false;
     }
     let integer_part = number.split(|byte| *byte == b'.').next().unwrap_or_default();
+    // A Unix time has 10, 13, 16 or 19 digits, depending on its unit. The first 10 are the seconds.
     let seconds = integer_part.get(..10).filter(|_| matches!(integer_part.len(), 10 | 13 | 16 | 19));
     let seconds = seconds.and_then(|digits| str::from_utf8(digits).ok()?.parse::<f64>().ok());
     let is_clock = |part: &[u8]| {
@@ -53,10 +54,10 @@ fn is_time(number: &[u8], now: Time) -> bool {
 
 impl Digest {
     fn new(now: Time) -> Digest {
-        Digest { hash: 0, after_attempt_word: false, keeps_other_days: false, now }
+        Digest { hash: 0, after_attempt_word: false, keeps_distant_dates: false, now }
     }
 
-    fn mix(&mut self, bytes: &[u8]) {
+    fn hash_bytes(&mut self, bytes: &[u8]) {
         // Spaces occur unpredictably, so a branchless select skips them faster than a branch would.
         self.hash = bytes.iter().fold(self.hash, |hash, byte| {
             let mixed = hash.wrapping_mul(33).wrapping_add(BYTE_HASHES[usize::from(*byte)]);
@@ -64,10 +65,11 @@ impl Digest {
         });
     }
 
+    /// Hashes JSON-escaped text, leaving out white space, times of day and attempt numbers.
     fn add(&mut self, mut text: &[u8]) {
         while !text.is_empty() {
             let (plain, rest) = text.split_at(find_digit_or_escape(text));
-            self.mix(plain);
+            self.hash_bytes(plain);
             if let Some(last) = plain.iter().rposition(u8::is_ascii_alphabetic) {
                 let word = plain[..=last].rsplit(|byte| !byte.is_ascii_alphabetic()).next().unwrap_or_default();
                 self.after_attempt_word = ATTEMPT_WORDS.iter().any(|known| known.eq_ignore_ascii_case(word));
@@ -81,14 +83,14 @@ impl Digest {
             (piece, text) = rest.split_at(length);
             match piece {
                 br"\n" | br"\r" | br"\t" => {}
-                [b'0'..=b'9', ..] if self.keeps_other_days && is_on_another_day(piece, self.now) => {
+                [b'0'..=b'9', ..] if self.keeps_distant_dates && is_distant_date(piece, self.now) => {
                     // A space may separate the date from its time.
                     let time_bytes = text.iter().skip(1).take_while(|byte| is_in_number(byte)).count();
-                    self.mix(piece);
-                    self.mix(&text[..text.len().min(1 + time_bytes)]);
+                    self.hash_bytes(piece);
+                    self.hash_bytes(&text[..text.len().min(1 + time_bytes)]);
                 }
                 [b'0'..=b'9', ..] if std::mem::take(&mut self.after_attempt_word) || is_time(piece, self.now) => {}
-                _ => self.mix(piece),
+                _ => self.hash_bytes(piece),
             }
         }
     }
@@ -120,7 +122,7 @@ fn is_generated_id(key: &[u8], value: &[u8]) -> bool {
 }
 
 pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
-    let (mut digest, mut key) = (Digest { keeps_other_days: true, ..Digest::new(now) }, &b""[..]);
+    let (mut digest, mut key) = (Digest { keeps_distant_dates: true, ..Digest::new(now) }, &b""[..]);
     for token in JsonLexer::new(body) {
         match token {
             Token::Key(name) => {
@@ -133,7 +135,7 @@ pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
             }
             Token::String(value) | Token::Literal(value) if !is_generated_id(key, value) => {
                 digest.add(value);
-                digest.mix(b",");
+                digest.hash_bytes(b",");
             }
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! Splices a model name or a request for usage into a body, leaving every other byte as it was.
+//! Splices a model name or `stream_options.include_usage` into a request body, leaving every other byte as it was.
 
 use std::ops::Range;
 

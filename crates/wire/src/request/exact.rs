@@ -6,7 +6,7 @@ use tiktoken_rs::tokenizer::{Tokenizer, get_tokenizer};
 
 use super::content::Content;
 use super::lexer::JsonLexer;
-use super::scan::{ScanError, walk};
+use super::scan::{ScanError, scan_fields};
 use crate::Api;
 
 /// Text is counted in pieces, because the tokenizer takes superlinear time on long runs of similar characters.
@@ -24,18 +24,18 @@ impl ExactCounter {
         }
     }
 
-    /// Counts the input tokens of a body that has passed `scan`. Framing and media remain estimates.
+    /// Counts the input tokens of a body that has passed `scan`. Media and per-message overhead remain estimates.
     pub fn count(self, api: Api, body: &[u8]) -> Result<InputMix, ScanError> {
         let mut content = Content::default();
         content.strings = Some(Vec::new());
-        let estimate = walk(api, body, &mut JsonLexer::new(body), &mut content)?.demand.input;
+        let estimate = scan_fields(api, body, &mut JsonLexer::new(body), &mut content)?.demand.input;
         let count_string = |json: &[u8]| match serde_json::from_slice::<String>(json) {
             Ok(text) => self.count_text(&text),
             // A string with half a surrogate pair cannot be decoded, so estimate it.
             Err(_) => json.len() / 3,
         };
-        let words: usize = content.strings.iter().flatten().map(|span| count_string(&body[span.clone()])).sum();
-        Ok(InputMix { words: words as f64, symbols: content.non_text_tokens, non_ascii: 0.0, ..estimate })
+        let tokens: usize = content.strings.iter().flatten().map(|span| count_string(&body[span.clone()])).sum();
+        Ok(InputMix { words: tokens as f64, symbols: content.non_text_tokens, non_ascii: 0.0, ..estimate })
     }
 
     fn count_text(self, mut text: &str) -> usize {

@@ -27,14 +27,17 @@ enum MessageKind {
     System,
 }
 
-/// Returns a message's kind, and the message's pieces that stay the same when a conversation is stuck in a loop.
+/// Returns a message's kind, and the keys and values in it that would repeat if the conversation were in a loop.
 fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
-    let max_own_depth = api.protocol().message_key_depth;
-    // Pieces of prose or reasoning are tagged with their JSON key. Other pieces have `None`.
+    let max_structural_depth = api.protocol().message_key_depth;
+    // A piece of prose or reasoning is paired with its JSON key, and any other with `None`.
+    // The kind stays `System` until something in the message shows otherwise.
     let (mut pieces, mut kind) = (Vec::<(Option<&[u8]>, &[u8])>::new(), MessageKind::System);
     let (mut depth, mut key, mut skip_depth): (usize, &[u8], _) = (0, b"", None);
     for token in JsonLexer::new(json) {
-        let (is_own_key, kind_is_unset) = (depth <= max_own_depth, depth == 1 && kind == MessageKind::System);
+        // Deeper keys belong to a tool's arguments or result, and say nothing about the message's kind.
+        let is_structural = depth <= max_structural_depth;
+        let kind_is_unset = depth == 1 && kind == MessageKind::System;
         match token {
             Token::Open => depth += 1,
             Token::Close => {
@@ -46,9 +49,9 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
             Token::Key(name) => {
                 key = name;
                 match name {
-                    b"functionCall" | b"function" | b"custom" if is_own_key => kind = MessageKind::ToolCall,
-                    b"functionResponse" if is_own_key => kind = MessageKind::ToolResult,
-                    _ if !is_own_key => pieces.push((None, name)),
+                    b"functionCall" | b"function" | b"custom" if is_structural => kind = MessageKind::ToolCall,
+                    b"functionResponse" if is_structural => kind = MessageKind::ToolResult,
+                    _ if !is_structural => pieces.push((None, name)),
                     _ => {}
                 }
             }
@@ -56,14 +59,14 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
                 (b"role", b"user") if kind_is_unset => kind = MessageKind::User,
                 (b"role", b"assistant" | b"model") if kind_is_unset => kind = MessageKind::Answer,
                 (b"type", b"reasoning") if kind_is_unset => kind = MessageKind::Reasoning,
-                (b"type", tag) if is_own_key && (tag == b"tool_use" || tag.ends_with(b"_call")) => {
+                (b"type", tag) if is_structural && (tag == b"tool_use" || tag.ends_with(b"_call")) => {
                     kind = MessageKind::ToolCall
                 }
-                (b"role", b"tool") if is_own_key => kind = MessageKind::ToolResult,
-                (b"type", tag) if is_own_key && (tag == b"tool_result" || tag.ends_with(b"_call_output")) => {
+                (b"role", b"tool") if is_structural => kind = MessageKind::ToolResult,
+                (b"type", tag) if is_structural && (tag == b"tool_result" || tag.ends_with(b"_call_output")) => {
                     kind = MessageKind::ToolResult
                 }
-                (b"role" | b"type" | b"id" | b"call_id" | b"tool_call_id" | b"tool_use_id", _) if is_own_key => {}
+                (b"role" | b"type" | b"id" | b"call_id" | b"tool_call_id" | b"tool_use_id", _) if is_structural => {}
                 (b"content" | b"text" | b"thinking" | b"reasoning_content" | b"signature" | b"thoughtSignature", _)
                     if depth <= 3 =>
                 {
@@ -81,12 +84,9 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
     (kind, pieces.into_iter().filter(|(prose_key, _)| is_compared(*prose_key)).map(|(_, piece)| piece).collect())
 }
 
-/// Counts the latest turns that repeat earlier ones, in `messages` ordered newest first. Also returns the smallest
-/// digest among the repeated messages of `model_kind`, which identifies the loop.
-fn count_repeats(
-    mut messages: impl Iterator<Item = (MessageKind, u64)>,
-    model_kind: MessageKind,
-) -> Option<(u32, u64)> {
+/// Counts the latest turns that repeat earlier ones. `messages` are newest first, and the model's messages of
+/// `turn_kind` mark the turns. Also returns the smallest digest among those that repeat, which identifies the loop.
+fn count_repeats(mut messages: impl Iterator<Item = (MessageKind, u64)>, turn_kind: MessageKind) -> Option<(u32, u64)> {
     let (mut loaded, mut turns, mut min_digest) = (vec![messages.next()?], 0, u64::MAX);
     for index in 0.. {
         let Some(&message) = loaded.get(index) else { break };
@@ -101,9 +101,9 @@ fn count_repeats(
         if !is_repeat {
             break;
         }
-        if message.0 == model_kind {
+        if message.0 == turn_kind {
             // Parallel tool calls can be separate messages, but count as one turn.
-            turns += u32::from(index == 0 || loaded[index - 1].0 != model_kind);
+            turns += u32::from(index == 0 || loaded[index - 1].0 != turn_kind);
             min_digest = min_digest.min(message.1);
         }
     }
@@ -135,7 +135,7 @@ impl<'a> History<'a> {
         (kind, text_digest(&pieces, self.now))
     }
 
-    /// Returns a digest of the first user message, which every turn shares, and whether later messages exist.
+    /// Returns a digest of the first user message, which identifies the conversation, and whether messages follow it.
     pub fn opening(&self) -> Option<(u64, bool)> {
         let mut messages = self.messages.iter().map(|span| self.digest(span)).enumerate().take(LOOK_BACK);
         messages
@@ -151,7 +151,7 @@ impl<'a> History<'a> {
     /// The turns at the end that repeat an earlier tool call and its result, or an earlier message and its answer.
     pub fn repeated_turns(&self) -> Option<RepeatedTurn> {
         let (last, earlier) = self.messages.split_last()?;
-        // Comparing lengths first rules out most conversations with few digests or none.
+        // Digests are slow to compute, and comparing lengths first shows that most conversations do not repeat.
         let is_similar = |span: &&Range<usize>| span.len().abs_diff(last.len()) <= LENGTH_SLACK;
         let mut similar = earlier.iter().rev().take(LOOK_BACK).filter(is_similar).peekable();
         similar.peek()?;

@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use super::string::read_string;
 use super::text::TextCounts;
 
-/// Strings up to this length are not worth emptying in `JsonLexer::skeleton`, the copy that is parsed for validation.
+/// Longer strings are emptied in `JsonLexer::skeleton`, the copy of the JSON that is parsed to validate it.
 const MAX_SHORT_STRING_BYTES: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,9 +30,9 @@ pub(super) struct JsonLexer<'a> {
     json: &'a [u8],
     start: usize,
     end: usize,
-    /// Byte counts of the last key or string.
+    /// The numbers of letters, digits and so on in the last key or string.
     pub counts: TextCounts,
-    /// A copy of the JSON with its long strings emptied, and the input offset copied so far.
+    /// A copy of the JSON with its long strings emptied, and the offset in `json` up to which it has been copied.
     skeleton: Option<(Vec<u8>, usize)>,
 }
 

@@ -27,12 +27,12 @@ impl Media {
     pub fn tokens(self, base64_bytes: usize, dialect: Dialect) -> f64 {
         let bytes = base64_bytes as f64 * 0.75;
         match (self, dialect) {
-            // Providers scale images down, so a larger file costs no more.
+            // Providers scale large images down, so the cost has a maximum.
             (Media::Image, Dialect::Anthropic) => (bytes / 60.0).clamp(100.0, 1600.0),
             (Media::Image, _) => (bytes / 60.0).clamp(250.0, 1100.0),
-            // About 24 KB a second, at 32 tokens a second.
+            // A second of audio is about 24 KB and 32 tokens.
             (Media::Audio, _) => (bytes / 750.0).max(32.0),
-            // About 300 KB a second, at 300 tokens a second.
+            // A second of video is about 300 KB and 300 tokens.
             (Media::Video, _) => (bytes / 1000.0).max(300.0),
             // About 100 KB a page. Gemini bills each page as an image. Other vendors also bill the text.
             (Media::Pdf, Dialect::Gemini) => (bytes / 100_000.0).ceil() * 560.0,

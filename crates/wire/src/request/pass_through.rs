@@ -10,7 +10,7 @@ use super::{Scan, scan};
 use crate::reply::TOKENS_PER_IMAGE;
 use crate::{Api, Product};
 
-/// The byte rate of compressed speech. Other audio has a higher rate, so this overestimates its duration.
+/// The byte rate of compressed speech. Most audio has a higher rate, so durations are overestimated.
 const AUDIO_BYTES_PER_SECOND: u64 = 4000;
 /// The byte rate of speech in an Ogg or WebM file, which is most often Opus.
 const OPUS_BYTES_PER_SECOND: u64 = 1000;
@@ -23,7 +23,7 @@ pub struct PassThroughEstimate {
     pub model: Option<String>,
     /// A deliberately high estimate. `None` if the body gives nothing to estimate from.
     pub usage: Option<Usage>,
-    /// The request only interrupts or cancels a session.
+    /// The request only interrupts or cancels a session of an agent that the provider hosts.
     pub only_stops: bool,
 }
 
@@ -62,7 +62,8 @@ fn parse_count(value: &Value) -> Option<u64> {
 
 impl PassThroughEstimate {
     pub fn of(product: Product, body: &[u8]) -> PassThroughEstimate {
-        let fields = if body.starts_with(b"--") {
+        let is_multipart_form = body.starts_with(b"--");
+        let fields = if is_multipart_form {
             let [model, n, seconds] = ["model", "n", "seconds"].map(|name| form_field(body, name));
             Fields { model, n, seconds, ..Fields::default() }
         } else {
@@ -70,15 +71,15 @@ impl PassThroughEstimate {
         };
         let outputs = parse_count(&fields.n).or(parse_count(&fields.parameters["sampleCount"])).unwrap_or(1);
         let characters = fields.input.map_or(0, |text| text.get().chars().count().saturating_sub(2) as u64);
-        let (text, no_extras) = (characters.div_ceil(4), Extras::default());
+        let (text_tokens, no_extras) = (characters.div_ceil(4), Extras::default());
         let estimate = match product {
             Product::Images => {
                 let image_tokens = outputs * TOKENS_PER_IMAGE;
-                Some((text, image_tokens, Extras { images: outputs, image_output: image_tokens, ..no_extras }))
+                Some((text_tokens, image_tokens, Extras { images: outputs, image_output: image_tokens, ..no_extras }))
             }
             Product::Speech => {
                 let speech_tokens = characters * AUDIO_TOKENS_PER_SECOND / SPOKEN_CHARACTERS_PER_SECOND;
-                Some((text, speech_tokens, Extras { characters, audio_output: speech_tokens, ..no_extras }))
+                Some((text_tokens, speech_tokens, Extras { characters, audio_output: speech_tokens, ..no_extras }))
             }
             Product::Transcription => {
                 let starts_file = |magic: &[u8]| memchr::memmem::find(body, &[b"\r\n\r\n", magic].concat()).is_some();
@@ -109,7 +110,7 @@ pub enum BatchInput<'a> {
     File(String),
 }
 
-/// Returns the value at `path`. Each step lists the alternative spellings of one key.
+/// Returns the value at `path`. Each element lists the alternative spellings of one key.
 fn value_at<'a>(json: &'a [u8], path: &[&[&str]]) -> Option<&'a [u8]> {
     path.iter().try_fold(json, |json, names| field(json, names))
 }

@@ -1,4 +1,4 @@
-//! Scans a request body in one pass: estimates its tokens, checks whether it can be replayed, and locates its fields.
+//! Scans a request body in one pass: estimates its tokens, checks whether it is safe to resend, and locates fields.
 
 use std::ops::Range;
 
@@ -29,6 +29,7 @@ pub enum ScanError {
 #[derive(Clone, Debug, Default)]
 pub struct Scan {
     pub model: Option<String>,
+    /// The id of the stored answer that this call continues.
     pub previous_response: Option<String>,
     /// A hash of the ids of the files, answers and conversations that the provider will add to the input.
     pub references: Option<u64>,
@@ -38,6 +39,7 @@ pub struct Scan {
     pub is_regional: bool,
     /// The caller's id for the end user.
     pub user: Option<String>,
+    /// The call's size and options, from which the limiter predicts its use of the quota.
     pub demand: Demand,
     /// The request has no side effects, so sending it twice only doubles the cost.
     pub replayable: bool,
@@ -102,18 +104,18 @@ fn section_of(key: &[u8], protocol: &Protocol) -> Section {
 pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
     let mut lexer = JsonLexer::validating(body);
     let result = match body.trim_ascii_start() {
-        [b'{', ..] => walk(api, body, &mut lexer, &mut Content::default()),
+        [b'{', ..] => scan_fields(api, body, &mut lexer, &mut Content::default()),
         _ => Err(ScanError::NotAnObject),
     };
     if !lexer.finish_validation() {
-        // Parse the original body, so that the error's position refers to it and not to the skeleton.
+        // The lexer validates a shortened copy. Parse the original, so that the error's position refers to it.
         serde_json::from_slice::<IgnoredAny>(body)?;
     }
     result
 }
 
 /// Reads the top-level fields of `body`. `lexer` must be positioned before its opening brace.
-pub(super) fn walk<'a>(
+pub(super) fn scan_fields<'a>(
     api: Api,
     body: &'a [u8],
     lexer: &mut JsonLexer<'a>,
@@ -166,23 +168,23 @@ pub(super) fn walk<'a>(
             b"tools" | b"functions" => scan.demand.offers_tools = value != b"[]",
             _ if section == Section::Conversation => message_count += 1,
             b"models" | b"fallbacks" => scan.has_fallbacks = value != b"[]",
-            b"cache_control" => content.cacheable = true,
-            b"background" if value == b"true" => (content.has_effects, scan.in_background) = (true, true),
+            b"cache_control" => content.has_cache_control = true,
+            b"background" if value == b"true" => (content.has_side_effects, scan.in_background) = (true, true),
             b"inference_geo" => scan.is_regional = value != b"\"global\"",
-            // A Google agent takes the place of a model, and may have any side effect.
+            // An agent that Google hosts takes the place of a model, and may have any side effect.
             b"agent" if protocol.runs_agents => {
-                (content.has_effects, content.hidden_input) = (true, true);
+                (content.has_side_effects, content.hidden_input) = (true, true);
                 if scan.model.is_none() {
                     (scan.model, scan.model_span) = (non_empty_string(value), Some(span));
                 }
             }
-            b"environment" if protocol.runs_agents => content.has_effects = true,
+            b"environment" if protocol.runs_agents => content.has_side_effects = true,
             b"mcp_servers" if value == b"[]" => {}
             b"container" | b"resumption" | b"fallback_credit_token" | b"mcp_servers" => {
-                (content.has_effects, content.hidden_input) = (true, true);
+                (content.has_side_effects, content.hidden_input) = (true, true);
             }
             b"conversation" | b"thread" => {
-                content.has_effects = true;
+                content.has_side_effects = true;
                 content.add_named_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
             }
             b"previous_response_id" | b"previous_interaction_id" => {
@@ -202,7 +204,7 @@ pub(super) fn walk<'a>(
     scan.references = content.references;
     // A request cannot select the batch tier for itself.
     scan.demand.tier = if scan.demand.tier == Tier::Batch { Tier::Standard } else { scan.demand.tier };
-    scan.replayable = !content.has_effects;
+    scan.replayable = !content.has_side_effects;
     scan.demand = Demand {
         input: InputMix {
             symbols: text.symbols + content.non_text_tokens,
@@ -213,7 +215,7 @@ pub(super) fn walk<'a>(
         characters: content.text.characters() + 4.0 * content.non_text_tokens,
         output_cap: if protocol.embeds { Some(0.0) } else { cap.map(|cap| cap * choices) },
         // Only Anthropic needs `cache_control`. The other providers cache prompts automatically.
-        cacheable: content.cacheable || protocol.dialect != Dialect::Anthropic,
+        cacheable: content.has_cache_control || protocol.dialect != Dialect::Anthropic,
         more_choices: choices - 1.0,
         hidden_input: content.hidden_input,
         user: scan.user.as_ref().map_or(0, |user| reference_hash(user.as_bytes())),

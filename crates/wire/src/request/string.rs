@@ -1,4 +1,4 @@
-//! Finds the end of a JSON string, validates it and counts its bytes by class, in one SIMD pass over 64-byte chunks.
+//! Finds the end of a JSON string, validates it and counts its kinds of byte, in one SIMD pass over 64-byte chunks.
 //!
 //! Strings make up nearly all of a request. In each mask, bit N corresponds to byte N of the current chunk.
 
@@ -51,11 +51,13 @@ fn read<S: Simd>(simd: S, json: &[u8], result: &mut TextCounts) -> Option<usize>
         };
         let (quotes, backslashes) = (equal(bytes, b'"'), equal(bytes, b'\\'));
         let mut escaping = backslashes & !escape_carry;
+        // In a run of backslashes, every second one is itself escaped, and so does not start an escape.
         while let doubled @ 1.. = escaping & escaping << 1 {
             escaping ^= 1 << doubled.trailing_zeros();
         }
         let escaped = following(escaping, &mut escape_carry);
         let closing_quotes = quotes & !escaped;
+        // The bytes before the first closing quote, or all of them if there is none.
         let inside = closing_quotes.wrapping_sub(1) & !closing_quotes;
         if within(bytes, 0, 0x1F) & inside != 0 {
             return None;

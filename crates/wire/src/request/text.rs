@@ -7,7 +7,7 @@ use tidegate_policy::InputMix;
 
 use super::string::read_string;
 
-/// Byte counts over text in its JSON-escaped form.
+/// Counts of the kinds of characters in JSON-escaped text. `words` and `numbers` count runs of letters and of digits.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct TextCounts {
     pub bytes: u64,
@@ -22,7 +22,7 @@ pub(super) struct TextCounts {
     pub punctuation: u64,
     /// Runs of punctuation, which mostly merge into one token.
     pub punctuation_runs: u64,
-    /// Characters in four groups: two-byte (accented Latin, Cyrillic, Arabic), three-byte (Indic, Thai), CJK, emoji.
+    /// Non-ASCII characters in four groups: accented Latin, Cyrillic and Arabic; Indic and Thai; CJK; emoji.
     pub multibyte: [u64; 4],
     /// The text has `\uXXXX` escapes, which were counted without decoding them.
     pub has_unicode_escapes: bool,
@@ -59,6 +59,7 @@ impl TextCounts {
                 continue;
             };
             let character = match unit {
+                // A surrogate pair counts as one four-byte character, here at its first half.
                 0xD800..0xDC00 => Some('\u{10000}'),
                 // Replace characters that need escaping in JSON with ones that count the same.
                 0x22 | 0x5C => Some('/'),

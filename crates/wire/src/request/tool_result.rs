@@ -1,4 +1,4 @@
-//! Normalises tool results by removing request ids and durations, which differ on every run. Also detects polling.
+//! Normalises tool results by removing request ids and durations, which differ on every call. Also detects polling.
 
 use std::ops::Range;
 
@@ -39,8 +39,8 @@ fn is_number(word: &[u8]) -> bool {
     !word.is_empty() && word.iter().all(|byte| byte.is_ascii_digit() || *byte == b'.')
 }
 
-/// Whether a word is a duration with its unit, such as `250ms` or `1m42.6s`.
-fn has_unit(word: &[u8]) -> bool {
+/// Matches words such as `250ms` and `1m42.6s`.
+fn is_duration_with_unit(word: &[u8]) -> bool {
     let mut amounts = UNITS.iter().filter_map(|unit| word.strip_suffix(unit.as_bytes()));
     amounts.any(|amount| amount.split(|byte| b"hm".contains(byte)).all(is_number))
 }
@@ -74,7 +74,7 @@ pub(super) fn without_noise(text: &[u8]) -> Vec<u8> {
         let is_duration = word[0].is_ascii_digit()
             && match is_number(word) {
                 true => is_duration_label(previous[1]) || UNITS.iter().any(|unit| next == Some(unit.as_bytes())),
-                false => has_unit(word),
+                false => is_duration_with_unit(word),
             };
         let is_id = is_id_label(previous)
             || ((word.starts_with(b"req_") || word.starts_with(b"req-")) && word.iter().any(u8::is_ascii_digit))

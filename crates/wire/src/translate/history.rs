@@ -7,6 +7,7 @@ use crate::json::{Node, Result, refuse};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binding {
+    /// Nothing binds the request.
     Free,
     /// Stored ids, files, server state or provider-run tools, which only the original account can use.
     Account(&'static str),

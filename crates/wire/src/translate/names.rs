@@ -3,11 +3,11 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use crate::apis::Protocol;
-use crate::apis::common::digest;
+use crate::apis::common::stable_hash;
 use crate::json::{Result, refuse};
 use crate::neutral::{Conversation, Part, Role, ToolChoice};
 
-/// OpenAI's limit, which is the strictest. Using it for every target keeps ids valid if the provider changes again.
+/// OpenAI's limit, which is the strictest. It applies to every target, in case a later turn goes to OpenAI.
 const MAX_ID_BYTES: usize = 40;
 const MAX_NAME_BYTES: usize = 64;
 
@@ -16,13 +16,13 @@ fn is_safe(c: char) -> bool {
 }
 
 fn hashed_name(readable: &str, unique: &str, max_bytes: usize) -> String {
-    let suffix = digest(unique);
+    let suffix = stable_hash(unique);
     let safe = readable.chars().map(|c| if is_safe(c) { c } else { '_' });
     format!("{}_{suffix}", safe.take(max_bytes - suffix.len() - 1).collect::<String>())
 }
 
-/// Makes a tool call id valid for every target. `earlier_uses` keeps ids distinct, because some servers give every call
-/// the same id and Gemini may give none.
+/// Makes a tool call id valid for every target. `earlier_uses` is how many earlier tool calls had this id. It keeps
+/// ids distinct, because some servers give every tool call the same id and Gemini may give none.
 pub(super) fn sanitize_id(id: &str, earlier_uses: usize) -> String {
     if earlier_uses == 0 && (1..=MAX_ID_BYTES).contains(&id.len()) && id.chars().all(is_safe) {
         return id.to_owned();

@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use tidegate_policy::Time;
 
 use super::names::sanitize_id;
-use crate::apis::common::digest;
+use crate::apis::common::stable_hash;
 use crate::apis::{ReplyOptions, ReplyReader, ReplyWriter, Step};
 use crate::json::{Node, Result, refuse};
 use crate::neutral::{Answer, Output, Stop, StreamEvent};
@@ -84,7 +84,7 @@ impl AnswerBuilder {
             }
             if call.id.is_empty() || self.answer.calls().any(|earlier| earlier.id == call.id) {
                 let unique = format!("{}:{}:{}", self.answer.id, self.now.0, self.answer.outputs.len());
-                call.id = format!("call_{}", digest(&unique));
+                call.id = format!("call_{}", stable_hash(&unique));
             }
             if self.translator.caller != self.translator.target {
                 call.id = sanitize_id(&call.id, 0);
@@ -94,7 +94,7 @@ impl AnswerBuilder {
     }
 
     fn fill_in_id_and_model(&mut self) {
-        let id = format!("tidegate-{}", digest(&self.now.0.to_string()));
+        let id = format!("tidegate-{}", stable_hash(&self.now.0.to_string()));
         self.answer.apply(StreamEvent::Identity { id, model: self.translator.model.clone() });
     }
 
@@ -147,8 +147,8 @@ impl StreamTranslator {
         Ok(())
     }
 
-    /// Writes all output that is ready. Tool calls may interleave, so later outputs wait until the current call's
-    /// arguments are complete.
+    /// Writes all output that is ready. Tool calls may interleave, so later outputs wait until the current tool
+    /// call's arguments are complete.
     fn advance(&mut self, stream_has_ended: bool, out: &mut BytesMut) {
         while self.output_index < self.builder.answer.outputs.len() {
             let index = self.output_index;

@@ -43,7 +43,7 @@ fn without_reasoning(request: &Fields) -> Result<Option<Json>> {
         message.skip(&SIGNATURE_FIELDS);
         filter_map_list(&message, "tool_calls", |mut call| {
             call.skip(&SIGNATURE_FIELDS);
-            Ok(Some(rebuild(&call)))
+            Ok(Some(to_object(&call)))
         })
     })
 }

@@ -1,5 +1,3 @@
-//! Reads a chat reply.
-
 use super::signature_in;
 use crate::apis::ReplyReader;
 use crate::json::{Fields, Result, refuse, unsupported};
@@ -7,7 +5,7 @@ use crate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
 
 #[derive(Default)]
 pub struct Reader {
-    /// The upstream index and id of each call so far.
+    /// The index and id that the provider gave each tool call so far.
     calls: Vec<(Option<u64>, String)>,
 }
 
@@ -54,7 +52,7 @@ impl Reader {
             return unsupported("output", name);
         }
         events.push(StreamEvent::Text(message.str_or_empty("content")));
-        // Mistral's reasoning models answer in parts.
+        // Mistral's reasoning models send `content` as a list of parts.
         events.extend(message.objects("content").iter().map(|part| StreamEvent::Text(part.str_or_empty("text"))));
         if message.has("refusal") {
             events.extend([StreamEvent::Text(message.str_or_empty("refusal")), StreamEvent::Stop(Stop::Refused)]);
@@ -69,11 +67,11 @@ impl Reader {
                 _ => function.str_or_empty("arguments"),
             };
             // Some servers leave the index out, and some give every call the same one.
-            let continues = |(known_index, known_id): &(Option<u64>, String)| match index {
+            let is_same_call = |(known_index, known_id): &(Option<u64>, String)| match index {
                 Some(_) => *known_index == index && (name.is_empty() || id.is_empty() || id == *known_id),
                 None => name.is_empty() && (id.is_empty() || id == *known_id),
             };
-            match self.calls.iter().rposition(continues) {
+            match self.calls.iter().rposition(is_same_call) {
                 Some(call) => events.push(StreamEvent::Arguments { call, text: arguments }),
                 None if name.is_empty() => return refuse("a tool call in the reply has no name"),
                 None => {

@@ -6,6 +6,7 @@ use crate::apis::DroppedFields;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
 use crate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
 
+/// Fields that a translation may leave out. An unknown field makes it fail instead.
 pub const DROPPABLE: &[&str] = &[
     "frequency_penalty",
     "metadata",

@@ -1,5 +1,3 @@
-//! Writes a chat reply.
-
 use bytes::BytesMut;
 
 use super::tool_call;
@@ -10,11 +8,11 @@ use crate::neutral::{Answer, Output, Stop, Tokens};
 struct Writer {
     created: u64,
     wants_usage: bool,
-    calls_closed: usize,
+    tool_call_index: usize,
 }
 
 pub fn writer(options: &ReplyOptions, created: u64) -> Box<dyn ReplyWriter> {
-    Box::new(Writer { created, wants_usage: options.wants_usage, calls_closed: 0 })
+    Box::new(Writer { created, wants_usage: options.wants_usage, tool_call_index: 0 })
 }
 
 fn finish_reason(stop: Stop) -> &'static str {
@@ -47,7 +45,7 @@ impl Writer {
     }
 
     fn call_delta(&self, fields: Json) -> Json {
-        object! {"tool_calls": [object! {"index": self.calls_closed}.and(&fields)]}
+        object! {"tool_calls": [object! {"index": self.tool_call_index}.and(&fields)]}
     }
 }
 
@@ -78,7 +76,7 @@ impl ReplyWriter for Writer {
                 };
                 self.send(answer, delta, None, out);
             }
-            Step::Close(index) => self.calls_closed += usize::from(matches!(answer.outputs[index], Output::Call(_))),
+            Step::Close(index) => self.tool_call_index += usize::from(matches!(answer.outputs[index], Output::Call(_))),
             Step::End => {
                 self.send(answer, object! {}, Some(finish_reason(answer.stop)), out);
                 if self.wants_usage {

@@ -1,7 +1,5 @@
-//! Writes a chat request.
-
 use super::tool_call;
-use crate::apis::common::schema::{self, forbid_extra_properties, reject_keywords, root};
+use crate::apis::common::schema::{self, forbid_extra_properties, parse_schema, reject_keywords};
 use crate::apis::common::target::{COMMON_IMAGES, check_image, sampling, tool_choice_to_send};
 use crate::apis::{DroppedFields, Translation};
 use crate::json::{Json, Node, Result, non_empty, refuse};
@@ -12,7 +10,8 @@ const MAX_OPENAI_TOOLS: usize = 128;
 
 pub fn write(conversation: &Conversation, plan: &Translation, dropped: &mut DroppedFields) -> Result<Json> {
     let is_reasoning_model = plan.official_openai && is_reasoning_model(plan.model);
-    if conversation.stop_sequences.len() > if is_reasoning_model { 0 } else { MAX_STOP_SEQUENCES } {
+    let max_stop_sequences = if is_reasoning_model { 0 } else { MAX_STOP_SEQUENCES };
+    if conversation.stop_sequences.len() > max_stop_sequences {
         return refuse("the target cannot take these stop sequences");
     }
     if plan.official_openai && conversation.tools.len() > MAX_OPENAI_TOOLS {
@@ -137,7 +136,7 @@ fn to_strict_schema(schema: &Json) -> Option<Json> {
         }
         forbid_extra_properties(&fields, depth, rewrite)
     }
-    rewrite(root(schema).ok()?, 0).ok()
+    rewrite(parse_schema(schema).ok()?, 0).ok()
 }
 
 /// Whether the model is o-series, or GPT-5 or later. These reject sampling settings and stop sequences.

@@ -1,4 +1,6 @@
 //! Helpers for inspecting and editing the earlier turns in a request.
+//!
+//! A request is *bound* if it holds something that only the account or model that served those turns can use.
 
 use std::sync::LazyLock;
 
@@ -16,7 +18,7 @@ pub(crate) fn finders(exact: &[&[&str]], prefixes: &[&str]) -> Vec<Finder<'stati
     exact.chain(prefixes.iter().map(|word| format!("\"{word}"))).map(|word| Finder::new(&word).into_owned()).collect()
 }
 
-/// Strings that a bound request must contain. A body with none of them is not parsed.
+/// Every bound request contains at least one of these strings, so a body with none of them need not be parsed.
 pub(crate) type Markers = LazyLock<Vec<Finder<'static>>>;
 
 /// `Ok(true)` means that the history holds signed reasoning. `Err` names what binds the request to an account.
@@ -35,8 +37,7 @@ pub(crate) fn has_type_prefix(fields: &Fields, prefixes: &[&str]) -> bool {
     prefixes.iter().any(|prefix| kind.starts_with(prefix))
 }
 
-/// Writes an object with these fields.
-pub(crate) fn rebuild(fields: &Fields) -> Json {
+pub(crate) fn to_object(fields: &Fields) -> Json {
     fields.0.iter().fold(object! {}, |object, (key, value)| object.with(key, value))
 }
 

@@ -10,7 +10,7 @@ use crate::json::{Fields, Result, refuse, unsupported};
 /// Records the fields that a translation drops, and whether it may drop signed reasoning.
 pub(crate) struct DroppedFields {
     pub may_drop_reasoning: bool,
-    /// The API that a library request was written for. Its native fields are kept, for the provider to validate.
+    /// The target's API, if the request is from the Rust or Python library. Content in that API's format is kept.
     pub native_api: Option<Api>,
     pub fields: Vec<String>,
 }
@@ -32,7 +32,7 @@ impl DroppedFields {
 }
 
 impl Fields<'_> {
-    /// Handles the unconsumed fields: reports those in `droppable` as dropped, and rejects any other that is not blank.
+    /// Handles the fields not yet taken: reports those in `droppable` as dropped, and rejects any other unless blank.
     pub fn finish(self, droppable: &[&str], dropped: &mut DroppedFields) -> Result<()> {
         for (key, node) in self.0.iter().filter(|(_, node)| !node.is_blank() || node.raw() == "false") {
             if droppable.contains(&key.as_str()) {
@@ -46,7 +46,7 @@ impl Fields<'_> {
 }
 
 /// FNV-1a, which unlike the standard hasher is the same in every build and replica.
-pub(crate) fn digest(text: &str) -> String {
+pub(crate) fn stable_hash(text: &str) -> String {
     let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     format!("{:016x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
 }

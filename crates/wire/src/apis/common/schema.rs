@@ -25,7 +25,7 @@ pub(crate) fn rewrite_subschemas(keyword: &str, value: Node, depth: usize, rewri
     }
 }
 
-pub(crate) fn root(schema: &Json) -> Result<Node<'_>> {
+pub(crate) fn parse_schema(schema: &Json) -> Result<Node<'_>> {
     Node::parse(schema.as_str().as_bytes())
 }
 
@@ -36,14 +36,14 @@ fn describes_object(schema: &Fields) -> bool {
 /// A tool's parameters, with `type` added if it is missing, because providers require it.
 pub(crate) fn parameters(tool: &Tool) -> Result<Json> {
     let Some(schema) = &tool.parameters else { return Ok(object! {"type": "object", "properties": object! {}}) };
-    Ok(if root(schema)?.fields()?.has("type") { schema.clone() } else { schema.clone().with("type", "object") })
+    Ok(if parse_schema(schema)?.fields()?.has("type") { schema.clone() } else { schema.clone().with("type", "object") })
 }
 
 pub(crate) fn is_for_object(schema: &Json) -> Result<bool> {
-    Ok(describes_object(&root(schema)?.fields()?))
+    Ok(describes_object(&parse_schema(schema)?.fields()?))
 }
 
-/// Copies a schema, setting `additionalProperties: false` on its objects, as constrained decoding requires.
+/// Copies a schema, setting `additionalProperties: false` on its objects, as providers' strict modes require.
 pub(crate) fn forbid_extra_properties(fields: &Fields, depth: usize, rewrite: Rewrite) -> Result<Json> {
     let mut schema = object! {};
     for (key, value) in &fields.0 {

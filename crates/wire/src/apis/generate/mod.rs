@@ -77,10 +77,11 @@ fn without_reasoning(request: &Fields) -> Result<Option<Json>> {
     }
     filter_map_list(request, "contents", |content| {
         filter_map_list(&content, "parts", |mut part| {
-            let old_len = part.0.len();
+            let field_count = part.0.len();
             part.skip(&["thoughtSignature", "thought_signature"]);
             let only_reasoning = part.has("thought") || part.0.iter().all(|(_, value)| value.is_blank());
-            Ok((part.0.len() == old_len || !only_reasoning).then(|| rebuild(&part)))
+            let was_signed = part.0.len() < field_count;
+            Ok((!was_signed || !only_reasoning).then(|| to_object(&part)))
         })
     })
 }

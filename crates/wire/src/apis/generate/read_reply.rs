@@ -1,5 +1,3 @@
-//! Reads a `generateContent` reply.
-
 use super::read_request::take_call;
 use super::take_objects;
 use crate::apis::ReplyReader;

@@ -1,5 +1,3 @@
-//! Reads a `generateContent` request.
-
 use super::take_objects;
 use crate::apis::DroppedFields;
 use crate::apis::common::schema::rewrite_subschemas;
@@ -45,9 +43,9 @@ pub fn read(request: Fields, dropped: &mut DroppedFields) -> Result<Conversation
     Ok(conversation)
 }
 
-fn take_schema(parent: &mut Fields, openapi: &str, json_schema: &str) -> Result<Option<Json>> {
-    let converted = parent.take(openapi).map(|node| from_openapi(node, 0)).transpose()?;
-    Ok(parent.take(json_schema).map(Json::of).or(converted))
+fn take_schema(parent: &mut Fields, openapi_key: &str, json_schema_key: &str) -> Result<Option<Json>> {
+    let converted = parent.take(openapi_key).map(|node| from_openapi(node, 0)).transpose()?;
+    Ok(parent.take(json_schema_key).map(Json::of).or(converted))
 }
 
 fn take_format(config: &mut Fields) -> Result<Format> {
@@ -163,7 +161,7 @@ fn read_result(mut fields: Fields, dropped: &mut DroppedFields) -> Result<ToolRe
     Ok(ToolResult { call_id, name, content, is_error })
 }
 
-/// Turns Gemini's OpenAPI form into JSON Schema.
+/// Converts a schema from Gemini's subset of OpenAPI to JSON Schema.
 fn from_openapi(node: Node, depth: usize) -> Result<Json> {
     let mut fields = node.fields()?.camel_cased();
     let nullable = fields.take_scalar("nullable")? == Some(true);

@@ -1,5 +1,3 @@
-//! Writes a `generateContent` reply.
-
 use bytes::BytesMut;
 
 use super::function_call;
@@ -46,7 +44,7 @@ impl ReplyWriter for Writer {
         let is_text = |index: usize| matches!(answer.outputs[index], Output::Text(_));
         let part = match step {
             Step::Extend(index, text) if is_text(index) => Some(object! {"text": text}),
-            // Gemini sends a call in one piece.
+            // Gemini sends a tool call in one piece.
             Step::Close(index) if !is_text(index) => part(&answer.outputs[index]),
             // Send an empty text part: Google's SDK drops a turn from its chat history if any chunk has no parts.
             Step::End => Some(object! {"text": ""}),

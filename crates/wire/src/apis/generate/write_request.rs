@@ -1,5 +1,3 @@
-//! Writes a `generateContent` request.
-
 use super::function_call;
 use crate::apis::common::{schema, target};
 use crate::apis::{DroppedFields, Translation};
@@ -18,7 +16,7 @@ pub fn write(conversation: &Conversation, _: &Translation, dropped: &mut Dropped
         return refuse("the target cannot take these stop sequences");
     }
     let turns = || conversation.turns.iter().filter(|turn| turn.role != Role::System);
-    // For Gemini, a turn lasts until the user sends something other than a tool result.
+    // After a tool result, Gemini is still in the turn that made the tool call, and requires that call's signature.
     if let Some(Part::Result(_)) = turns().next_back().and_then(|turn| turn.parts.last())
         && dropped.native_api.is_none()
     {
@@ -28,8 +26,8 @@ pub fn write(conversation: &Conversation, _: &Translation, dropped: &mut Dropped
     for turn in turns() {
         let role = if turn.role == Role::User { "user" } else { "model" };
         let is_result = |part: &Part| matches!(part, Part::Result(_));
-        for run in turn.parts.chunk_by(|one, next| is_result(one) == is_result(next)) {
-            contents.push(object! {"role": role, "parts": run.iter().map(part).collect::<Result<Vec<_>>>()?});
+        for group in turn.parts.chunk_by(|one, next| is_result(one) == is_result(next)) {
+            contents.push(object! {"role": role, "parts": group.iter().map(part).collect::<Result<Vec<_>>>()?});
         }
     }
     let system = target::system_parts(conversation, dropped).into_iter().map(part).collect::<Result<Vec<_>>>()?;

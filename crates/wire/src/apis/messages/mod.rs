@@ -60,7 +60,7 @@ fn find_binding(request: Fields) -> BindingResult {
 
 fn without_reasoning(request: &Fields) -> Result<Option<Json>> {
     filter_map_list(request, "messages", |message| {
-        filter_map_list(&message, "content", |block| Ok((!is_signed_block(&block)).then(|| rebuild(&block))))
+        filter_map_list(&message, "content", |block| Ok((!is_signed_block(&block)).then(|| to_object(&block))))
     })
 }
 

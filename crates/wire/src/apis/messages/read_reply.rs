@@ -1,5 +1,3 @@
-//! Reads a messages reply.
-
 use crate::apis::ReplyReader;
 use crate::json::{Fields, Json, Result, refuse, unsupported};
 use crate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
@@ -47,7 +45,7 @@ fn read_stop(parent: &Fields) -> Result<Option<StreamEvent>> {
 }
 
 impl Reader {
-    /// Counts are cumulative, and a later event may leave some out.
+    /// Token counts are cumulative, so any that this event leaves out keep their earlier values.
     fn update_tokens(&mut self, usage: &Fields) -> StreamEvent {
         let tokens = &mut self.tokens;
         for (current, path) in [

@@ -1,5 +1,3 @@
-//! Reads a messages request.
-
 use crate::apis::DroppedFields;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
 use crate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
@@ -84,22 +82,22 @@ fn read_tool(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Tool> {
     Ok(tool)
 }
 
-fn read_content(node: Option<Node>, in_result: bool, dropped: &mut DroppedFields) -> Result<Vec<Part>> {
+fn read_content(node: Option<Node>, in_tool_result: bool, dropped: &mut DroppedFields) -> Result<Vec<Part>> {
     match node {
         None => Ok(Vec::new()),
         Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
         Some(node) => {
-            node.list()?.into_iter().filter_map(|node| read_block(node, in_result, dropped).transpose()).collect()
+            node.list()?.into_iter().filter_map(|node| read_block(node, in_tool_result, dropped).transpose()).collect()
         }
     }
 }
 
-fn read_block(node: Node, in_result: bool, dropped: &mut DroppedFields) -> Result<Option<Part>> {
+fn read_block(node: Node, in_tool_result: bool, dropped: &mut DroppedFields) -> Result<Option<Part>> {
     let mut block = node.fields()?;
     let part = match block.take_required("type")?.as_str() {
         "text" => Part::Text(block.take_required("text")?),
         "image" => Part::Image(read_image(block.take_object("source")?)?),
-        "tool_use" if !in_result => {
+        "tool_use" if !in_tool_result => {
             block.require_default("caller", r#"{"type":"direct"}"#)?;
             let arguments = block.take("input").map_or(object! {}, Json::of).as_str().to_owned();
             Part::Call(ToolCall {
@@ -109,7 +107,7 @@ fn read_block(node: Node, in_result: bool, dropped: &mut DroppedFields) -> Resul
                 signature: None,
             })
         }
-        "tool_result" if !in_result => {
+        "tool_result" if !in_tool_result => {
             let failed = match block.take_string("status")?.as_deref() {
                 None | Some("completed") => false,
                 Some("failed") => true,

@@ -1,5 +1,3 @@
-//! Writes a messages reply.
-
 use bytes::BytesMut;
 
 use super::tool_use;

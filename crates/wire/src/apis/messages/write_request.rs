@@ -1,6 +1,4 @@
-//! Writes a messages request.
-
-use crate::apis::common::schema::{self, forbid_extra_properties, reject_keywords, root};
+use crate::apis::common::schema::{self, forbid_extra_properties, parse_schema, reject_keywords};
 use crate::apis::common::target::{self, COMMON_IMAGES, check_image};
 use crate::apis::{DroppedFields, Translation};
 use crate::json::{Json, Node, Result, non_empty, refuse, unsupported};
@@ -119,7 +117,7 @@ fn to_strict_schema(schema: &Json) -> Result<Json> {
         }
         forbid_extra_properties(&fields, depth, rewrite)
     }
-    rewrite(root(schema)?, 0)
+    rewrite(parse_schema(schema)?, 0)
 }
 
 /// Anthropic removed sampling settings after Claude 4.6. Other vendors' models behind Anthropic's API still take them.

@@ -66,7 +66,7 @@ fn without_reasoning(request: &Fields) -> Result<Option<Json>> {
         if follows_reasoning {
             item.skip(&["id"]);
         }
-        Ok(Some(rebuild(&item)))
+        Ok(Some(to_object(&item)))
     })
 }
 

@@ -1,5 +1,4 @@
-//! Reads the text and stop reason of a Responses reply. Nothing more is needed, as this API is never a translation
-//! target.
+//! Reads only the text and stop reason of a Responses reply, for the cache. No call is translated to this API.
 
 use crate::apis::ReplyReader;
 use crate::json::{Fields, Result, unsupported};
@@ -32,7 +31,7 @@ impl ReplyReader for Reader {
         Ok(())
     }
 
-    /// The last event repeats the whole reply, but some servers leave its output empty.
+    /// Also reads each finished item, because some servers leave the output out of `response.completed`.
     fn chunk(&mut self, mut chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
         match chunk.str_or_empty("type").as_str() {
             "response.output_item.done" => read_item(&chunk.take_object("item")?, events),

@@ -1,5 +1,3 @@
-//! Reads a Responses request.
-
 use crate::apis::DroppedFields;
 use crate::apis::chat::read_request::{DROPPABLE, read_content, read_format, read_role, read_settings};
 use crate::json::{Fields, Result, unsupported};

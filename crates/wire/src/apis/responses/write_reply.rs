@@ -1,8 +1,6 @@
-//! Writes a Responses reply.
-
 use bytes::BytesMut;
 
-use crate::apis::common::digest;
+use crate::apis::common::stable_hash;
 use crate::apis::{ReplyOptions, ReplyWriter, Step};
 use crate::json::{Fields, Json, Node};
 use crate::neutral::{Answer, Output, Stop};
@@ -43,7 +41,7 @@ fn status(stop: Stop) -> &'static str {
 
 fn item_id(answer: &Answer, index: usize) -> String {
     let prefix = if matches!(answer.outputs[index], Output::Text(_)) { "msg" } else { "fc" };
-    format!("{prefix}_{}{index}", digest(&answer.id))
+    format!("{prefix}_{}{index}", stable_hash(&answer.id))
 }
 
 fn text_part(text: &str) -> Json {
@@ -70,7 +68,7 @@ fn item(answer: &Answer, index: usize, done: bool) -> Json {
 impl Writer {
     fn response(&self, answer: &Answer, status: &str, output: &[Json]) -> Json {
         let head = object! {
-            "id": format!("resp_{}", digest(&answer.id)),
+            "id": format!("resp_{}", stable_hash(&answer.id)),
             "object": "response",
             "created_at": self.created,
             "model": answer.model,
@@ -105,9 +103,9 @@ impl ReplyWriter for Writer {
     }
 
     fn step(&mut self, step: Step, answer: &Answer, out: &mut BytesMut) {
-        let in_item = |index: usize| object! {"item_id": item_id(answer, index), "output_index": index};
-        let in_part = |index: usize| in_item(index).with("content_index", 0);
-        let in_text = |index: usize| in_part(index).with("logprobs", Json::empty_list());
+        let item_ref = |index: usize| object! {"item_id": item_id(answer, index), "output_index": index};
+        let part_ref = |index: usize| item_ref(index).with("content_index", 0);
+        let text_ref = |index: usize| part_ref(index).with("logprobs", Json::empty_list());
         let whole_item = |index: usize, done| object! {"output_index": index, "item": item(answer, index, done)};
         match step {
             Step::Begin => {
@@ -118,21 +116,21 @@ impl ReplyWriter for Writer {
             Step::Open(index) => {
                 self.send("output_item.added", whole_item(index, false), out);
                 if let Output::Text(_) = answer.outputs[index] {
-                    self.send("content_part.added", in_part(index).with("part", text_part("")), out);
+                    self.send("content_part.added", part_ref(index).with("part", text_part("")), out);
                 }
             }
             Step::Extend(index, text) => match answer.outputs[index] {
-                Output::Text(_) => self.send("output_text.delta", in_text(index).with("delta", text), out),
-                Output::Call(_) => self.send("function_call_arguments.delta", in_item(index).with("delta", text), out),
+                Output::Text(_) => self.send("output_text.delta", text_ref(index).with("delta", text), out),
+                Output::Call(_) => self.send("function_call_arguments.delta", item_ref(index).with("delta", text), out),
             },
             Step::Close(index) => {
                 match &answer.outputs[index] {
                     Output::Text(text) => {
-                        self.send("output_text.done", in_text(index).with("text", text), out);
-                        self.send("content_part.done", in_part(index).with("part", text_part(text)), out);
+                        self.send("output_text.done", text_ref(index).with("text", text), out);
+                        self.send("content_part.done", part_ref(index).with("part", text_part(text)), out);
                     }
                     Output::Call(call) => {
-                        let done = in_item(index).with("name", &call.name).with("arguments", &call.arguments);
+                        let done = item_ref(index).with("name", &call.name).with("arguments", &call.arguments);
                         self.send("function_call_arguments.done", done, out);
                     }
                 }

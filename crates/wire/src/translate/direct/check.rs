@@ -50,7 +50,7 @@ fn check_each(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checke
 }
 
 pub(super) fn messages(json: &str, api: Api) -> Checked {
-    // A conversation can be long, so parse it again only to locate an error.
+    // A conversation can be long, so check it in one pass first. The slower check below locates an error.
     let is_valid = |list: Vec<Fields>| !list.is_empty() && list.iter().all(|fields| check_message(fields, api).is_ok());
     if serde_json::from_str(json).is_ok_and(is_valid) {
         return Ok(());

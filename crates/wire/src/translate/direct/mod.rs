@@ -67,8 +67,8 @@ fn native_chat_body(plan: &Translation, messages: &str, options: Fields) -> Json
     let body = object! {"model": plan.model, "messages": Json::from_validated(messages), "stream": plan.streamed.then_some(true)};
     options.0.iter().fold(body, |body, (name, value)| {
         // OpenAI's reasoning models reject `max_tokens`.
-        let renamed = plan.official_openai && name == "max_tokens" && !options.has("max_completion_tokens");
-        body.with(if renamed { "max_completion_tokens" } else { name }, Json::verbatim(*value))
+        let must_rename = plan.official_openai && name == "max_tokens" && !options.has("max_completion_tokens");
+        body.with(if must_rename { "max_completion_tokens" } else { name }, Json::verbatim(*value))
     })
 }
 

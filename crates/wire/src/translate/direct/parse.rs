@@ -1,4 +1,4 @@
-//! Reads a provider's reply, whole or as it streams, into typed pieces.
+//! Reads a provider's reply, whole or as it streams, into text, tool calls and usage for the libraries.
 
 use tidegate_policy::{Class, Time};
 
