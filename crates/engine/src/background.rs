@@ -26,7 +26,7 @@ pub(crate) struct BackgroundTasks {
 }
 
 impl BackgroundTasks {
-    /// `description` describes the task in error messages, after the words "the task that".
+    /// `description` completes "the task that ..." in error messages. The token tells the task when to finish.
     pub fn spawn<F: Future<Output = ()> + Send + 'static>(
         &mut self,
         description: &'static str,

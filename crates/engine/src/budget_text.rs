@@ -8,8 +8,8 @@ pub(crate) fn tenant_name(tenant: u64) -> String {
 
 /// Formats `amount` in the units that `budget` limits.
 pub(crate) fn amount_text(amount: Amount, budget: &Budget) -> String {
-    let round_to_cents = (amount.usd * 100.0).fract() == 0.0 || amount.usd >= 1.0;
-    let usd = budget.limit.usd.is_finite().then(|| format!("${:.*}", if round_to_cents { 2 } else { 6 }, amount.usd));
+    let decimals = if (amount.usd * 100.0).fract() == 0.0 || amount.usd >= 1.0 { 2 } else { 6 };
+    let usd = budget.limit.usd.is_finite().then(|| format!("${:.*}", decimals, amount.usd));
     let tokens = budget.limit.tokens.is_finite().then(|| format!("{:.0} tokens", amount.tokens));
     usd.into_iter().chain(tokens).collect::<Vec<_>>().join(" and ")
 }

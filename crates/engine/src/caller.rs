@@ -24,16 +24,17 @@ pub const MAX_NAME_BYTES: usize = 256;
 pub(crate) struct Caller {
     pub profile: Profile,
     pub profile_name: Arc<str>,
+    /// The name and permissions of the caller's Tidegate key.
     pub grant: Option<Arc<Grant>>,
     pub call_observer: Option<Arc<dyn CallObserver>>,
+    /// How long the call may wait, and how many attempts it may make.
     pub allowance: CallAllowance,
     /// Seconds for which the call waits for an outage to end.
     pub outage_wait: f64,
     /// The timeout of the caller's SDK, in seconds.
     pub timeout: Option<f64>,
-    /// The request is a retry by the caller's SDK.
     pub is_sdk_retry: bool,
-    /// The caller uses one of Google's SDKs. They ignore retry headers, and if they retry at all, go by the status.
+    /// The caller uses one of Google's SDKs. They ignore retry headers: only the status decides on a retry.
     pub ignores_retry_advice: bool,
     /// A hash of the API key that the caller presented, if any.
     pub credential: u64,
@@ -41,12 +42,12 @@ pub(crate) struct Caller {
     pub tenant: u64,
     /// The name that budgets and guards attribute the call to.
     pub agent: Option<String>,
-    /// The agent name from the headers, if the Tidegate key does not let callers choose their own.
+    /// The agent name that the caller sent, if its Tidegate key's name is used as `agent` instead.
     pub alias: Option<String>,
     pub task: Option<String>,
-    /// The unit of fair queueing: a hash of the agent, or else the task, or else the tenant.
+    /// Calls with the same hash share one turn in a fair queue. It hashes the agent, else the task, else the tenant.
     pub agent_hash: u64,
-    /// A hash of the tenant and the task's name, or else the agent's name. Zero if the caller gives neither.
+    /// A hash of the tenant with the task's name (or the agent's, if there is no task). Zero if there is neither name.
     pub task_hash: u64,
     /// The capacity to reserve for the task, from `x-tidegate-reserve`.
     pub need: Option<Need>,
@@ -77,8 +78,8 @@ fn parse_name(headers: &ExtensionHeaders, header: &str) -> Result<Option<String>
 }
 
 /// Parses `calls=6, tokens=20000`. Either part may be left out.
-fn parse_reserve_header(text: &str, idle: f64) -> Option<Need> {
-    let mut need = Need { calls: None, tokens: None, idle };
+fn parse_reserve_header(text: &str, idle_secs: f64) -> Option<Need> {
+    let mut need = Need { calls: None, tokens: None, idle: idle_secs };
     for part in text.split([',', ';']).filter(|part| !part.trim().is_empty()) {
         let (name, count) = part.split_once('=')?;
         let slot = match name.trim() {
@@ -87,7 +88,9 @@ fn parse_reserve_header(text: &str, idle: f64) -> Option<Need> {
             _ => return None,
         };
         let count = count.trim().replace('_', "").parse::<u64>().ok().filter(|count| *count > 0)?;
-        slot.replace(count as f64).is_none().then_some(())?;
+        if slot.replace(count as f64).is_some() {
+            return None;
+        }
     }
     need.calls.or(need.tokens).map(|_| need)
 }
@@ -106,6 +109,7 @@ fn profile_for(
     let Some((name, profile)) = settings.profiles.get_key_value(requested.unwrap_or(&settings.default_profile)) else {
         return Err(invalid(format!("x-tidegate-profile names no profile; there are: {}", settings.profile_names())));
     };
+    // A smaller `Priority` is a more urgent one.
     match grant.filter(|grant| profile.priority < grant.max_profile) {
         None => Ok((name.clone(), *profile)),
         Some(grant) if requested.is_none() => profile_for(settings, Some(grant.max_profile.name()), Some(grant)),
@@ -131,7 +135,6 @@ impl Caller {
         settings.timeouts_for(provider, &self.profile_name).deadlines(self.timeout)
     }
 
-    /// Tells the call's observer, if any, that the call has begun.
     pub fn report_start(&self, api: Option<Api>, model: &str, output_cap: Option<f64>, body: &Bytes) {
         let Some(call_observer) = &self.call_observer else { return };
         call_observer.begin(&CallInfo {
@@ -160,15 +163,15 @@ impl Caller {
         }
         let (profile_name, profile) = profile_for(settings, text("x-tidegate-profile"), grant.as_deref())?;
         let bad_max_wait = || invalid("x-tidegate-max-wait must be a number of seconds");
-        let requested =
+        let requested_wait =
             text("x-tidegate-max-wait").map(|text| seconds_in(text).ok_or_else(bad_max_wait)).transpose()?;
         let timeouts = TIMEOUT_HEADERS.into_iter().filter_map(text).filter_map(seconds_in);
         let timeout = timeouts.filter(|seconds| *seconds > 0.0).reduce(f64::min);
         let is_sdk_retry = text("x-stainless-retry-count").is_some_and(|count| count != "0");
         let ignores_retry_advice = text("x-goog-api-client").is_some_and(|client| client.contains("google-genai-sdk"));
-        let mut allowance = CallAllowance::new(&profile, requested, timeout);
+        let mut allowance = CallAllowance::new(&profile, requested_wait, timeout);
         let outage_wait = allowance.max_wait();
-        if ignores_retry_advice && requested.is_none() {
+        if ignores_retry_advice && requested_wait.is_none() {
             allowance.wait_in_place_of_retries(timeout);
         }
         // The SDK's first request has already used the profile's attempts, and its retries must not multiply them.

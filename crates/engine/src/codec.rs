@@ -6,7 +6,7 @@ use tidegate_store::StoreError;
 
 pub(crate) const FORMAT: u8 = 1;
 
-/// Encodes fields by name, for long-lived data.
+/// Stores each field with its name, so that long-lived data stays readable when fields are added.
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = vec![FORMAT];
     rmp_serde::encode::write_named(&mut bytes, value).expect("plain data written to memory");

@@ -29,7 +29,7 @@ pub(crate) static QUOTA_SELECTORS: [HeaderName; 4] = [
     HeaderName::from_static("x-goog-user-project"),
 ];
 
-/// The keys that were sent with a request, kept for redaction. Some providers echo a rejected key.
+/// The API keys and Tidegate keys in a request. They are kept for redaction, as some providers echo a rejected key.
 #[derive(Clone, Default)]
 pub(crate) struct Secrets(Vec<Bytes>);
 
@@ -78,13 +78,13 @@ impl Secrets {
             if memchr::memmem::find(&text, secret).is_none() {
                 continue;
             }
-            let (mut redacted, mut copied) = (Vec::new(), 0);
+            let (mut redacted, mut copied_to) = (Vec::new(), 0);
             for at in memchr::memmem::find_iter(&text, secret) {
-                redacted.extend_from_slice(&text[copied..at]);
+                redacted.extend_from_slice(&text[copied_to..at]);
                 redacted.extend_from_slice(b"[redacted]");
-                copied = at + secret.len();
+                copied_to = at + secret.len();
             }
-            redacted.extend_from_slice(&text[copied..]);
+            redacted.extend_from_slice(&text[copied_to..]);
             text = Cow::Owned(redacted);
         }
         text
@@ -111,7 +111,7 @@ impl Secrets {
     }
 }
 
-/// Removes the caller's key and the quota selector headers.
+/// Removes the keys that `presented_keys` finds, and the `QUOTA_SELECTORS`.
 pub(crate) fn strip_credentials(head: &mut Parts) {
     for name in CREDENTIALS.iter().chain(&QUOTA_SELECTORS) {
         head.headers.remove(name);

@@ -9,7 +9,7 @@ use crate::limiter::AdmissionError;
 
 /// SDKs ignore a longer `Retry-After`, or give up when they see one. A retry that comes too early is queued again.
 const MAX_RETRY_AFTER_SECS: f64 = 60.0;
-/// Long enough for every replica to learn the call's saved queue position before the retry arrives.
+/// A refused call's queue position is saved for its retry. This is long enough for every replica to learn of it.
 const MIN_RETRY_AFTER_SECS: f64 = 0.25;
 const QUEUE_FULL_RETRY_AFTER_SECS: f64 = 5.0;
 
@@ -30,7 +30,7 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
         }
         AdmissionError::OverBudget { ref budget, left, need } => {
             let (left, needed) = (amount_text(left, budget), amount_text(need, budget));
-            // If the call's size is unknown, `need` is only a placeholder.
+            // If the call's size is unknown, `need` is only a placeholder of at most one token.
             let needs = if need.tokens > 1.0 { format!(", and this needs {needed}") } else { String::new() };
             let message = format!("{} has {left} left{needs}", budget_text(budget));
             let resets_in = Time(budget.spender.ends as f64).since(now);

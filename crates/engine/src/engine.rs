@@ -43,7 +43,7 @@ pub struct Dependencies {
     pub dial: Arc<dyn Dial>,
     pub observer: Arc<dyn Observer>,
     pub clock: Clock,
-    /// The system's wall clock.
+    /// The system's time, which unlike `clock` can jump. The SQLite store uses it.
     pub wall: WallClock,
     /// Overrides the store that the settings name.
     pub store: Option<Arc<dyn Store>>,
@@ -53,7 +53,6 @@ pub struct Dependencies {
 }
 
 impl Dependencies {
-    /// The real network, time and randomness.
     pub fn real(observer: Arc<dyn Observer>) -> Dependencies {
         let (dial, wall) = (Arc::new(Network::from_env()), Arc::new(wall_time));
         Dependencies {
@@ -69,7 +68,7 @@ impl Dependencies {
     }
 }
 
-/// State that all versions of an engine share.
+/// State that survives a reload: the engines for all versions of the settings share it.
 pub(crate) struct Shared {
     pub in_flight_keys: InFlightKeys,
     /// Cancelled when the engine starts draining.
@@ -79,6 +78,7 @@ pub(crate) struct Shared {
     pub memory: Arc<BodyMemory>,
     pub records: Arc<Records>,
     pub cache: Arc<Cache>,
+    /// The embedding model for the semantic cache, if it runs in this process.
     pub local_model: Option<Embed>,
     connections: Arc<Origins>,
     dispatcher: Arc<AlertDispatcher>,
@@ -220,7 +220,6 @@ impl Engine {
         self.limiter.now()
     }
 
-    /// Lists the busiest pools, up to `max_pools`.
     pub fn list_pools(&self, max_pools: usize) -> PoolListing {
         self.limiter.list_pools(max_pools)
     }
@@ -236,8 +235,8 @@ impl Engine {
         self.limiter.stops()
     }
 
-    /// Lifts the guard stops on every subject called `name`, and on every subject that belongs to an agent or Tidegate
-    /// key called `name`. Returns whether any stop was lifted.
+    /// Lifts the guards' stops on any agent, task or user called `name`, and on all that belongs to an agent or
+    /// Tidegate key called `name`. Returns whether any stop was lifted.
     pub fn reset_guards(&self, name: &str) -> bool {
         self.limiter.reset_guards(name)
     }
@@ -285,8 +284,8 @@ impl Engine {
         self.limiter.problems.list()
     }
 
-    /// Waits for all calls with an idempotency key, which keep running after their callers disconnect.
-    pub async fn keyed_calls_done(&self) {
+    /// Calls with an idempotency key keep running after their callers disconnect, so a shutdown must wait for them.
+    pub async fn wait_for_idempotency_key_calls(&self) {
         while !self.shared.in_flight_keys.is_empty() {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }

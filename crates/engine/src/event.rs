@@ -16,7 +16,6 @@ pub enum Event<'a> {
     Queued { target: &'a str, blocker: Option<Blocker> },
     /// The call waits outside the queue: at a guard, a budget or a breaker.
     Held { why: &'a str },
-    /// An attempt is being sent to the provider.
     Sent { target: &'a str, attempt: u32 },
     /// `status` is `None` if the provider never answered. `cause` never contains text from the provider's reply.
     AttemptFailed { target: &'a str, attempt: u32, class: Class, status: Option<StatusCode>, cause: &'a str },
@@ -24,15 +23,13 @@ pub enum Event<'a> {
     Retrying { target: &'a str, delay: f64 },
     /// A route skipped a target, or fell back from it.
     PassedOver { route: &'a str, target: &'a str, class: Class, why: &'a str },
-    /// Every target of a route failed. `account` describes what happened at each.
+    /// Every target of a route failed. `account` is a summary, in words, of what happened at each target.
     ChainExhausted { route: &'a str, account: &'a str },
     /// The target has failed so often that its breaker holds calls back.
     CircuitOpened { target: &'a str },
-    /// The target has recovered, and its breaker lets calls through again.
     CircuitClosed { target: &'a str },
     /// The target accepts calls but answers none.
     Stalled { target: &'a str },
-    /// A stalled target answers calls again.
     StallEnded { target: &'a str },
     /// A guard found that a caller is looping, failing or overspending.
     GuardTripped { stop: &'a Stop },
@@ -42,7 +39,7 @@ pub enum Event<'a> {
     Charged { target: &'a str, charge: Charge },
     /// The model has no known price, so a dollar budget was charged at these prices per million tokens.
     PriceUnknown { target: &'a str, input: f64, output: f64 },
-    /// The caller got its answer or its error. `failure` is `None` for an answer.
+    /// The caller got its answer or its error. `failure` is `None` for an answer. `waited` is in seconds.
     Finished { target: &'a str, failure: Option<Class>, waited: f64 },
     /// The caller disconnected before the call finished.
     Abandoned { target: &'a str },
@@ -50,7 +47,6 @@ pub enum Event<'a> {
     Cached,
     /// A repeated request with an idempotency key got the stored result.
     Replayed,
-    /// A limit of the provider's was learned from its replies.
     LimitLearned { target: &'a str, limit: Limit },
     /// Less than a tenth of a daily limit is left. Repeats each time a call ends, while that is true.
     QuotaLow { target: &'a str, limit: Limit, left: f64 },
@@ -60,13 +56,12 @@ pub enum Event<'a> {
     Saturated { target: &'a str, seconds: f64 },
     /// A call was refused by a budget that is over 90% used.
     BudgetSpent { budget: &'a Budget },
-    /// The store is unreachable, so this replica keeps to its share of every limit.
+    /// The store is unreachable, so this replica uses only its share of each limit.
     StoreDown { cause: &'a str },
-    /// The store is reachable again after `StoreDown`.
     StoreBack,
-    /// The store is reachable, but has lost its data.
+    /// The store is reachable, but has lost its data. `epoch` is an id that changes with each such loss.
     StoreEmptied { epoch: u64 },
-    /// Part of another replica's journal never arrived.
+    /// Some of another replica's entries in the store's log never arrived.
     EntriesMissed,
     /// Something that an operator should know. Only one replica in the fleet emits each alert.
     Alert { kind: &'a str, text: &'a str },
@@ -85,7 +80,7 @@ impl<F: Fn(&Event) + Send + Sync> Observer for F {
     }
 }
 
-/// Describes a call whose body has been read.
+/// What a `CallObserver` is told about a call when it begins.
 pub struct CallInfo<'a> {
     /// The name of the Tidegate key.
     pub key: Option<&'a str>,

@@ -1,4 +1,4 @@
-//! Derives a caller's identity from an API key or a token. The identity stays the same when a token is refreshed.
+//! Derives a caller's identity from an API key or an access token. A refreshed token has the same identity.
 
 use std::borrow::Cow;
 
@@ -19,7 +19,7 @@ fn jwt_subject(token: &[u8]) -> Option<Vec<u8>> {
 
 /// For a short-lived token, returns the part that stays the same after a refresh. Returns any other secret unchanged.
 pub(crate) fn stable_identity(secret: &[u8]) -> Cow<'_, [u8]> {
-    // Anthropic's and Google's tokens are opaque, so only their prefix is stable.
+    // Anthropic's and Google's tokens are opaque, so only their prefix is stable: all such tokens share an identity.
     let opaque = [&b"sk-ant-oat"[..], b"ya29."].into_iter().find(|prefix| secret.starts_with(prefix));
     opaque.map(Cow::Borrowed).or_else(|| jwt_subject(secret).map(Cow::Owned)).unwrap_or(Cow::Borrowed(secret))
 }

@@ -12,12 +12,12 @@ use tokio::sync::watch;
 pub(crate) struct PartialResponse {
     pub head: Option<(StatusCode, HeaderMap)>,
     pub chunks: Vec<Bytes>,
-    /// The last chunk has arrived.
     pub is_complete: bool,
-    /// The reply is replayed from the store.
+    /// The reply is an earlier call's, read from the store.
     pub is_replayed: bool,
 }
 
+/// A hash of the tenant and the idempotency key, and a hash of the request's path and body.
 pub(crate) type Id = (blake3::Hash, blake3::Hash);
 
 #[derive(Default)]
@@ -29,12 +29,13 @@ impl InFlightKeys {
     }
 }
 
-/// Removes a call from `InFlightKeys` however its task ends. Otherwise requests with the same idempotency key, and a
+/// Removes a call from `InFlightKeys` when it is dropped. Otherwise requests with the same idempotency key, and a
 /// graceful shutdown, would wait for ever.
 pub(crate) struct InFlightGuard<'a>(pub &'a InFlightKeys, pub Id);
 
 impl Drop for InFlightGuard<'_> {
     fn drop(&mut self) {
-        self.0.0.lock().remove(&self.1);
+        let InFlightGuard(calls, id) = &*self;
+        calls.0.lock().remove(id);
     }
 }

@@ -23,6 +23,8 @@ use crate::config::{Settings, size_text};
 
 const MAX_SMALL_BYTES: usize = 1 << 20;
 const RETRY_AFTER_SECS: f64 = 5.0;
+/// The index of the small bodies' queue. The large bodies' is 1.
+const SMALL_QUEUE: usize = 0;
 
 #[derive(Default)]
 pub struct BodyMemory {
@@ -30,13 +32,12 @@ pub struct BodyMemory {
     used: AtomicUsize,
     /// The part of `used` that large bodies hold.
     used_by_large: AtomicUsize,
-    /// The lengths of the small and the large queue. Kept outside the lock, so that no lock is taken when both queues
-    /// are empty.
+    /// The lengths of the queues for small and large bodies. They are atomic, so that empty queues need no lock.
     waiting: [AtomicUsize; 2],
     queues: Mutex<WaitQueues>,
 }
 
-/// When a request began, and a number that breaks ties.
+/// A place in a queue: when the request began, and a ticket number that breaks ties.
 type Rank = (Instant, u64);
 
 #[derive(Default)]
@@ -100,12 +101,11 @@ impl BodyMemory {
         BodyReservation { memory: self.clone(), size: Size::default(), started_at: Instant::now() }
     }
 
-    /// Counts a body that is already in memory, for as long as any clone of the result lives. This may exceed the cap.
+    /// Counts `bytes` as used memory until every clone of the result is dropped, even if that exceeds the cap.
     pub fn count(self: &Arc<Self>, bytes: Bytes) -> Bytes {
         self.reservation().attach(bytes)
     }
 
-    /// The refusal for a request that gets no room.
     pub fn refusal(&self, why: &str) -> Refusal {
         let cap = size_text(self.cap.load(SeqCst));
         let message = format!("bodies in flight fill their share of the {cap} of `max_body_memory`, and {why}");
@@ -143,14 +143,14 @@ impl BodyReservation {
         }
     }
 
-    /// Keeps `bytes` counted for as long as any clone of the result lives.
+    /// Resizes the reservation to fit `bytes`, and holds it until every clone of the result is dropped.
     pub fn attach(mut self, bytes: Bytes) -> Bytes {
         self.resize(bytes.len());
         Bytes::from_owner(CountedBody { bytes, _reservation: self })
     }
 
     /// Grows the reservation if the new size fits. Also grows it if only queued requests hold memory, since waiting
-    /// would then free nothing. For a large body, the caller must hold the queues' lock.
+    /// would then free nothing. For a large body, call this with `queues` locked.
     fn try_grow(&mut self, new: Size, held_by_waiters: Size) -> bool {
         let (memory, old) = (&self.memory, self.size);
         let (cap, extra, extra_large) = (memory.cap.load(SeqCst), new.all - old.all, new.large.wrapping_sub(old.large));
@@ -197,7 +197,7 @@ impl Drop for BodyReservation {
     }
 }
 
-/// A position in a queue. Creating or dropping it wakes the first waiter of each queue.
+/// Keeps a request in a queue. Creating or dropping it wakes the first waiter of each queue.
 struct WaitGuard<'a> {
     memory: &'a BodyMemory,
     queue: usize,
@@ -241,7 +241,7 @@ impl BodyMemory {
         shutdown: &CancellationToken,
     ) -> Result<Duration, Refusal> {
         let new = self.size(bytes);
-        let may_skip_queue = new.large == 0 && self.waiting[0].load(SeqCst) == 0;
+        let may_skip_queue = new.large == 0 && self.waiting[SMALL_QUEUE].load(SeqCst) == 0;
         if bytes <= reservation.bytes() || (may_skip_queue && reservation.try_grow(new, Size::default())) {
             return Ok(Duration::ZERO);
         }

@@ -17,14 +17,13 @@ const FAILED_REQUEST_TTL_SECS: f64 = 60.0;
 
 #[derive(Default)]
 pub(crate) struct Quirks {
-    /// The providers that reject `stream_options`, by index.
+    /// The indexes of the providers that reject `stream_options`, the field that asks for a stream's usage.
     rejects_stream_options: RwLock<BTreeSet<usize>>,
-    /// Each account's latest quota-exhausted reply. It is returned to callers while calls to that account are
-    /// suspended.
+    /// The provider's latest "quota used up" reply for each API key and model. Callers get it while the pool is parked.
     exhausted: Mutex<HashMap<(PoolId, Account), Response<Bytes>>>,
-    /// When a request last failed with no retries left at a provider, keyed by circuit and request fingerprint.
+    /// When each request last used up its retries, by the target's breaker and a hash of the request (its fingerprint).
     failed: Mutex<HashMap<(CircuitId, u64), Time>>,
-    last_failure: Mutex<Option<Time>>,
+    latest_failure_at: Mutex<Option<Time>>,
     /// By the provider's index.
     finish_reasons: Mutex<HashMap<usize, FinishReasons>>,
 }
@@ -52,8 +51,8 @@ impl Quirks {
     /// computed only if some request failed recently.
     pub fn has_failed(&self, target: &Target, fingerprint: impl FnOnce() -> u64, now: Time) -> bool {
         let is_recent = |at: Time| now - at < FAILED_REQUEST_TTL_SECS;
-        let last_failure = *self.last_failure.lock();
-        let key = last_failure.is_some_and(is_recent).then(|| (target.circuit, fingerprint()));
+        let latest_failure_at = *self.latest_failure_at.lock();
+        let key = latest_failure_at.is_some_and(is_recent).then(|| (target.circuit, fingerprint()));
         key.and_then(|key| self.failed.lock().get(&key).copied()).is_some_and(is_recent)
     }
 
@@ -63,7 +62,7 @@ impl Quirks {
             failed.clear();
         }
         failed.insert((target.circuit, fingerprint), now);
-        *self.last_failure.lock() = Some(now);
+        *self.latest_failure_at.lock() = Some(now);
     }
 
     pub fn finish_reasons(&self, target: &Target) -> FinishReasons {

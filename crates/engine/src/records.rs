@@ -1,4 +1,4 @@
-//! Expiring records in the shared store, with a local fallback for when that store is unreachable.
+//! Expiring records, such as those of idempotency keys, in the shared store or, while it is down, in a private one.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
@@ -31,12 +31,12 @@ impl Records {
         self.max_answer_bytes.store(bytes, Relaxed);
     }
 
-    /// The table of answers stored for idempotent calls. An answer has the same key as its idempotency record.
+    /// The table of answers to calls with an idempotency key. An answer is stored under the same key as its record.
     pub fn answers(&self) -> CappedTable {
         CappedTable { name: "answers", max_bytes: self.max_answer_bytes.load(Relaxed) }
     }
 
-    /// The cache's table. It is separate, so that cache entries cannot evict idempotent answers.
+    /// The cache's table. It is separate, so that cache entries cannot evict entries of `answers`.
     pub fn cache(&self) -> CappedTable {
         CappedTable { name: "cache", ..self.answers() }
     }
@@ -82,7 +82,7 @@ impl Records {
         ttl: Duration,
         is_in_shared: bool,
     ) {
-        let needs_copy = self.shared.as_ref().is_some_and(|shared| !(is_in_shared && shared.is_local()));
+        let needs_copy = self.shared.as_ref().is_some_and(|shared| !is_in_shared || !shared.is_local());
         let Some(fallback) = needs_copy.then(|| self.fallback()).flatten() else { return };
         if let Some(answer) = answer {
             let _ = fallback.put_capped(self.answers(), &key, answer, ttl).await;
@@ -101,13 +101,13 @@ impl Records {
             let Some(shared) = records.shared() else { continue };
             let (fallback, table) = (records.fallback()?, records.answers());
             let record = fallback.get(&key).await.ok()??;
-            let has_answer = match (shared.get_capped(table, &key).await, fallback.get_capped(table, &key).await) {
+            let answer_saved = match (shared.get_capped(table, &key).await, fallback.get_capped(table, &key).await) {
                 (Ok(None), Ok(Some(answer))) => shared.put_capped(table, &key, &answer, ttl).await.is_ok(),
                 (found, _) => found.is_ok(),
             };
             match shared.swap(&key, None, Some(&record), ttl).await {
-                Ok(Swap::Done) if has_answer => return Some(()),
-                Ok(Swap::Found(Some(found))) if has_answer && found == record => return Some(()),
+                Ok(Swap::Done) if answer_saved => return Some(()),
+                Ok(Swap::Found(Some(found))) if answer_saved && found == record => return Some(()),
                 // The key may still hold this replica's in-progress marker, which expires soon. A value that is still
                 // there after the retries is another replica's result, so give up.
                 Ok(_) => retries.next().map(drop)?,
@@ -116,7 +116,6 @@ impl Records {
         }
     }
 
-    /// The stores to write to, in the order in which to try them.
     pub fn stores_for_writing(&self) -> impl Iterator<Item = &dyn Store> {
         self.shared().into_iter().chain(std::iter::once_with(|| self.fallback()).flatten())
     }

@@ -49,6 +49,7 @@ pub struct Receipt<'a> {
     /// Seconds spent in queues.
     pub queued: f64,
     pub served_by: &'a str,
+    /// The request's fields that were left out when it was translated to another API.
     pub dropped: Vec<&'a str>,
     pub error: Option<Class>,
 }

@@ -27,13 +27,15 @@ pub(crate) struct Target<'a> {
     pub origin: &'a Arc<Origin>,
     /// The model as the provider knows it, or the Azure deployment.
     pub model: String,
-    /// The model in the body has a provider prefix or names a route, so it must be rewritten.
+    /// The body gives the model as `provider/model` or as a route, so it must be rewritten to `model`.
     pub renamed: bool,
     /// `provider/model`, safe to put in a header or a log.
     pub label: Arc<str>,
+    /// The API key and model, by which the provider counts usage.
     pub account: Account,
     pub pool: PoolId,
     pub circuit: CircuitId,
+    /// The configured limit that covers the model.
     group: Option<&'a LimitGroup>,
     tier: Tier,
     pub secrets: Secrets,
@@ -88,7 +90,7 @@ pub(crate) fn set_api_key(key: &Key, uri: &Uri, headers: &mut HeaderMap) {
     }
 }
 
-/// One version of the settings, with a connection pool for each of its providers.
+/// One version of the settings, with the connections to each of its providers.
 pub(crate) struct Router {
     pub settings: Arc<Settings>,
     /// In the order of `settings.providers`.
@@ -215,12 +217,12 @@ impl Router {
             let message = format!("this key looks like one from `{issuer}`, so it was not sent to {base}");
             return Err(Refusal::new(Class::Auth, message));
         }
-        let key = provider.key.as_ref().map_or(credential, |key| key.identity);
+        let key_hash = provider.key.as_ref().map_or(credential, |key| key.identity);
         let selectors = || QUOTA_SELECTORS.iter().filter_map(|name| headers.get(name)).map(HeaderValue::as_bytes);
         let credential = match provider.kind {
             // Ignore the credential: Azure's quota belongs to the deployment, and Entra tokens change every hour.
             Kind::Azure => 0,
-            _ => selectors().fold(key, |hash, selector| short_hash([&hash.to_le_bytes()[..], selector])),
+            _ => selectors().fold(key_hash, |hash, selector| short_hash([&hash.to_le_bytes()[..], selector])),
         };
         let account = Account { credential, model: short_hash([model.as_bytes()]) };
         let group = provider.limits.iter().find(|group| group.covers(model));
@@ -253,7 +255,7 @@ impl Router {
 }
 
 impl Target<'_> {
-    /// Gives a service tier its own counters, pauses and breaker. A configured limit still spans all tiers.
+    /// Gives a service tier, such as flex, its own counters, pauses and breaker. A configured limit spans all tiers.
     pub fn narrow_to(&mut self, tier: Tier) {
         if tier == Tier::Standard {
             return;
@@ -283,6 +285,7 @@ impl Target<'_> {
         }
     }
 
+    /// Checks that a caller with this Tidegate key may use the target, and that any API key it needs is there.
     pub fn check_for(&self, grant: &Grant) -> Result<(), Refusal> {
         if !self.secrets.any() && self.provider.needs_key() {
             let message = format!(

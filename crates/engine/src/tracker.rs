@@ -1,12 +1,12 @@
-//! Lets a caller in the same process read a call's attempts and cost.
+//! Lets a caller in the same process read a call's attempts and cost, even before the reply arrives.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tidegate_policy::Charge;
 
-/// A request extension that lets an in-process caller read a call's attempts and cost when the reply does not carry
-/// them, or has not arrived. If it is present, the usage chunk that Tidegate requested is left in a streamed reply.
+/// Add this to a request's extensions to follow the call. A streamed reply then also keeps its final usage chunk, which
+/// is otherwise removed if Tidegate asked for it and the caller did not.
 #[derive(Clone, Default)]
 pub struct CallTracker(pub(crate) Arc<Mutex<(CallProgress, Option<OnCharge>)>>);
 

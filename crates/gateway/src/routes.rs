@@ -17,7 +17,7 @@ use crate::{body, pages, websocket};
 
 pub async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Reply {
     let (mut head, body) = request.into_parts();
-    // If several vendors use this path, the header that carries the key tells which vendor is meant. Authentication
+    // If several vendors use this path, the name of the authentication header tells which is meant. `access::check`
     // removes that header, so find the endpoint first.
     let Some(endpoint) = Endpoint::of(&head.method, &head.uri, &head.headers) else {
         return Box::pin(handle_local(state, head, body)).await;
@@ -28,6 +28,7 @@ pub async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Rep
         Ok(_) => return reject(&state, &Refusal::shutting_down(), endpoint.dialect, body),
         Err(refusal) => return reject(&state, &refusal, endpoint.dialect, body),
     };
+    // A `Governed` call is queued and retried. A `Counted` one is forwarded, and only has its cost recorded.
     let is_billable = matches!(endpoint.operation, Operation::Governed(_) | Operation::Counted(_));
     let recorder = is_billable.then(|| state.monitor.record_call(&mut head));
     let proxied = proxy(engine, &endpoint, Request::from_parts(head, body)).await;

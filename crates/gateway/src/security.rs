@@ -74,7 +74,6 @@ impl ListenerSecurity {
         Option::clone(&self.keys.as_ref()?.current())
     }
 
-    /// The path of the keys file, if one is in use.
     pub fn keys_file(&self) -> Option<&Path> {
         self.keys().and(self.keys.as_ref()).map(WatchedFiles::path)
     }

@@ -28,16 +28,16 @@ use crate::{ListenerSecurity, routes};
 /// that the client closes an idle connection before the gateway does.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a drain waits for the rest of a request's head.
+/// At shutdown, how long a connection that has not yet sent a whole request head is kept open.
 const DRAIN_HEADER_TIMEOUT: Duration = Duration::from_secs(1);
-/// The listen backlog. It is large because a whole fleet of agents may connect at once.
-const BACKLOG: u32 = 4096;
+/// Large, because a whole fleet of agents may connect at once.
+const LISTEN_BACKLOG: u32 = 4096;
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    socket.listen(BACKLOG)
+    socket.listen(LISTEN_BACKLOG)
 }
 
 /// The HTTP server. Clones share the same state.
@@ -157,6 +157,6 @@ impl Gateway {
     pub async fn drain(&self) {
         self.draining.send_replace(true);
         self.draining.closed().await;
-        self.state().engine.keyed_calls_done().await;
+        self.state().engine.wait_for_idempotency_key_calls().await;
     }
 }

@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
 const REPLY_PREFIX: &[u8; 7] = b"HTTP/1.";
-/// The delay in milliseconds before each probe byte, which gives a reset time to arrive.
+/// The delay before each probe byte. It allows time for a TCP reset caused by the previous byte to arrive.
 const PROBE_DELAYS_MS: [u64; 7] = [0, 0, 20, 80, 400, 2000, 10_000];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,7 +42,7 @@ struct State<T> {
     half_closed: bool,
     /// How many bytes of `REPLY_PREFIX` have been sent as probes.
     probes_sent: usize,
-    /// How many of those bytes have since been dropped from hyper's reply, so that they are not sent twice.
+    /// How many bytes have been skipped at the start of hyper's reply, because they were already sent as probes.
     bytes_skipped: usize,
     next_probe: Option<Pin<Box<Sleep>>>,
 }

@@ -10,7 +10,6 @@ use crate::timeline::CallTimeline;
 /// When this many agents are tracked, the least recently seen half is evicted.
 const MAX_AGENTS: usize = 10_000;
 const MAX_POOLS_PER_AGENT: usize = 8;
-/// The rolling window for each agent's token use in a pool.
 const RECENT_WINDOW_SECS: f64 = 60.0;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -30,6 +29,7 @@ pub struct Totals {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Agent {
     pub name: Option<Box<str>>,
+    /// The name of the agent's Tidegate key.
     pub key: Option<Box<str>>,
     #[serde(flatten)]
     pub used: Totals,
@@ -109,10 +109,10 @@ impl Agents {
         let agent = self.mark_seen(timeline, now);
         agent.used.add_charge(charge);
         if let Some(pool) = timeline.pool {
-            let existing = agent.recent_usage.iter().position(|(id, _)| *id == pool);
-            let oldest = (agent.recent_usage.len() == MAX_POOLS_PER_AGENT).then_some(0);
-            let removed = existing.or(oldest).map(|index| agent.recent_usage.remove(index).1);
-            let mut tokens = removed.filter(|_| existing.is_some()).unwrap_or_default();
+            let existing_index = agent.recent_usage.iter().position(|(id, _)| *id == pool);
+            let oldest_if_full = (agent.recent_usage.len() == MAX_POOLS_PER_AGENT).then_some(0);
+            let removed = existing_index.or(oldest_if_full).map(|index| agent.recent_usage.remove(index).1);
+            let mut tokens = removed.filter(|_| existing_index.is_some()).unwrap_or_default();
             tokens.add(charge.amount().tokens, RECENT_WINDOW_SECS, now);
             agent.recent_usage.push((pool, tokens));
         }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::timeline::CallTimeline;
 
-/// How many ended calls are kept. Troubled calls (see `CallTimeline::is_troubled`) also go in a second buffer of this
+/// How many ended calls are kept. Troubled calls, which did not succeed promptly, also go in a second buffer of this
 /// size, so that a flood of successful calls does not evict them.
 const MAX_RECENT_CALLS: usize = 1000;
 

@@ -25,7 +25,7 @@ type Labels = Vec<(&'static str, String)>;
 type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
-/// One model's series, cached so that a successful call needs no further lookups.
+/// One model's Prometheus time series, cached so that a successful call needs no further lookups.
 struct ModelSeries {
     label: String,
     answered: Counter,
@@ -83,12 +83,13 @@ impl Metrics {
 
     /// Returns the model's series. A model gets its own label only once it is known to exist, so that mistyped names do
     /// not use up `MAX_MODELS`. The rest share the label `other`.
-    fn series(&self, model: &str, exists: bool) -> Arc<ModelSeries> {
+    fn series(&self, model: &str, is_known_to_exist: bool) -> Arc<ModelSeries> {
         let mut models = self.models.lock();
         if let Some(series) = models.get(model) {
             return series.clone();
         }
-        let model = if model.is_empty() || (exists && models.len() < MAX_MODELS) { model } else { "other" };
+        let has_own_label = model.is_empty() || (is_known_to_exist && models.len() < MAX_MODELS);
+        let model = if has_own_label { model } else { "other" };
         let create = || {
             let labels_with = |name, value| labels([("model", model), (name, value)]);
             let base_labels = labels([("model", model)]);
@@ -154,7 +155,6 @@ impl Metrics {
         output
     }
 
-    /// Builds a registry with the current values of the gauges.
     fn current_gauges(&self, engine: &Engine, budgets: impl Iterator<Item = BudgetStatus>) -> Registry {
         let mut registry = Registry::with_prefix("tidegate");
         let mut add_gauge = |name: &str, help: &str| {

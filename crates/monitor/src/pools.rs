@@ -48,13 +48,13 @@ pub struct LimitView {
 #[derive(Serialize, Deserialize)]
 pub struct Bottleneck {
     pub text: String,
-    /// Whether the bottleneck is blocking calls. If false, the bottleneck is just the fullest limit.
+    /// Whether any calls are waiting in the pool.
     pub holding: bool,
     /// The bottleneck's index in `PoolView::limits`. `None` if the bottleneck is not a limit (a pause, for example).
     pub limit: Option<usize>,
 }
 
-/// One agent's use of a pool.
+/// One agent's use of a pool: its tokens in about the last minute, and its calls that are waiting.
 #[derive(Default, Serialize, Deserialize)]
 pub struct AgentUsage {
     pub name: Option<Box<str>>,
@@ -143,8 +143,8 @@ impl History {
 }
 
 /// Returns a limit's resource, period, amount and source, or `None` if the blocker is not a limit.
-pub(crate) fn limit_parts(limit: Blocker) -> Option<(&'static str, Option<&'static str>, f64, &'static str)> {
-    let (resource, period, amount, source) = match limit {
+pub(crate) fn limit_parts(blocker: Blocker) -> Option<(&'static str, Option<&'static str>, f64, &'static str)> {
+    let (resource, period, amount, source) = match blocker {
         Blocker::Limit(limit) => {
             let resource = match limit.resource {
                 Resource::InputTokens => "input_tokens",

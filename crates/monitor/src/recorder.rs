@@ -12,7 +12,6 @@ use crate::calls::SharedTimeline;
 use crate::timeline::{CallLabels, CallTimeline, prompt_excerpt};
 use crate::traces::CallSpan;
 
-/// The observer of one call.
 pub struct CallRecorder {
     monitor: Arc<Monitor>,
     /// The timeline's id is zero until the call has begun.
@@ -41,7 +40,7 @@ impl CallRecorder {
         *timeline = CallTimeline::new(id, labels, self.monitor.engine.now());
     }
 
-    /// Records a refusal that came before the engine began the call, such as for a body that is too large.
+    /// Records a refusal that came before the call began, as for an oversized body. `key` names the Tidegate key.
     pub fn record_refusal(&self, key: Option<&str>, Refusal { class, message, .. }: &Refusal) {
         if self.timeline.lock().id == 0 {
             let labels = CallLabels { key: key.map(Into::into), agent: key.map(Into::into), ..CallLabels::default() };

@@ -18,7 +18,6 @@ use crate::traces::Traces;
 pub struct Options {
     /// Keeps each recent call's request in memory.
     pub record_prompts: bool,
-    /// Logs a line for each call.
     pub log_calls: bool,
     pub traces: Option<Traces>,
 }

@@ -6,13 +6,12 @@ use serde::Serialize;
 use tidegate_engine::{CallInfo, Event};
 use tidegate_policy::{Blocker, Charge, Class, PoolId, Time};
 
-/// A timeline with this many steps keeps its first half. Each new step evicts the oldest step of the second half.
+/// Once a timeline has this many steps, each new step evicts the one in the middle, so the first and the latest remain.
 const MAX_STEPS: usize = 64;
 /// Model names come from the caller unvalidated, so they are truncated to this length.
 pub(crate) const MAX_MODEL_NAME_BYTES: usize = 200;
-/// How much of the start of a long prompt is kept.
+/// Only the head and the tail of a long prompt are kept. The tail is longer, as it has the newest messages.
 const PROMPT_HEAD_BYTES: usize = 4 << 10;
-/// How much of the end of a long prompt is kept. The end has the newest messages.
 const PROMPT_TAIL_BYTES: usize = 12 << 10;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -46,7 +45,7 @@ struct Step {
     kind: StepKind,
 }
 
-/// Identifies the caller and the requested profile and model.
+/// Who made the call, and with which profile and model. `key` is the name of the Tidegate key.
 #[derive(Clone, Default, Serialize)]
 pub(crate) struct CallLabels {
     pub key: Option<Box<str>>,
@@ -168,8 +167,8 @@ impl CallTimeline {
         self.error.map_or(if self.state == State::Abandoned { "abandoned" } else { "answered" }, Class::name)
     }
 
-    /// Whether the call did anything but succeed promptly: it failed, was held back, retried or abandoned, fell back to
-    /// another target, or waited a second or more.
+    /// Whether the call did anything but succeed promptly: it failed, waited outside the queue, was retried or
+    /// abandoned, fell back to another target, or waited a second or more.
     pub fn is_troubled(&self, now: Time) -> bool {
         let is_problem = |step: &Step| {
             !matches!(step.kind, StepKind::Queued(_) | StepKind::Sent(_) | StepKind::Ended(State::Answered, _))

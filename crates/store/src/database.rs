@@ -16,7 +16,7 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub struct Schema {
-    /// The statements that upgrade each format to the next. A file's format number is the count of migrations applied.
+    /// The statements that upgrade each schema version (`format`) to the next. The version counts those applied.
     pub migrations: &'static [&'static str],
     /// If set, commits are synced to disk and survive a power cut. Otherwise a commit only survives a killed process.
     pub synced: bool,

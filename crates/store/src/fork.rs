@@ -22,8 +22,8 @@ pub(crate) fn block_forks() -> RwLockReadGuard<'static, ()> {
     FORK_LOCK.read().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Wraps a connection, and registers it for closing before a fork if it is `shared`. A private temporary database is
-/// not shared: it takes no locks, and closing it would lose its data.
+/// Wraps a connection. If its file is `shared` with other processes, registers it to be closed before a fork. A
+/// temporary database is not: it takes no locks, and closing it would lose its data.
 pub(crate) fn slot(connection: Connection, shared: bool) -> Slot {
     let (slot, mut slots) = (Arc::new(Mutex::new(Some(connection))), SHARED_CONNECTIONS.lock());
     slots.retain(|weak| weak.strong_count() > 0);

@@ -19,7 +19,6 @@ pub use crate::fork::{SqlitePause, close_for_fork};
 pub use crate::redis::{Redis, RedisAddress};
 pub use crate::sqlite::{Sqlite, WallClock};
 
-/// The maximum number of batches that one exchange returns.
 pub const MAX_BATCHES_PER_READ: usize = 256;
 
 /// Bytes added to the size of each entry in a capped table, to account for its key and indexes.
@@ -34,19 +33,21 @@ pub struct StoreError {
     pub permanent: bool,
 }
 
-/// A position in the log. Later entries have greater positions.
+/// A position in the log; later ones are greater. It is a Redis stream id, or an SQLite row id and zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position(pub u64, pub u64);
 
+/// What one replica appends to the log at one time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
     pub author: Replica,
+    /// The batch's sequence number among its author's batches.
     pub number: u64,
     /// Empty when the replica that wrote the batch reads it back.
     pub body: Vec<u8>,
 }
 
-/// The result of an exchange: the batches after a position in the log.
+/// The result of [`Store::exchange`]: the batches after a position in the log.
 #[derive(Debug)]
 pub struct Tail {
     /// Changes when the store has lost its data.

@@ -20,7 +20,7 @@ const SCHEMA: &str = "
     CREATE TABLE records (key TEXT PRIMARY KEY, expires REAL, body BLOB);
     CREATE INDEX records_by_expiry ON records (expires);
 ";
-/// These tables are created outside the migrations, so that the format number stays the same and an older Tidegate can
+/// These tables are created outside the migrations, so that the schema version stays the same and an older Tidegate can
 /// still open the file.
 const CAPPED_TABLES: &str = "
     CREATE TABLE IF NOT EXISTS capped (name TEXT, key TEXT, expires REAL, size INTEGER, body BLOB, PRIMARY KEY (name, key));

@@ -16,10 +16,9 @@ pub struct BackendTarget {
     vendor: Option<Kind>,
     pub model: String,
     base: Option<BaseUrl>,
-    /// The base URL comes from the SDK's environment variable, so the SDK's API key may be sent to it.
+    /// The program gave no base URL, so the API key from the environment may be sent to the environment's URL.
     base_from_environment: bool,
     key: Option<String>,
-    /// Each vendor's API key from the environment.
     env_keys: Vec<(Kind, String)>,
 }
 
@@ -79,7 +78,7 @@ impl BackendTarget {
     }
 
     /// Restricts `settings` to the backend's provider, unless the backend calls a route. Returns the headers that carry
-    /// its API key, and the translation for its requests.
+    /// its API key, and how to translate its chat requests to the provider's API.
     pub fn narrow(&self, settings: &mut Settings) -> Result<(HeaderMap, Translation<'static>), FieldError> {
         let (index, model) = match (self.vendor, settings.routes.get(&self.model)) {
             (Some(vendor), _) => {
@@ -108,8 +107,8 @@ impl BackendTarget {
         Ok((key_to_send.map(|key| key.header()).into_iter().collect(), translation))
     }
 
-    /// The API key that the backend supplies: the program's, or else the environment's. `None` if the program gave none
-    /// and the provider has a configured key or needs none.
+    /// The API key that was passed to the backend, or else the one in the environment. `None` if none was passed and
+    /// the provider has a configured key or needs none.
     fn key_for(&self, provider: &Provider) -> Result<Option<Key>, FieldError> {
         let vendor = self.vendor.unwrap_or(provider.kind);
         let is_vendor_url = vendor.default_url().is_some_and(|url| url.origin() == provider.base.origin());
@@ -130,7 +129,7 @@ impl BackendTarget {
 }
 
 impl Settings {
-    /// The translation of a request in the API `from` for `model` at `provider`.
+    /// How to translate a request from the API `from` to the API of `provider`.
     pub(crate) fn translation_for(&self, provider: &Provider, model: &str, from: Api) -> Translation<'static> {
         Translation {
             from,

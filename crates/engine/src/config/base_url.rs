@@ -23,8 +23,8 @@ pub struct BaseUrl {
     origin: Uri,
     /// Has no trailing slash.
     path: String,
-    /// In OpenAI calls, `path` replaces the request's `/v1` prefix, even if `path` has no version segment.
-    versioned: bool,
+    /// In OpenAI calls, `path` replaces the request's `/v1` prefix. Otherwise it goes before that prefix.
+    replaces_v1: bool,
     is_default: bool,
 }
 
@@ -48,7 +48,7 @@ impl FromStr for BaseUrl {
             return Err(BaseUrlError::Operation(operation));
         }
         let origin = format!("{scheme}://{authority}").parse().map_err(|_| BaseUrlError::Malformed)?;
-        Ok(BaseUrl { origin, versioned: path.split('/').any(is_version), path, is_default: false })
+        Ok(BaseUrl { origin, replaces_v1: path.split('/').any(is_version), path, is_default: false })
     }
 }
 
@@ -63,9 +63,9 @@ impl fmt::Display for BaseUrl {
 }
 
 impl BaseUrl {
-    /// Treats the URL as the OpenAI SDKs do, by appending `/chat/completions` without adding `/v1`.
+    /// Uses the URL as the OpenAI SDKs do: paths such as `/chat/completions` are appended to it with no `/v1` between.
     pub fn as_openai_base(self) -> BaseUrl {
-        BaseUrl { versioned: true, ..self }
+        BaseUrl { replaces_v1: true, ..self }
     }
 
     pub(super) fn marked_default(self) -> BaseUrl {
@@ -90,11 +90,11 @@ impl BaseUrl {
         self.origin.authority().map_or("", |authority| authority.as_str())
     }
 
-    /// The provider's path for a caller's `path`. `openai` is true if the call is in the OpenAI dialect.
-    pub(crate) fn join(&self, path: &str, openai: bool) -> String {
+    /// The provider's path for a caller's `path`.
+    pub(crate) fn join(&self, path: &str, is_openai_dialect: bool) -> String {
         let root = self.path();
         match path.strip_prefix("/v1/") {
-            Some(rest) if openai && self.versioned => [&self.path, "/", rest].concat(),
+            Some(rest) if is_openai_dialect && self.replaces_v1 => [&self.path, "/", rest].concat(),
             _ if path.starts_with("/openai/") => [root.strip_suffix("/openai").unwrap_or(root), path].concat(),
             _ => [root, path].concat(),
         }

@@ -75,8 +75,8 @@ impl Display for Settings {
 
 impl Settings {
     fn describe_prices(&self, f: &mut Formatter) -> fmt::Result {
-        let midnight = TABLE.renewed().duration_since(date(1970, 1, 1)).as_secs_f64();
-        let days = ((wall_time().0 - midnight) / 86_400.0).floor().max(0.0);
+        let renewed_at = TABLE.renewed().duration_since(date(1970, 1, 1)).as_secs_f64();
+        let days = ((wall_time().0 - renewed_at) / 86_400.0).floor().max(0.0);
         let age = if days == 1.0 { "1 day".into() } else { format!("{days} days") };
         writeln!(f, "prices\n  table          from {}, renewed {}, {age} old", TABLE.source, TABLE.renewed())?;
         let UnknownModels { price: Price { input, output, .. }, refuse } = self.unknown_models;
@@ -84,7 +84,7 @@ impl Settings {
         writeln!(f, "  unknown models count at ${input} in and ${output} out, for a million tokens{refused}")
     }
 
-    /// A note that a route's target is retiring or has no known price. Empty otherwise.
+    /// Says that the vendor will shut the model down, or that it has no known price. Empty if neither is true.
     fn target_note(&self, provider: &Provider, model: &str) -> String {
         match TABLE.retirement(provider.kind, provider.model_of(model)) {
             Some((day, Some(successor))) => format!(" (shuts down on {day}; its successor is {successor})"),

@@ -9,7 +9,6 @@ use super::{BaseUrl, BaseUrlError, Key, Kind, Settings};
 /// Looks up an environment variable.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// Reads a variable from this process's environment.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
@@ -23,7 +22,8 @@ fn first_set(names: &[&'static str], variables: Variables) -> Option<(&'static s
     names.iter().find_map(|name| Some((*name, variables(name).filter(|value| !value.trim().is_empty())?)))
 }
 
-/// For each vendor: the base URL variables (the SDK's first, then LangChain's and LiteLLM's), and the gateway's path.
+/// For each vendor: its base URL variables (the SDK's, then LangChain's and LiteLLM's), and the path that follows the
+/// gateway's address in them.
 const BASE_URLS: [(Kind, &[&str], &str); 4] = [
     (Kind::Openai, &["OPENAI_BASE_URL", "OPENAI_API_BASE"], "/v1"),
     (Kind::Azure, &["AZURE_OPENAI_ENDPOINT"], ""),
@@ -88,8 +88,8 @@ pub fn gateway_env_overrides(gateway: SocketAddr, variables: Variables) -> Vec<(
             Kind::Openai => !uses_azure || variable("OPENAI_API_KEY").is_some(),
             _ => true,
         };
-        // Override only the variables that hold the upstream's address. If a variable with a different address were
-        // overridden, its client's API key would be sent to the wrong upstream.
+        // The gateway forwards calls to the address in the first variable that is set, so override only the variables
+        // with that address. Overriding another would send its client's API key to the wrong server.
         let address = |name| variable(name).map(|url| url.trim().trim_end_matches('/').to_owned());
         let upstream = names.iter().find_map(|name| address(*name));
         let to_override = names.iter().enumerate().filter(|(index, name)| match &upstream {

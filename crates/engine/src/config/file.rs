@@ -1,4 +1,4 @@
-//! The shape of the TOML file.
+//! The shape of the TOML configuration file. `docs/configuration.md` describes its settings.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;

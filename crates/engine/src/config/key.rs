@@ -48,8 +48,8 @@ impl Key {
         Some(Key { source: source.to_owned(), identity, secret: Secret::Fixed(header(kind, secret)?) })
     }
 
-    /// Reads the API key from a file. `configured_path` is the unresolved path in the configuration, which is the same
-    /// on every replica.
+    /// Reads the API key from a file. `configured_path` is the path as written in the configuration. It identifies the
+    /// key, since it is the same on every replica.
     pub(super) fn in_file(kind: Kind, configured_path: &str, path: PathBuf) -> Result<Key, String> {
         let (source, paths) = (path.display().to_string(), vec![path.clone()]);
         let load = move || {
@@ -67,7 +67,6 @@ impl Key {
         matches!(self.secret, Secret::InFile(_))
     }
 
-    /// The header that carries the key to its provider.
     pub(crate) fn header(&self) -> Header {
         match &self.secret {
             Secret::Fixed(header) => header.clone(),

@@ -87,6 +87,7 @@ impl Kind {
         }
     }
 
+    /// Whether the provider offers OpenAI's Responses API.
     pub(crate) fn has_responses(self) -> bool {
         !matches!(self, Kind::Mistral | Kind::Cerebras | Kind::Deepseek | Kind::Together)
     }
@@ -96,7 +97,7 @@ impl Kind {
         !matches!(self, Kind::Groq | Kind::Openrouter | Kind::Mistral | Kind::Cerebras)
     }
 
-    /// The vendor that issued a key, judged by its prefix.
+    /// The vendor that issued an API key, judged by its prefix.
     pub(crate) fn issuer_of(key: &[u8]) -> Option<Kind> {
         let prefixes = [
             ("sk-ant-", Kind::Anthropic),

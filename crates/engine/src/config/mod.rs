@@ -59,7 +59,7 @@ pub struct Settings {
     pub max_queue_bytes: usize,
     /// The cap on all bodies in flight, including queued ones.
     pub max_body_memory_bytes: usize,
-    /// The cap on stored answers to idempotent calls. The cache has a separate cap of the same size.
+    /// The cap on stored answers to calls with an idempotency key. The cache has a separate cap of the same size.
     pub max_stored_answers_bytes: usize,
     pub timeouts: Timeouts,
     /// Timeouts by profile. A profile's timeout overrides a provider's, and a provider's overrides `timeouts`.
@@ -71,7 +71,6 @@ pub struct Settings {
     /// Every call goes to the first provider, and a model name cannot select another.
     pub sole_provider: bool,
     pub profiles: BTreeMap<Arc<str>, Profile>,
-    /// The profile for calls whose headers name none.
     pub default_profile: String,
     pub default_agent: Option<String>,
     /// A task's reservation is released after this long without a call.
@@ -100,6 +99,7 @@ pub struct Provider {
     pub base: BaseUrl,
     /// With `None`, the caller's own API key is passed through.
     pub key: Option<Key>,
+    /// How the provider counts a call's tokens against its rate limits.
     pub metering: Metering,
     pub exact_tokens: bool,
     pub limits: Vec<LimitGroup>,
@@ -112,7 +112,6 @@ pub struct Provider {
 #[derive(Clone, Debug)]
 pub struct LimitGroup {
     pub models: Vec<WildMatch>,
-    /// The rate and concurrency limits that the file sets for these models.
     pub limits: ConfiguredLimits,
     /// A hash of the provider's name and the model patterns.
     pub(crate) name_hash: u64,
@@ -194,7 +193,7 @@ impl Settings {
         if let (Embedding::Local(name), true) = (&self.cache.embedding, needed) { Some(name) } else { None }
     }
 
-    /// The path of the file of Tidegate keys, if there is one.
+    /// Where the file of Tidegate keys is looked for. It may not exist.
     pub fn keys_file(&self) -> Option<PathBuf> {
         self.keys.clone().or_else(|| Some(self.data_dir.as_ref()?.join("keys.toml")))
     }
@@ -211,7 +210,7 @@ impl Settings {
         self.profiles.keys().cloned().collect::<Vec<_>>().join(", ")
     }
 
-    /// Sends every dialect, and every configured provider, to one server.
+    /// Sends all calls to one server, whatever their dialect or configured provider.
     pub fn send_all_to(&mut self, upstream: &BaseUrl) {
         for provider in &mut self.providers {
             provider.base = upstream.clone();
@@ -224,7 +223,7 @@ impl Settings {
         }
     }
 
-    /// Sends the dialect of `vendor` to `base`, unless the configuration file sets its address.
+    /// Sends calls in the dialect of `vendor` to `base`, unless the configuration file gives an address for them.
     pub fn send_dialect_to(&mut self, vendor: Kind, base: BaseUrl) {
         let has_default_url = |provider: &&mut Provider| provider.kind == vendor && provider.base.is_default();
         // A provider of another vendor with no API key of its own must not take these calls: it would be sent the
@@ -245,7 +244,7 @@ impl Settings {
         }
     }
 
-    /// Sends each dialect that has no provider to its own vendor.
+    /// Adds the vendor's own API as the provider for each dialect that has none.
     pub fn add_vendors(&mut self) {
         for vendor in [Kind::Openai, Kind::Anthropic, Kind::Gemini] {
             if let Some(base) = vendor.default_url().filter(|_| !self.serves(vendor)) {
@@ -254,10 +253,10 @@ impl Settings {
         }
     }
 
-    /// Whether some provider accepts the calls that `kind` accepts.
+    /// Whether some provider already takes calls in the API of `kind`.
     fn serves(&self, kind: Kind) -> bool {
-        // Azure also accepts plain OpenAI calls, but only if the file configures it, because those calls carry another
-        // vendor's API key.
+        // Azure also accepts plain OpenAI calls, but only if it is in the configuration file. Otherwise it would be
+        // sent API keys that were meant for OpenAI.
         let accepts = |provider: &Provider| {
             provider.kind.has_same_api(kind)
                 || (provider.configured && provider.kind == Kind::Azure && kind.dialect() == provider.kind.dialect())

@@ -11,6 +11,7 @@ impl Provider {
         [self.base.authority().as_bytes(), self.base.path().as_bytes()]
     }
 
+    /// `owner_hashes` are those of an API key and a model, or of a limit group's name and an API key.
     pub(crate) fn pool(&self, owner_hashes: [u64; 2]) -> PoolId {
         PoolId(short_hash(self.address().into_iter().chain([owner_hashes.map(u64::to_le_bytes).as_flattened()])))
     }
@@ -31,8 +32,8 @@ impl Settings {
     /// For a reload: returns `old_specs` updated to these settings, followed by the specs of all configured limits.
     pub(crate) fn revised_pool_specs(&self, old_specs: Vec<(PoolId, PoolSpec)>) -> Vec<(PoolId, PoolSpec)> {
         let revised = old_specs.into_iter().filter_map(|(id, spec)| {
-            let (name, models) = spec.name.split_once('/')?;
-            let (_, provider) = self.named_provider(name)?;
+            let (provider_name, models) = spec.name.split_once('/')?;
+            let (_, provider) = self.named_provider(provider_name)?;
             // If a new limit covers some of the same models, calls waiting in the old pool keep the old limit.
             let overlaps = |group: &LimitGroup| {
                 let overlaps_pattern = |old: &str| {

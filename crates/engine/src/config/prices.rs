@@ -40,7 +40,7 @@ impl ModelPrice {
     fn completed_from(self, table: ModelPrice) -> ModelPrice {
         let mut price = Price { factors: table.price.factors, long_context: table.price.long_context, ..self.price };
         price.per_search = if price.is_free() { 0.0 } else { table.price.per_search };
-        // Keep the vendor's ratio of the long-lived cache write price to the input price.
+        // If cache writes cost extra, a long-lived one costs the same multiple of the input price as in the table.
         if price.cache_write > price.input && table.price.long_cache_write > table.price.input {
             price.long_cache_write = price.input * table.price.long_cache_write / table.price.input;
         }
@@ -56,7 +56,6 @@ pub struct PriceRule {
     pub price: ModelPrice,
 }
 
-/// How to treat a model with no known price.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct UnknownModels {
     pub price: Price,
@@ -102,7 +101,8 @@ fn strip_date(model: &str) -> Option<&str> {
 /// The table's name for a model that a reseller or fine-tuning has renamed.
 fn canonical_name(model: &str) -> Cow<'_, str> {
     // A fine-tuned model is `ft:BASE:OWNER:SUFFIX:ID`, and OpenRouter appends a routing variant after a colon.
-    let end = model.match_indices(':').nth(model.starts_with("ft:").into()).map_or(model.len(), |(at, _)| at);
+    let colons_to_keep = usize::from(model.starts_with("ft:"));
+    let end = model.match_indices(':').nth(colons_to_keep).map_or(model.len(), |(at, _)| at);
     match &model[..end] {
         dotted if dotted.starts_with("claude-") && dotted.contains('.') => dotted.replace('.', "-").into(),
         name => name.into(),
@@ -150,7 +150,7 @@ fn table_price(kind: Kind, model: &str) -> Option<ModelPrice> {
 }
 
 impl Provider {
-    /// The model behind an Azure deployment.
+    /// The model behind `name` if it is an Azure deployment, and otherwise `name` itself.
     pub(crate) fn model_of<'a>(&'a self, name: &'a str) -> &'a str {
         self.deployments.get(name).map_or(name, String::as_str)
     }

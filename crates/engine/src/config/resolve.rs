@@ -79,18 +79,18 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
     settings.guards = guards::guard_rules(&file.guards)?;
     for (name, raw) in file.profiles {
         let name = validate_name(&name)?;
-        let built_in = settings.profiles.get(&*name).map(|profile| profile.priority);
+        let built_in_priority = settings.profiles.get(&*name).map(|profile| profile.priority);
         if let Some(connect) = &raw.timeouts.connect {
             return Err(error_at(connect, "profiles share their connections, so set `connect` for the provider"));
         }
         settings.profile_timeouts.insert(name.as_str().into(), timeout_overrides(&raw.timeouts)?);
-        settings.profiles.insert(name.into(), profile(built_in, &raw)?);
+        settings.profiles.insert(name.into(), profile(built_in_priority, &raw)?);
     }
     Ok(settings)
 }
 
-/// Caps the queue at four fifths of the body memory, which leaves room for calls that need not wait. If
-/// `max_body_memory` is not set, it grows with `max_queue` and `max_body`.
+/// Sets the size limits. `max_queue` is capped at four fifths of `max_body_memory`, to leave room for calls that need
+/// not wait. The default `max_body_memory` is raised if `max_queue` or `max_body` needs more.
 fn set_sizes(settings: &mut Settings, server: &file::Server) {
     let or = |raw: Option<ByteSize>, default| raw.map_or(default, |size| size.0);
     let (body, queue) = (or(server.max_body, settings.max_body_bytes), or(server.max_queue, settings.max_queue_bytes));
@@ -114,7 +114,7 @@ fn in_file_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>
     entries
 }
 
-/// Validates a name, which must be safe in headers and model names.
+/// The name of a provider, route or profile must be safe to use in headers and model names.
 fn validate_name(name: &Spanned<String>) -> Result<String, SpanError> {
     let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
     if name.get_ref().is_empty() || !name.get_ref().chars().all(is_allowed) {
@@ -123,8 +123,8 @@ fn validate_name(name: &Spanned<String>) -> Result<String, SpanError> {
     Ok(name.get_ref().clone())
 }
 
-fn profile(built_in: Option<Priority>, raw: &file::Profile) -> Result<Profile, SpanError> {
-    let base = Profile::of(built_in.or(raw.queue).unwrap_or(Priority::Standard));
+fn profile(built_in_priority: Option<Priority>, raw: &file::Profile) -> Result<Profile, SpanError> {
+    let base = Profile::of(built_in_priority.or(raw.queue).unwrap_or(Priority::Standard));
     let or = |raw: Option<Seconds>, default| raw.map_or(default, |seconds| seconds.0);
     let retry = RetryPolicy {
         max_retries: raw.max_retries.unwrap_or(base.retry.max_retries),

@@ -33,13 +33,14 @@ pub struct Route {
     pub targets: Vec<RouteTarget>,
     /// How long a call waits for one target while there is another to try.
     pub fallback_after: Duration,
+    /// A call may lose one target's signed reasoning in order to move to another target.
     pub drop_reasoning: bool,
     pub cache: Option<CacheMode>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Embedding {
-    /// A model's name, or a folder.
+    /// The name or folder of an embedding model that runs in this process.
     Local(String),
     /// `provider/model`.
     Provider(String),

@@ -8,8 +8,7 @@ use super::{ConfigError, Embedding, Settings, environment, read_text};
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Sources {
     pub file: Option<PathBuf>,
-    /// `data_dir` and `redis` override the file. If neither is set anywhere, state is kept in the user's data
-    /// directory.
+    /// `data_dir` and `redis` override the file. With neither, state goes in the user's data directory.
     pub data_dir: Option<PathBuf>,
     pub redis: Option<String>,
 }
@@ -17,7 +16,7 @@ pub struct Sources {
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct SourceError {
-    /// `config`, `data_dir` or `redis`.
+    /// The option at fault: `config`, `data_dir` or `redis`.
     pub field: &'static str,
     pub message: String,
 }

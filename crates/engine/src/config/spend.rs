@@ -77,8 +77,7 @@ pub(super) fn unknown_models(raw: &file::UnknownModels) -> UnknownModels {
     UnknownModels { price, refuse: raw.refuse }
 }
 
-/// Reads a setting that is given either directly or as the name of an environment variable, since it may contain a
-/// password.
+/// Reads a setting that may hold a password, and so can be given either as text or by an environment variable's name.
 pub(super) fn text_or_variable(
     text: &Option<Spanned<String>>,
     name: &Option<Spanned<String>>,

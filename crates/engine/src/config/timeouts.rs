@@ -25,9 +25,9 @@ pub struct Timeouts {
 pub(crate) struct Deadlines {
     /// The maximum time for all of a non-streamed reply.
     pub reply: f64,
-    /// The longest gap between bytes before a stream has content.
+    /// The longest gap between a stream's bytes, until the first part of the answer arrives.
     pub first_content: f64,
-    /// The longest gap between bytes after a stream has content.
+    /// The longest gap between a stream's bytes after that.
     pub silence: f64,
     /// The longest that a stream may send only pings.
     pub no_progress: f64,
@@ -73,6 +73,7 @@ impl Timeouts {
         }
     }
 
+    /// The name, configured value and default of each timeout except `connect`.
     fn by_name(&self) -> [(&'static str, Option<Duration>, f64); 4] {
         [
             ("reply", self.reply, DEFAULTS.reply),
@@ -82,7 +83,6 @@ impl Timeouts {
         ]
     }
 
-    /// Lists the timeouts that are set.
     pub(super) fn describe_overrides(&self, f: &mut Formatter) -> fmt::Result {
         let all = [("connect", self.connect)].into_iter().chain(self.by_name().map(|(name, set, _)| (name, set)));
         all.filter_map(|(name, set)| Some((name, set?)))

@@ -32,6 +32,7 @@ pub struct KeyEntry {
     #[serde(default)]
     pub except: Vec<String>,
     pub max_profile: Option<Priority>,
+    /// `usd` and `tokens` are the key's budget for each `period`.
     pub usd: Option<f64>,
     pub tokens: Option<u64>,
     pub period: Option<BudgetPeriod>,
@@ -77,8 +78,8 @@ impl KeyEntry {
             name: self.name.clone(),
             role: self.role,
             tenant: short_hash([&hash.as_bytes()[..]]),
-            routes: patterns(&self.routes),
-            except: patterns(&self.except),
+            allowed_routes: patterns(&self.routes),
+            forbidden_targets: patterns(&self.except),
             max_profile: self.max_profile.unwrap_or(Priority::Interactive),
             budget,
             shared: self.shared,
@@ -124,14 +125,14 @@ impl KeyFile {
         DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(write_error)?;
         let folder_lock = File::open(&folder).map_err(write_error)?;
         folder_lock.lock().map_err(write_error)?;
-        let old = path.metadata().ok();
-        let mut file = if old.is_some() { KeyFile::read(&path)? } else { KeyFile::default() };
+        let old_metadata = path.metadata().ok();
+        let mut file = if old_metadata.is_some() { KeyFile::read(&path)? } else { KeyFile::default() };
         let result = change(&mut file)?;
         let text = toml::to_string(&file).map_err(|error| error.to_string())?;
         let replace = || {
             let temp_path = path.with_added_extension("new");
             let mut temp_file = File::create(&temp_path)?;
-            if let Some(old) = old {
+            if let Some(old) = old_metadata {
                 // Keep the owner, so that the gateway can still read the file after root edits it. Only root may change
                 // owners, so a failure is ignored.
                 let _ = fchown(&temp_file, Some(old.uid()), Some(old.gid()));

@@ -38,16 +38,17 @@ pub struct Grant {
     pub name: String,
     pub role: Role,
     pub(crate) tenant: u64,
-    routes: Vec<WildMatch>,
-    except: Vec<WildMatch>,
+    allowed_routes: Vec<WildMatch>,
+    forbidden_targets: Vec<WildMatch>,
     pub(crate) max_profile: Priority,
     pub(crate) budget: Option<(BudgetPeriod, Amount)>,
     /// Callers with this key are trusted to give their own agent names.
     pub(crate) shared: bool,
+    /// Allows the paths that are forwarded without routes or guards, such as files and batches.
     pub(crate) passthrough: bool,
 }
 
-/// Marks a request that needs no key, because only local programs can reach the listener. It goes in the request's
+/// Marks a request that needs no Tidegate key, as only local programs can reach the listener. It goes in the request's
 /// extensions in place of a [`Grant`]. A request with neither is refused.
 #[derive(Clone, Copy, Debug)]
 pub struct LocalCaller;
@@ -59,15 +60,15 @@ impl Grant {
 
     /// Checks that the key may request `model`, which is the name in the caller's request.
     pub(crate) fn check_route(&self, model: &str) -> Result<(), Refusal> {
-        if self.routes.is_empty() || self.routes.iter().any(|pattern| pattern.matches(model)) {
+        if self.allowed_routes.is_empty() || self.allowed_routes.iter().any(|pattern| pattern.matches(model)) {
             return Ok(());
         }
-        let routes = self.routes.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        let routes = self.allowed_routes.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
         Err(self.forbid(&format!("call this model; it may call: {routes}")))
     }
 
     pub(crate) fn check_fallbacks(&self, scan: &Scan) -> Result<(), Refusal> {
-        if scan.has_fallbacks && !(self.routes.is_empty() && self.except.is_empty()) {
+        if scan.has_fallbacks && !(self.allowed_routes.is_empty() && self.forbidden_targets.is_empty()) {
             return Err(self.forbid("list further models in `models` or `fallbacks`"));
         }
         Ok(())
@@ -76,8 +77,9 @@ impl Grant {
     /// Checks that the key may reach `target`, which is `provider/model`.
     pub(crate) fn check_target(&self, target: &str) -> Result<(), Refusal> {
         let model = target.split_once('/').map_or(target, |(_, model)| model);
-        // Refuse `%`: the provider would decode the name, and could serve a model that `except` forbids.
-        if model.contains('%') || self.except.iter().any(|pattern| pattern.matches(target) || pattern.matches(model)) {
+        // Refuse `%`: the provider would decode the name, and could serve a forbidden model.
+        let covers_target = |pattern: &WildMatch| pattern.matches(target) || pattern.matches(model);
+        if model.contains('%') || self.forbidden_targets.iter().any(covers_target) {
             return Err(self.forbid(&format!("reach {target}")));
         }
         Ok(())

@@ -17,6 +17,7 @@ pub(super) struct ListQuery {
     limit: usize,
     history: bool,
     sort: Ranking,
+    /// Only calls that did not succeed promptly on the first attempt.
     troubled: bool,
     agent: Option<String>,
 }
@@ -131,7 +132,7 @@ pub(super) fn budgets(state: &GatewayState, query: ListQuery) -> Reply {
 
 pub(super) fn guards(state: &GatewayState, query: ListQuery) -> Reply {
     let mut stops = state.engine.stops();
-    stops.sort_by(|a, b| b.1.total_cmp(&a.1));
+    stops.sort_by(|(_, a_seconds_left), (_, b_seconds_left)| b_seconds_left.total_cmp(a_seconds_left));
     let view = |(stop, seconds): &(Stop, f64)| {
         let (kind, name) = stop.subject.name.as_ref()?;
         let why = stop.reason.to_string();

@@ -21,7 +21,6 @@ use crate::access::Permission;
 use crate::pages::local_reply;
 use crate::state::GatewayState;
 
-/// The size limit for the body of an admin request.
 pub const MAX_BODY_BYTES: usize = 64 << 10;
 
 pub enum Route {

@@ -84,8 +84,8 @@ impl SignatureFields {
     }
 }
 
-/// A writer that collects one page of entries from an audit export. It skips the lines that hold large values, which
-/// the export writes between entries.
+/// Collects one page of journal entries from a run's export, which is written to it as JSON lines. It skips the lines
+/// between entries, which hold large values. `count` is the number of entries on all pages.
 #[derive(Default, Serialize)]
 struct AuditPage {
     count: u32,

@@ -19,8 +19,7 @@ use tidegate_policy::Class;
 use tokio::time::{Instant, timeout, timeout_at};
 use upload_rate::{RateVerdict, UploadRate};
 
-/// Memory for a body's declared length is reserved only after this much has arrived. Until then, only the bytes
-/// received are reserved.
+/// Until this much of a body has arrived, memory is reserved only for the bytes received, not for its declared length.
 const FULL_RESERVATION_AFTER_BYTES: usize = 64 << 10;
 /// How long the rest of a refused body is read and discarded. Without this, a client that is still uploading would
 /// never read the error reply.

@@ -27,7 +27,6 @@ pub(super) enum RateVerdict {
     TooSlow,
 }
 
-/// The number of bytes received by a given time.
 #[derive(Clone, Copy)]
 struct Sample {
     at: Instant,

@@ -62,8 +62,7 @@ fn otlp_exporter(endpoint: &str) -> Result<opentelemetry_otlp::SpanExporter, Exp
     builder.with_http().with_protocol(protocol).with_http_client(client).build()
 }
 
-/// Reads the `OTEL_BSP_` variables and clamps them. The SDK accepts values that would make it busy-loop or run out of
-/// memory.
+/// Clamps the `OTEL_BSP_` variables, since the SDK accepts values that would make it busy-loop or run out of memory.
 fn batch_config() -> BatchConfig {
     let read_clamped = |name: &str, max: u64| {
         let value = non_empty_variable(name)?.parse::<u64>().ok()?;

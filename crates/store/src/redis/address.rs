@@ -26,7 +26,7 @@ impl FromStr for RedisAddress {
 
     fn from_str(text: &str) -> Result<RedisAddress, &'static str> {
         let (scheme, rest) = text.trim().split_once("://").ok_or(FORMAT_ERROR)?;
-        let (scheme, sentinel) = scheme.strip_suffix("+sentinel").map_or((scheme, false), |scheme| (scheme, true));
+        let (scheme, is_sentinel) = scheme.strip_suffix("+sentinel").map_or((scheme, false), |scheme| (scheme, true));
         let scheme = match scheme {
             "redis" | "valkey" => "redis",
             "rediss" | "valkeys" => "rediss",
@@ -43,9 +43,9 @@ impl FromStr for RedisAddress {
         };
         let mut parts = rest.trim_end_matches('/').split('/');
         let with_port =
-            |host: &str| if sentinel && !host.contains(':') { format!("{host}:26379") } else { host.to_owned() };
+            |host: &str| if is_sentinel && !host.contains(':') { format!("{host}:26379") } else { host.to_owned() };
         let hosts = parts.next().unwrap_or_default().split(',').map(with_port).collect();
-        let primary = if sentinel { Some(parts.next().ok_or(FORMAT_ERROR)?.to_owned()) } else { None };
+        let primary = if is_sentinel { Some(parts.next().ok_or(FORMAT_ERROR)?.to_owned()) } else { None };
         let address =
             RedisAddress { scheme, login, hosts, primary, database: parts.next().unwrap_or_default().to_owned() };
         let valid = address.hosts.iter().all(|host| address.url(host).into_connection_info().is_ok());

@@ -13,7 +13,7 @@ use tidegate_policy::{Replica, Time};
 
 use crate::{Batch, CappedTable, ENTRY_OVERHEAD_BYTES, MAX_BATCHES_PER_READ, Position, Store, StoreError, Swap, Tail};
 
-// The hash tag keeps these keys in one slot of a cluster.
+// The prefix in braces is a Redis hash tag, which keeps these keys on one node of a cluster.
 const LOG: &str = "{tidegate}:log";
 const EPOCH: &str = "{tidegate}:epoch";
 const SNAPSHOT: &str = "{tidegate}:snapshot";
@@ -21,6 +21,8 @@ const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The timeout for snapshots and stored answers, which can be megabytes.
 const BULK_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// KEYS: log, epoch. ARGV: the epoch to use if there is none, this replica, the id to read from, the most entries to
+/// read, and then each new batch's number and body. An entry's fields are `a`uthor, `n`umber and `b`ody.
 const EXCHANGE: &str = "
     local epoch = redis.call('GET', KEYS[2])
     if not epoch then epoch = ARGV[1]; redis.call('SET', KEYS[2], epoch) end
@@ -31,11 +33,13 @@ const EXCHANGE: &str = "
         batches[i] = {entry[1], fields[2], fields[4], (fields[2] == ARGV[2] or entry[1] == ARGV[3]) and '' or fields[6]}
     end
     return {epoch, redis.call('TIME'), batches}";
+/// KEYS: log, snapshot. ARGV: the snapshot's position, its body, and the first log id to keep.
 const SAVE_SNAPSHOT: &str = "
     if (redis.call('HGET', KEYS[2], 'position') or '') <= ARGV[1] then
         redis.call('HSET', KEYS[2], 'position', ARGV[1], 'body', ARGV[2])
     end
     redis.call('XTRIM', KEYS[1], 'MINID', ARGV[3])";
+/// ARGV: the expected value, the new value, and its lifetime in milliseconds. An empty value means no record.
 const SWAP: &str = "
     local found = redis.call('GET', KEYS[1]) or ''
     if found ~= ARGV[1] then return found end
