@@ -111,7 +111,7 @@ impl AlertDispatcher {
         }
     }
 
-    /// Logs the alert and queues it for the webhook, unless a replica has already done so within its cooldown.
+    /// Logs the alert and queues it for the webhook, unless any replica has done so within the alert's cooldown.
     async fn publish(&self, alert: Alert) {
         let webhook_client = self.webhook_client();
         let destination = webhook_client.as_deref().map_or("log", |client| &client.url_hash);

@@ -31,7 +31,7 @@ pub(super) struct AlertOutbox<'a> {
     dispatcher: &'a AlertDispatcher,
     store: &'a dyn Store,
     key: String,
-    /// How long to wait before the next `claim`. It is updated when the earliest alert is not due yet.
+    /// How long to wait before calling `claim` again. `claim` sets it if the earliest alert is not due yet.
     pub next_poll: Duration,
 }
 

@@ -1,4 +1,4 @@
-//! Delivers messages to the webhook, signed as Standard Webhooks specifies.
+//! Delivers messages to the webhook, signed according to the Standard Webhooks specification.
 
 use std::sync::Arc;
 use std::time::Duration;

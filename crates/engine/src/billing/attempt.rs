@@ -55,8 +55,8 @@ impl AttemptBill {
         self.references.and_then(|references| limiter.limiter_state().hidden_input(references)).unwrap_or(0)
     }
 
-    /// Records the size of input that the provider stores: the items that this call refers to, and its own answer. It
-    /// is used to estimate later calls that refer to them.
+    /// Hidden input is content that the provider stores and a request names only by id. Records its size, for later
+    /// estimates: that of the items that this call names, and that of this call with its answer.
     fn record_hidden_input(&self, usage: &Usage) {
         let total_tokens = usage.input.saturating_add(usage.output);
         let own_answer = self.usage_seen.id.as_ref().map(|id| (reference_hash(id.as_bytes()), total_tokens));

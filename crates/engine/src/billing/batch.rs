@@ -10,11 +10,11 @@ use crate::route::Target;
 
 /// The factor by which a tokenizer's count can exceed the estimate for ordinary text.
 const INPUT_MARGIN: f64 = 1.5;
-/// Bytes per input token for calls that cannot be parsed. The same number of output tokens is assumed.
+/// Bytes per input token for calls that cannot be parsed. Their output is assumed to be as long as their input.
 const BYTES_PER_TOKEN: u64 = 3;
 
 /// The API's base path: the part of a batch's path before the resource name.
-fn root_of(path: &str) -> &str {
+fn base_path_of(path: &str) -> &str {
     let root_end = ["/messages/batches", "/batches", "/models/", "/tunedModels/"]
         .into_iter()
         .find_map(|marker| path.rfind(marker));
@@ -23,7 +23,7 @@ fn root_of(path: &str) -> &str {
 
 /// The path from which to download `file`. Gemini's file ids begin with a collection (`files/`), and OpenAI's do not.
 fn content_path(path: &str, file: &str) -> Option<String> {
-    let root = root_of(path);
+    let root = base_path_of(path);
     is_plain_id(file).then(|| match file.contains('/') {
         true => format!("{root}/{file}:download?alt=media"),
         false => format!("{root}/files/{file}/content"),
@@ -74,7 +74,7 @@ impl BatchQuote {
             }
             // Gemini does not return an uploaded file's content, only its size.
             Ok(Some(BatchInput::File(file))) if file.contains('/') && is_plain_id(&file) => {
-                let metadata = connection.get(billing, &format!("{}/{file}", root_of(path))).await;
+                let metadata = connection.get(billing, &format!("{}/{file}", base_path_of(path))).await;
                 if let Some(bytes) = metadata.ok().and_then(|json| ReplySummary::of(&json).bytes) {
                     quote.add_by_size(biller, bytes);
                 }
@@ -122,7 +122,7 @@ pub(super) async fn cost_of_batch(
         (None, None) if batch.report.is_none() || batch.state == Some(WorkState::Failed) => Ok(()),
         (None, None) => Err(PollError(None)),
     };
-    // The batch's own total is less exact, since it does not show which calls had a long context.
+    // The provider's total for the batch is less exact than the sum: it hides which calls had long-context prices.
     let reported = batch.report.clone().map(|mut report| {
         (report.usage.tier, report.usage.extras.is_total) = (Tier::Batch, true);
         report.passes = vec![(batch.model.clone(), report.usage)];

@@ -19,7 +19,7 @@ pub struct BudgetStatus {
     pub spent: Amount,
     /// The amount held by calls in flight and reserved by tasks.
     pub set_aside: Amount,
-    /// Whether the budget belongs to a Tidegate key.
+    /// Whether this is the budget of a Tidegate key, rather than of an API key, an agent, a task or the fleet.
     pub is_of_own_key: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Computes what a call holds from its budgets before it is sent.
+//! Computes a call's claim: the amounts that are set aside in its budgets while it is in flight.
 
 use tidegate_policy::{
     Amount, Budget, BudgetRequest, Class, Demand, Estimate, Need, TaskReservation, Usage, usual_output_hold,
@@ -18,11 +18,10 @@ const UNKNOWN_MAX_INPUT: u64 = 200_000;
 
 /// The fraction of the estimated input that a call is sure to use.
 const MIN_INPUT_FRACTION: f64 = 0.9;
-/// The least output charged for a call with no output cap if its replica dies.
+/// If its replica dies, a call with no output cap is charged for at least this many output tokens.
 const MIN_PRESUMED_OUTPUT: u64 = 4096;
 
-/// Removes the budgets' dollar limits if the model is free.
-pub(super) fn applicable_budgets(mut budgets: Vec<Budget>, model_price: &ModelPrice) -> Vec<Budget> {
+pub(super) fn lift_usd_limits_if_free(mut budgets: Vec<Budget>, model_price: &ModelPrice) -> Vec<Budget> {
     if model_price.price.is_free() {
         budgets.iter_mut().for_each(|budget| budget.limit.usd = f64::INFINITY);
     }
@@ -51,7 +50,7 @@ impl Billing {
         Ok(())
     }
 
-    /// Computes the amounts to hold from the call's budgets. `None` if no budget covers the call.
+    /// `None` if no budget covers the call. Hidden input is what the provider stores or fetches, so is not in the body.
     pub(crate) fn claim(
         &self,
         caller: &Caller,
@@ -95,7 +94,7 @@ impl Billing {
             TaskReservation { amount: cost(likely).times(call_count), calls: need.calls, idle: need.idle }
         };
         Some(BudgetRequest {
-            budgets: applicable_budgets(budgets, model_price),
+            budgets: lift_usd_limits_if_free(budgets, model_price),
             task: caller.task_hash,
             min_cost: cost(input_only).times(MIN_INPUT_FRACTION),
             presumed: cost(Usage { input, output: if scan.in_background { worst_output } else { output }, ..likely }),

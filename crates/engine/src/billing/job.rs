@@ -1,4 +1,4 @@
-//! Tracks work that outlives its request, until the provider reports its cost.
+//! Tracks each job (a background response, a batch or a hosted session) until the provider reports its cost.
 //!
 //! Jobs are kept in the limiter state, so they survive a restart. Any reply about a job can settle it, whether to a
 //! caller's request or to Tidegate's own poll.
@@ -72,8 +72,8 @@ struct JobDetails {
     tenant: u64,
     /// A hash of the API key that the caller presented.
     credential: u64,
-    /// The name of the Tidegate key.
-    key: Option<String>,
+    #[serde(rename = "key")]
+    tidegate_key_name: Option<String>,
     agent: Option<String>,
     task: Option<String>,
     started: Time,
@@ -89,7 +89,7 @@ pub(crate) struct NewJob {
 }
 
 struct TrackedJob {
-    /// Its settings are the version that `connection` was made with, so their provider indexes agree.
+    /// Uses the same version of the settings as `connection`, since a reload can change the providers' indexes.
     biller: Option<Biller>,
     connection: Option<Connection>,
     wake: Arc<Notify>,
@@ -100,12 +100,12 @@ struct TrackedJob {
 #[derive(Default)]
 pub(crate) struct JobTracker {
     tracked: Mutex<HashMap<u64, TrackedJob>>,
-    /// Jobs from before a restart that can be polled only with their caller's API key, by key hash and provider index.
+    /// Jobs from before a restart that need their caller's API key for polling, by its hash and the provider's index.
     awaiting_api_key: Mutex<HashMap<(u64, usize), Vec<u64>>>,
     pub observer_factory: Mutex<Option<CallObserverFactory>>,
 }
 
-/// Hashes the last segment of a job's id, since Gemini's ids begin with their collection.
+/// The `key` by which a job is looked up. Only the id's last segment is hashed, as Gemini's are like `batches/123`.
 fn job_key(id: &str) -> u64 {
     short_hash([id.rsplit('/').next().unwrap_or(id).as_bytes()])
 }
@@ -121,7 +121,7 @@ impl NewJob {
             connection: connection.stored(billing),
             tenant: caller.tenant,
             credential: caller.credential,
-            key: caller.grant.as_ref().map(|grant| grant.name.clone()),
+            tidegate_key_name: caller.grant.as_ref().map(|grant| grant.name.clone()),
             agent: caller.alias.clone().or(caller.agent.clone()),
             task: caller.task.clone(),
             started: billing.limiter.now(),
@@ -170,7 +170,7 @@ pub(crate) struct NamedJob {
     /// The reply will describe the job itself, not a sub-resource of it.
     pub is_job_itself: bool,
     /// The index of the provider that runs the job. `None` if the job belongs to another tenant.
-    pub own_provider: Option<usize>,
+    pub own_job_provider: Option<usize>,
 }
 
 impl Billing {
@@ -199,7 +199,7 @@ impl Billing {
         Some(NamedJob {
             key,
             is_job_itself: position == 0 || (position == 1 && path.ends_with("cancel")),
-            own_provider: provider.filter(|_| details.tenant == caller.tenant),
+            own_job_provider: provider.filter(|_| details.tenant == caller.tenant),
         })
     }
 
@@ -218,13 +218,12 @@ impl Billing {
     }
 
     /// Lets jobs that were waiting for this caller's API key since a restart be polled again.
-    pub(crate) fn resume_jobs_with_key(self: &Arc<Self>, caller: &Caller, target: &Target) {
+    pub(crate) fn resume_jobs_with_api_key(self: &Arc<Self>, caller: &Caller, target: &Target) {
         let waiting = self.jobs.awaiting_api_key.lock().remove(&(caller.credential, target.provider_index));
         waiting.into_iter().flatten().for_each(|key| self.note_job_accessed(key, target, true));
     }
 
-    /// Settles jobs before a DELETE, which may remove the only record of their cost: the job itself, or a batch's
-    /// results.
+    /// Settles jobs before a DELETE, which may remove the only record of their cost: a job, or a batch's results.
     pub(crate) async fn settle_jobs_before_deletion(self: &Arc<Self>, caller: &Caller, named: Option<&NamedJob>) {
         let mut keys: Vec<u64> = named.map(|job| job.key).into_iter().collect();
         keys.extend(self.jobs.tracked.lock().iter().filter(|(_, job)| job.has_unread_results).map(|(key, _)| *key));
@@ -306,16 +305,18 @@ impl Billing {
         let mut is_idle = false;
         loop {
             let (job, details) = self.unfinished_job(key)?;
-            let left = job.expires.since(self.limiter.now()) - EXPIRY_MARGIN_SECS;
+            let secs_left = job.expires.since(self.limiter.now()) - EXPIRY_MARGIN_SECS;
             let age = self.limiter.now().since(last_work_at);
-            if left <= 0.0 || missing_since.is_some_and(|at| self.limiter.now().since(at) > NOT_FOUND_TIMEOUT_SECS) {
+            let is_gone = missing_since.is_some_and(|at| self.limiter.now().since(at) > NOT_FOUND_TIMEOUT_SECS);
+            if secs_left <= 0.0 || is_gone {
                 let (biller, _) = self.biller_and_connection(key, &details)?;
                 let worst = Charge { usd: job.max_cost.usd, ..biller.guess(details.worst_case) };
                 self.charge_job(key, biller, &details, worst, true);
                 return Some(());
             }
             let max_interval = if details.kind == JobKind::Batch { MAX_BATCH_POLL_SECS } else { MAX_POLL_SECS };
-            let pause = if is_idle { left } else { (age / 5.0).clamp(FIRST_POLL_SECS, max_interval).min(left) };
+            let pause =
+                if is_idle { secs_left } else { (age / 5.0).clamp(FIRST_POLL_SECS, max_interval).min(secs_left) };
             if timeout(Duration::from_secs_f64(pause + 0.001), wake.notified()).await.is_ok() {
                 last_work_at = self.limiter.now();
                 sleep(Duration::from_secs_f64(FIRST_POLL_SECS)).await;
@@ -395,7 +396,7 @@ impl Billing {
     fn observer_for(&self, details: &JobDetails, target: &str) -> Option<Arc<dyn CallObserver>> {
         let call_observer = self.jobs.observer_factory.lock().as_ref()?()?;
         call_observer.begin(&CallInfo {
-            key: details.key.as_deref(),
+            key: details.tidegate_key_name.as_deref(),
             agent: details.agent.as_deref(),
             task: details.task.as_deref(),
             profile: "",

@@ -11,7 +11,7 @@ use tidegate_policy::{Amount, BudgetRequest, Charge, Tier, Usage};
 use tidegate_wire::{Event as SseEvent, Framer, PassThroughEstimate, Product, ReplySummary};
 
 use super::batch::BatchQuote;
-use super::claim::applicable_budgets;
+use super::claim::lift_usd_limits_if_free;
 use super::job::{JobKind, NewJob};
 use super::{Biller, Billing, SocketMeter};
 use crate::Payload;
@@ -22,7 +22,7 @@ use crate::tracker::CallTracker;
 
 /// The least that any request needs from a budget, so that a spent budget refuses even one of unknown size.
 pub(super) const MIN_HOLD: Amount = Amount { tokens: 1.0, usd: 1e-6 };
-/// A longer event is passed on unread.
+/// A longer stream event is passed on without being read for usage.
 const MAX_EVENT_BYTES: usize = 64 << 20;
 /// US dollars per second, for a model whose price is unknown.
 const DEFAULT_VIDEO_USD_PER_SEC: f64 = 0.5;
@@ -40,7 +40,7 @@ pub(crate) struct PassThroughBill {
     summary: ReplySummary,
 }
 
-/// The session that a path names.
+/// The id in a path to a hosted session (a session of an agent that the vendor runs).
 fn session_in(path: &str) -> Option<String> {
     Some(path.rsplit_once("/sessions/")?.1.split('/').next()?.to_owned())
 }
@@ -86,7 +86,8 @@ impl PassThroughBill {
         let min_cost = if product == Product::Batch { cost.with(MIN_HOLD, f64::max) } else { MIN_HOLD };
         let is_interruption = only_stops && session_in(target.uri.path()).is_some();
         let budgets = if is_interruption { Vec::new() } else { billing.budgets_of(caller) };
-        let budgets = if min_cost.usd > MIN_HOLD.usd { budgets } else { applicable_budgets(budgets, &biller.price) };
+        let is_paid_batch = min_cost.usd > MIN_HOLD.usd;
+        let budgets = if is_paid_batch { budgets } else { lift_usd_limits_if_free(budgets, &biller.price) };
         let claim = BudgetRequest {
             budgets,
             task: caller.task_hash,
@@ -148,8 +149,7 @@ impl PassThroughBill {
             _ => {}
         }
         let charge = self.biller.charge_for(&report);
-        // The reply may report tokens for a model that is priced in another unit. They cost zero, so charge the
-        // estimate.
+        // If the model is not priced by the token, the reported tokens cost zero, so the estimate is charged instead.
         Some(self.expected.filter(|expected| charge.usd == 0.0 && expected.usd > 0.0).unwrap_or(charge))
     }
 }

@@ -18,7 +18,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// The size limit for a reply, or for one line of a file.
 const MAX_DOCUMENT_BYTES: usize = 256 << 20;
 
-/// The provider, query and headers that one caller used. They may hold that caller's API key, so they are never stored.
+/// The provider, query and headers that one caller used. They may hold its API key, so they are kept only in memory.
 #[derive(Clone)]
 pub(crate) struct Connection {
     pub provider: usize,

@@ -8,12 +8,12 @@ use tidegate_policy::{Amount, BudgetRequest};
 use tidegate_wire::{ReplySummary, WorkState};
 
 use super::Biller;
-use super::claim::applicable_budgets;
+use super::claim::lift_usd_limits_if_free;
 use super::pass_through::MIN_HOLD;
 use crate::caller::Caller;
 use crate::{Refusal, denial};
 
-/// An extension on a reply that opens a WebSocket. The relay must pass it every message, in both directions.
+/// Found in the `extensions` of a reply that opens a WebSocket. It must be shown every message, in both directions.
 #[derive(Clone)]
 pub struct SocketMeter(Arc<(Mutex<Biller>, Caller)>);
 
@@ -24,7 +24,7 @@ impl SocketMeter {
 
     fn claim(&self, biller: &Biller) -> BudgetRequest {
         let ((_, caller), zero) = (&*self.0, Amount::default());
-        let budgets = applicable_budgets(biller.billing.budgets_of(caller), &biller.price);
+        let budgets = lift_usd_limits_if_free(biller.billing.budgets_of(caller), &biller.price);
         BudgetRequest {
             budgets,
             task: caller.task_hash,

@@ -1,7 +1,7 @@
 //! Caches answers, to serve when no target can answer.
 //!
-//! Only texts are stored, never vectors. A look-up embeds just the few candidates that pass a word-by-word check, so
-//! calls to a healthy provider cost no embedding at all.
+//! Prompts are stored as text, not as vectors, so calls to a healthy provider cost no embedding. A look-up embeds only
+//! the few stored prompts that pass a word-by-word comparison with its own.
 
 mod slot_table;
 
@@ -27,14 +27,13 @@ use crate::{Payload, Reply};
 
 /// How many answers may wait to be stored. Further ones are dropped.
 const MAX_PENDING_WRITES: usize = 64;
-/// The longest text that is matched semantically, and the total size of such texts kept for one context.
+/// The longest user text that is matched semantically, and the total kept for requests that differ only in that text.
 const MAX_TEXT_BYTES: usize = 2000;
 const MAX_CONTEXT_TEXT_BYTES: usize = 64 << 10;
 
 /// Embeds a text, blocking the thread. `None` if the text cannot be embedded whole.
 pub type Embed = Arc<dyn Fn(&str) -> Option<Vec<f32>> + Send + Sync>;
-/// Loads a model by name or from a folder, blocking the thread. The engine includes no loader, so that libraries stay
-/// small.
+/// Loads a model by name or from a folder, blocking the thread. It is passed in, to keep it out of the libraries.
 pub type EmbedderLoader = fn(&str) -> Result<Embed, String>;
 
 /// The parts of a request that identify it in the cache.

@@ -53,7 +53,7 @@ impl SlotTable {
         None
     }
 
-    /// Stores the result of applying `update` to the key's current value. A race with another replica loses one entry.
+    /// Passes the key's value through `update` and stores it. If two replicas race for a slot, one entry is lost.
     pub async fn put<T: Serialize + DeserializeOwned>(
         &self,
         store: &dyn Store,

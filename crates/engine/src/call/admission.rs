@@ -86,7 +86,7 @@ impl AdmissionWait {
             (_, Priority::Interactive) => None,
             (BreakerError::NoRetryLeft { hopeful: false }, _) if self.attempts_configured || is_revisit => None,
             (BreakerError::Open { .. }, _) if is_revisit && waited > 0.0 => None,
-            // Calls with more attempts left wake first, so they become the probes.
+            // `wait` is the time to the breaker's next probe. The call with the fewest attempts wakes first, to probe.
             (BreakerError::Open { wait, .. }, _) => Some(match wait {
                 0.0 => RECHECK_SECS,
                 2.0.. => 1.0,
@@ -98,8 +98,8 @@ impl AdmissionWait {
         }
     }
 
-    /// Requests admission, and again after each wait. Sets `retry`, `has_fallback` and `deadline` in each request that
-    /// `new_request` builds.
+    /// Requests admission until it is granted or the call gives up. Sets `retry`, `has_fallback` and `deadline` in each
+    /// request that `new_request` builds.
     pub async fn admit<'r>(
         mut self,
         engine: &Engine,
@@ -135,8 +135,7 @@ impl AdmissionWait {
         let open_for_secs = if let BreakerError::Open { wait, .. } = breaker_error { wait } else { 0.0 };
         let wait = self.next_check(breaker_error, retries.allowance.attempts, engine.random());
         let Some(wait) = wait.filter(|_| open_for_secs <= retries.allowance.wait_left()) else { return false };
-        // A call that has waited at an open breaker adds nothing to the provider's usual traffic, so it does not draw
-        // on the retry budget.
+        // The retry budget caps extra load on a provider. A call that waited at an open breaker is not extra load.
         self.secs_at_open_breaker += if matches!(breaker_error, BreakerError::Open { .. }) { wait } else { 0.0 };
         self.uses_retry_budget &= self.secs_at_open_breaker == 0.0;
         let why = match breaker_error {

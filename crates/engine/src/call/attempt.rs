@@ -30,7 +30,7 @@ const HOLD_STREAM_HEADERS_SECS: f64 = 2.0;
 /// Seconds for which a non-streamed reply's headers are held back, if the client declares no timeout. It applies to
 /// providers that send their headers before the answer is ready.
 const HOLD_REPLY_HEADERS_SECS: f64 = 60.0;
-/// Seconds for which a stream's opening events are buffered while it has no content. Sending them rules out a retry.
+/// Seconds for which the events before a stream's first content are buffered. Sending them rules out a retry.
 const HOLD_OPENING_SECS: f64 = 10.0;
 /// The same, for a call that has a fallback. Some clients give up after 300 s without an event.
 const HOLD_OPENING_WITH_FALLBACK_SECS: f64 = 240.0;
@@ -61,7 +61,7 @@ pub(super) async fn read_all(download: Download) -> Result<Bytes, AttemptError> 
 }
 
 /// Whether the body is compressed, although Tidegate did not ask for that.
-fn is_encoded(head: &Parts) -> bool {
+fn is_compressed(head: &Parts) -> bool {
     head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity")
 }
 
@@ -105,7 +105,7 @@ impl Attempt<'_, '_> {
             let readings = read_limits(&head.headers, now - self.sent, now);
             strip_hop_headers(&mut head.headers);
             upstream.target.secrets.redact_headers(&mut head.headers);
-            let is_readable = head.status.is_success() && !is_encoded(&head);
+            let is_readable = head.status.is_success() && !is_compressed(&head);
             let mut start = Bytes::new();
             if is_readable && upstream.scan.demand.streamed && !is_event_stream(&head.headers) {
                 let frame = download.frame().await.transpose().map_err(|error| read_error(&error))?;
@@ -154,7 +154,7 @@ impl Attempt<'_, '_> {
                 AttemptError::refused(provider_error, head, body, &upstream.target.secrets)
             }
             // We cannot read a compressed answer, but the caller can, and it has been paid for.
-            Outcome::Empty if is_encoded(&head) && upstream.translator.is_none() => {
+            Outcome::Empty if is_compressed(&head) && upstream.translator.is_none() => {
                 let usage =
                     UsageSeen { is_final: true, streamed_output_tokens: body.len() as u64, ..UsageSeen::default() };
                 return Ok((head, Success::Whole { body, usage: usage.into(), is_filtered: false, readings }));
@@ -168,10 +168,10 @@ impl Attempt<'_, '_> {
         Err(attempt_error.with_readings_and_usage(readings, usage))
     }
 
-    /// When headers must go to the caller. `None` if they have been sent, or the caller needs no early reply.
+    /// When to send headers that are held for `hold` seconds. `None` if they were sent, or no early reply is needed.
     fn headers_due(&self, hold: f64) -> Option<Time> {
         let status = self.call.status;
-        (!status.is_tracked && !status.has_replied()).then_some(self.sent + hold)
+        (!status.is_in_process && !status.has_replied()).then_some(self.sent + hold)
     }
 
     fn reply_early(&self, head: &Parts) {
@@ -203,8 +203,7 @@ impl Attempt<'_, '_> {
         let mut download = Limited::new(download, MAX_REPLY_BYTES);
         let (mut body, mut renewed_at) = (start.to_vec(), clock.now());
         loop {
-            // Sending headers restarts the caller's timeout, so send them early only if the provider is still sending
-            // data.
+            // Early headers restart the caller's timeout, so they are sent only if the provider keeps sending data.
             let is_alive = renewed_at - self.sent >= hold / 5.0;
             let due = self.headers_due(hold).filter(|_| is_alive && call.scan.replayable && !call.scan.demand.streamed);
             let frame = match due {
@@ -247,19 +246,19 @@ impl Attempt<'_, '_> {
             stream.read_available(cx, now);
             // Release buffered events only when the provider sends more. Otherwise they would restart the caller's
             // timeout while the provider is silent.
-            let is_due =
+            let is_release_due =
                 stream.last_byte_at >= release_at && now >= self.sent + hold && !self.lease.is_hedged.load(Relaxed);
-            if stream.has_content || stream.end.is_some() || stream.is_full() || is_due {
+            if stream.has_content || stream.end.is_some() || stream.is_full() || is_release_due {
                 return Poll::Ready(());
             }
             if stream.last_byte_at > previous_byte_at {
-                self.note_alive(&mut renewed_at, stream.deadline().0.since(now), now);
+                self.note_alive(&mut renewed_at, stream.deadline().since(now), now);
             }
             if self.headers_due(hold).is_some_and(|due| now >= due) {
                 self.reply_early(&head);
             }
             let due = Some(self.sent + hold).filter(|due| now < *due);
-            stream.wake_by(due.unwrap_or(stream.deadline().0), cx, now);
+            stream.wake_by(due.unwrap_or(stream.deadline()), cx, now);
             Poll::Pending
         })
         .await;

@@ -31,7 +31,7 @@ impl SdkAdvice {
     }
 }
 
-/// An error that the provider sent inside a stream. If it came before any content, it is an extension of the reply.
+/// An error that the provider sent inside a stream. If no content preceded it, it is put in the reply's `extensions`.
 #[derive(Clone, Default)]
 pub(super) struct StreamedError {
     /// The events to pass on to the caller. The last is the error.
@@ -52,6 +52,7 @@ pub(super) enum Delivery {
 pub(super) struct AttemptError {
     pub failure: Failure,
     pub delivery: Delivery,
+    /// What the reply's rate-limit headers said.
     pub readings: Vec<CounterReading>,
     /// Any usage that the provider reported despite the failure.
     pub usage: Option<Box<UsageSeen>>,
@@ -85,6 +86,7 @@ impl AttemptError {
         }
     }
 
+    /// `description` is a phrase such as "no reply within", which the message follows with `seconds`.
     pub fn timed_out(description: &str, seconds: f64) -> AttemptError {
         let cause = format!("the provider sent {description} {seconds} s");
         AttemptError { status: StatusCode::GATEWAY_TIMEOUT, ..AttemptError::broken(cause) }
@@ -93,7 +95,7 @@ impl AttemptError {
     /// The provider replied with the error in `body`.
     pub fn refused(provider_error: ProviderError, mut head: Parts, mut body: Bytes, secrets: &Secrets) -> AttemptError {
         let has_ok_status = head.status.is_success();
-        // Only a throttling status proves that the provider rejected the request without running it.
+        // Only throttling proves that the request was not run. Some vendors report it as 498 or 529, not 429.
         let may_have_acted = !matches!(head.status.as_u16(), 429 | 498 | 529)
             && (has_ok_status || provider_error.failure.class != Class::Throttled);
         let permanent = head.headers.get(SHOULD_RETRY).is_some_and(|value| value == "false");

@@ -23,7 +23,7 @@ use crate::{Engine, Event, Observer, Payload, Receipt, Refusal, Reply};
 struct FinishGuard {
     observers: Observers,
     target: Arc<str>,
-    /// `None` until there is a reply, then `Some(failure)`, where `failure` is `None` on success.
+    /// `None` until there is a reply. Then `Some(None)` for a success, or `Some(Some(class))` for a failure.
     outcome: Option<Option<Class>>,
 }
 
@@ -39,6 +39,7 @@ impl Engine {
     /// Buffers a successful JSON reply and returns its body too. Any other reply is returned unread.
     pub(super) async fn read_json(&self, reply: Reply, endpoint: &Endpoint) -> (Reply, Option<Bytes>) {
         let content_type = reply.headers().get(CONTENT_TYPE).map_or(&[][..], |content_type| content_type.as_bytes());
+        // `application/jsonl` is not one JSON document.
         let is_json = content_type.strip_prefix(b"application/json").is_some_and(|rest| !rest.starts_with(b"l"));
         if !is_json || !reply.status().is_success() {
             return (reply, None);
@@ -53,7 +54,7 @@ impl Engine {
         }
     }
 
-    /// If a caller's request fetched a tracked job, settles the job from the reply.
+    /// If the request fetched a tracked job, such as a batch, charges any cost that the reply reports for it.
     pub(super) async fn settle_named_job(
         self: &Arc<Self>,
         reply: Reply,
@@ -86,7 +87,7 @@ impl Engine {
             Upload::Repeatable(bytes) | Upload::Once(Payload::Whole(bytes)) => Ok(bytes),
             Upload::Once(body) => Err(body.size_hint().lower()),
         };
-        self.billing.resume_jobs_with_key(&caller, target);
+        self.billing.resume_jobs_with_api_key(&caller, target);
         caller.report_start(None, target.uri.path(), None, &Bytes::new());
         let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
         let mut finish_guard = FinishGuard { observers, target: target.label.clone(), outcome: None };

@@ -31,8 +31,8 @@ const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 /// State shared by a call and its early reply. One task polls both, so no waker is needed.
 #[derive(Default)]
 pub(super) struct CallStatus {
-    /// The request came with a [`CallTracker`], so its caller is in this process and needs no early reply.
-    pub is_tracked: bool,
+    /// The caller is in this process, as its request's [`CallTracker`] shows, so it needs no early reply.
+    pub is_in_process: bool,
     /// An attempt is in flight at a provider.
     pub in_flight: AtomicBool,
     /// The attempt runs to completion even if the caller leaves, since only the full reply gives its cost.
@@ -65,14 +65,13 @@ impl CallStatus {
         self.is_abandoned.store(true, Relaxed);
     }
 
-    /// The provider has sent something that the caller cannot be given yet.
+    /// Notes that the provider has sent something that cannot be relayed yet, so the caller is due a keep-alive.
     pub fn note_alive(&self) {
         self.is_alive.store(true, Relaxed);
     }
 }
 
-/// A call in progress. Dropping it cancels the call, unless `CallStatus::outlasts_caller` is set for the attempt in
-/// flight.
+/// Dropping it cancels the call, unless an attempt is in flight and `CallStatus::outlasts_caller` is set.
 struct RunningCall {
     future: Option<Pin<Box<dyn Future<Output = Reply> + Send>>>,
     status: Arc<CallStatus>,
@@ -118,8 +117,8 @@ impl Engine {
         caller: Caller,
         request: Request<Bytes>,
     ) -> Reply {
-        let is_tracked = request.extensions().get::<CallTracker>().is_some();
-        let status = Arc::new(CallStatus { is_tracked, ..CallStatus::default() });
+        let is_in_process = request.extensions().get::<CallTracker>().is_some();
+        let status = Arc::new(CallStatus { is_in_process, ..CallStatus::default() });
         let (engine, endpoint, call_status) = (self.clone(), endpoint.clone(), status.clone());
         let call = Box::pin(async move { engine.run_call(&endpoint, api, caller, request, &call_status).await });
         let mut running = RunningCall { future: Some(call), status: status.clone() };

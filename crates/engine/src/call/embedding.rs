@@ -15,7 +15,7 @@ use crate::keys::LocalCaller;
 use crate::tracker::CallTracker;
 use crate::{Engine, Event, Payload};
 
-/// Short, because the caller has already waited for the route's targets.
+/// Short, because texts are embedded only for a cache look-up, after the caller has waited for the route's targets.
 const EMBED_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// `None` if embedding failed. An element is `None` if its text cannot be embedded.
@@ -52,8 +52,7 @@ impl Engine {
         })
     }
 
-    /// Embeds at a provider, with the gateway's own API key and permissions. The caller whose look-up needs it is
-    /// charged.
+    /// Uses the gateway's own API key and permissions, but charges `payer`, whose cache look-up needs the vectors.
     async fn embed_at_provider(
         self: &Arc<Self>,
         model: &str,

@@ -27,31 +27,32 @@ use crate::{Event, Observer, Refusal};
 const PROMPT_CACHE_TTL_SECS: f64 = 300.0;
 
 pub(super) struct VisitedTarget<'a> {
-    step: &'a RouteTarget,
+    entry: &'a RouteTarget,
     pub label: String,
     /// `None` if the call cannot be sent to this target again.
     upstream: Option<UpstreamRequest<'a>>,
     pub error: Box<TargetError>,
 }
 
-/// One call's plan for a route. `steps` holds the route's targets in the order in which to try them.
+/// One call's plan for a route. `ranked` holds the route's targets in the order in which to try them.
 pub(super) struct RoutePlan<'s, 'a> {
     pub name: &'s str,
     pub route: &'a Route,
     pub head: &'s Parts,
-    pub steps: Vec<&'a RouteTarget>,
+    pub ranked: Vec<&'a RouteTarget>,
+    /// What ties the call to the target that served its earlier turns, such as stored ids or signed reasoning.
     pub binding: Binding,
     /// An earlier turn of the conversation had its signed reasoning dropped.
     reasoning_dropped: bool,
-    /// The affinity key for later turns of the conversation.
+    /// The hash under which the conversation's later turns look up their affinity (the target that served it last).
     conversation_key: Option<u64>,
     cache_key: Option<CacheKey>,
 }
 
 impl<'a> VisitedTarget<'a> {
     /// A target that the call will not revisit.
-    pub fn new(step: &'a RouteTarget, label: String, error: Box<TargetError>) -> VisitedTarget<'a> {
-        VisitedTarget { step, label, upstream: None, error }
+    pub fn new(entry: &'a RouteTarget, label: String, error: Box<TargetError>) -> VisitedTarget<'a> {
+        VisitedTarget { entry, label, upstream: None, error }
     }
 
     /// Seconds until the target may be available, or `None` if it is not worth waiting for.
@@ -73,15 +74,15 @@ fn target_id(label: &str) -> u64 {
 }
 
 impl<'a> Call<'a> {
-    pub(super) fn label(&self, step: &RouteTarget) -> String {
-        format!("{}/{}", self.engine.settings.providers[step.provider].name, step.model)
+    pub(super) fn label(&self, entry: &RouteTarget) -> String {
+        format!("{}/{}", self.engine.settings.providers[entry.provider].name, entry.model)
     }
 
     fn affinity_key(&self, digest: &[u8]) -> u64 {
         short_hash([[self.caller.tenant, self.caller.task_hash].map(u64::to_le_bytes).as_flattened(), digest])
     }
 
-    /// The affinity key for later turns of this conversation, and where its previous turn was served.
+    /// Returns `RoutePlan::conversation_key`, and the target that served the conversation's previous turn.
     fn conversation(&self) -> (Option<u64>, Option<Affinity>) {
         let opening = History::of(self.api, &self.body, &self.scan, self.order.since).opening();
         let conversation_key = opening.map(|(digest, _)| self.affinity_key(&digest.to_le_bytes()));
@@ -99,15 +100,15 @@ impl<'a> Call<'a> {
         is_bound: bool,
     ) -> Vec<&'a RouteTarget> {
         let now = self.engine.limiter.now();
-        let rank = |step: &'a RouteTarget| {
-            let affinity = affinity.filter(|affinity| affinity.target == target_id(&self.label(step)));
+        let rank = |entry: &'a RouteTarget| {
+            let affinity = affinity.filter(|affinity| affinity.target == target_id(&self.label(entry)));
             let recent = affinity.filter(|affinity| now - affinity.at < PROMPT_CACHE_TTL_SECS);
-            // Within a tier, a conversation prefers the target of its previous turn. That target also outranks higher
-            // tiers if the call is bound to it, or has recently hit its prompt cache.
+            // A tier is a group of targets of equal rank. In its tier, the target of a recent turn goes first. It also
+            // goes before earlier tiers if the call is bound to it, or the conversation recently used its prompt cache.
             let outranks_tiers = (is_bound && affinity.is_some()) || recent.is_some_and(|affinity| affinity.cached);
-            let tier = (!outranks_tiers).then_some(step.tier);
+            let tier = (!outranks_tiers).then_some(entry.tier);
             let mut target =
-                (route.targets.len() > 1 && !is_bound).then(|| self.route_target(head, route, step).ok()).flatten();
+                (route.targets.len() > 1 && !is_bound).then(|| self.route_target(head, route, entry).ok()).flatten();
             target.iter_mut().for_each(|(target, _)| target.narrow_to(self.scan.demand.tier));
             // A call that is bound to provider-held state is not load-balanced. If it has no affinity, that state is
             // assumed to be at the tier's first target.
@@ -116,40 +117,42 @@ impl<'a> Call<'a> {
                     (state.is_demoted(target.circuit, now), state.headroom(target.pool, target.account, now))
                 };
                 let (demoted, headroom) = self.engine.limiter.with_state(read_load);
-                (demoted, headroom + 1e-9 * self.engine.random())
+                let tie_breaker = 1e-9 * self.engine.random();
+                (demoted, headroom + tie_breaker)
             });
-            ((demoted, tier, recent.is_none(), -headroom), step)
+            // The lowest tuple goes first. A target is demoted if it has stalled.
+            ((demoted, tier, recent.is_none(), -headroom), entry)
         };
         let mut ranked: Vec<_> = route.targets.iter().map(rank).collect();
         ranked.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
-        ranked.into_iter().map(|(_, step)| step).collect()
+        ranked.into_iter().map(|(_, entry)| entry).collect()
     }
 
-    /// Why `step` should be skipped, given the `earlier` targets. `first` is the first target that was tried.
+    /// Why the route's `entry` should be skipped, given the `earlier` targets, of which `first` was tried first.
     pub(super) fn skip_reason(
         &self,
-        step: &RouteTarget,
+        entry: &RouteTarget,
         first: Option<&RouteTarget>,
         earlier: &[VisitedTarget],
     ) -> Option<Refusal> {
         let settings = &self.engine.settings;
-        let model = |step: &'_ RouteTarget| {
-            settings.providers[step.provider].model_of(&step.model).rsplit('/').next().map(str::to_owned)
+        let model = |entry: &'_ RouteTarget| {
+            settings.providers[entry.provider].model_of(&entry.model).rsplit('/').next().map(str::to_owned)
         };
         let context_window =
-            |step: &RouteTarget| settings.price_of(&settings.providers[step.provider], &step.model).max_input;
-        if self.api.embeds() && first.is_some_and(|first| model(first) != model(step)) {
+            |entry: &RouteTarget| settings.price_of(&settings.providers[entry.provider], &entry.model).max_input;
+        if self.api.embeds() && first.is_some_and(|first| model(first) != model(entry)) {
             return Some(invalid("another model's embeddings would not match"));
         }
         let is_no_larger_than = |other: &VisitedTarget| {
-            model(other.step) == model(step)
-                || context_window(step).zip(context_window(other.step)).is_some_and(|(this, that)| this <= that)
+            model(other.entry) == model(entry)
+                || context_window(entry).zip(context_window(other.entry)).is_some_and(|(this, that)| this <= that)
         };
         let overflowed =
             earlier.iter().any(|other| other.error.class == Class::ContextLength && is_no_larger_than(other));
-        let too_long = first.is_some()
-            && context_window(step).is_some_and(|window| 0.8 * self.scan.demand.input.total() > window as f64);
-        (overflowed || too_long).then(|| Refusal::new(Class::ContextLength, "its context window is too small"))
+        let likely_too_long = first.is_some()
+            && context_window(entry).is_some_and(|window| 0.8 * self.scan.demand.input.total() > window as f64);
+        (overflowed || likely_too_long).then(|| Refusal::new(Class::ContextLength, "its context window is too small"))
     }
 
     pub(super) async fn run_route(
@@ -162,18 +165,17 @@ impl<'a> Call<'a> {
         let has_fallbacks = route.targets.len() > 1;
         let (conversation_key, affinity) = if has_fallbacks { self.conversation() } else { (None, None) };
         let binding = if has_fallbacks { binding_of(self.api, &self.body) } else { Binding::Free };
-        // Once reasoning has been dropped, no target can read all the reasoning in the history, so the call is not
-        // bound to any.
+        // If an earlier turn dropped reasoning, the history may mix several targets' reasoning, so it binds to none.
         let reasoning_dropped = affinity.is_some_and(|affinity| affinity.stripped) && binding == Binding::Reasoning;
-        let steps = self.rank_targets(head, route, affinity, binding != Binding::Free && !reasoning_dropped);
+        let ranked = self.rank_targets(head, route, affinity, binding != Binding::Free && !reasoning_dropped);
         let cache_key = route.cache.filter(|_| self.scan.replayable && self.api.can_be_translated()).map(|mode| {
             let scope = short_hash([&self.caller.tenant.to_le_bytes(), name.as_bytes(), head.uri.path().as_bytes()]);
             CacheKey { mode, api: self.api, streamed: self.scan.demand.streamed, scope, body: self.body.clone() }
         });
         reporter.cache = cache_key.clone().map(|cache_key| (self.engine.shared.cache.writer.clone(), cache_key));
         let allowance = &mut self.retries.allowance;
-        allowance.grant_attempts((steps.len() as u32).saturating_sub(allowance.attempts_left()));
-        let plan = RoutePlan { name, route, head, steps, binding, reasoning_dropped, conversation_key, cache_key };
+        allowance.grant_attempts((ranked.len() as u32).saturating_sub(allowance.attempts_left()));
+        let plan = RoutePlan { name, route, head, ranked, binding, reasoning_dropped, conversation_key, cache_key };
         self.try_targets(&plan, 0, Vec::new(), reporter).await
     }
 
@@ -195,32 +197,32 @@ impl<'a> Call<'a> {
         mut visited: Vec<VisitedTarget<'a>>,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
-        let RoutePlan { name, route, head, ref steps, ref cache_key, .. } = *plan;
-        let fallback_after = (steps.len() > 1 || cache_key.is_some()).then_some(route.fallback_after.as_secs_f64());
-        for (index, &step) in steps.iter().enumerate().skip(from) {
+        let RoutePlan { name, route, head, ref ranked, ref cache_key, .. } = *plan;
+        let fallback_after = (ranked.len() > 1 || cache_key.is_some()).then_some(route.fallback_after.as_secs_f64());
+        for (index, &entry) in ranked.iter().enumerate().skip(from) {
             // The first target is assumed to hold whatever the call is bound to.
             let binding = if index == 0 && !plan.reasoning_dropped { Binding::Free } else { plan.binding };
-            let built = match self.skip_reason(step, visited.first().map(|visit| visit.step), &visited) {
+            let built = match self.skip_reason(entry, visited.first().map(|visit| visit.entry), &visited) {
                 Some(refusal) => Err(refusal),
-                None => self.route_request(head, route, step, binding).await,
+                None => self.route_request(head, route, entry, binding).await,
             };
             let fallbacks = Fallbacks { plan, next: index + 1 };
             let stop_waiting_at = fallback_after.map(|wait| self.retries.allowance.waited + wait);
-            let reserved_attempts = (steps.len() - fallbacks.next) as u32;
+            let reserved_attempts = (ranked.len() - fallbacks.next) as u32;
             let limits = TargetLimits { stop_waiting_at, reserved_attempts, is_revisit: false };
             self.tried = tried_header(&visited);
             let (upstream, error) = match built {
                 Err(refusal) => (None, self.refused(&refusal)),
                 Ok(mut upstream) => match self.try_target(&mut upstream, limits, Some(fallbacks), reporter).await {
-                    Ok(answered) => return self.accept_answer(upstream, step, answered, plan),
+                    Ok(answered) => return self.accept_answer(upstream, entry, answered, plan),
                     Err(error) if !error.can_fall_back => return CallOutcome::Failed(error),
                     Err(error) => (fallback_after.map(|_| upstream), error),
                 },
             };
-            let (label, class) = (self.label(step), error.class);
+            let (label, class) = (self.label(entry), error.class);
             reporter.observers.observe(&Event::PassedOver { route: name, target: &label, class, why: &error.why });
             self.order.ahead = false;
-            visited.push(VisitedTarget { step, label, upstream, error });
+            visited.push(VisitedTarget { entry, label, upstream, error });
         }
         match self.revisit_targets(plan, &mut visited, reporter).await {
             Some(outcome) => outcome,
@@ -228,8 +230,8 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Retries the targets that may still answer, soonest first. Checks the cache once, unless the next target is only
-    /// busy and so worth waiting for.
+    /// Retries the targets that may still answer, soonest first. Looks in the cache at most once, and not while the
+    /// next target is merely busy.
     async fn revisit_targets(
         &mut self,
         plan: &RoutePlan<'_, 'a>,
@@ -262,7 +264,7 @@ impl<'a> Call<'a> {
             }
             let limits = TargetLimits { is_revisit: true, ..TargetLimits::default() };
             let error = match self.try_target(&mut upstream, limits, None, reporter).await {
-                Ok(answered) => return Some(self.accept_answer(upstream, visited[index].step, answered, plan)),
+                Ok(answered) => return Some(self.accept_answer(upstream, visited[index].entry, answered, plan)),
                 Err(error) if !error.can_fall_back => return Some(CallOutcome::Failed(error)),
                 Err(error) => error,
             };
@@ -270,8 +272,7 @@ impl<'a> Call<'a> {
             for visit in visited.iter_mut() {
                 visit.error.retry_in = visit.error.retry_in.map(|wait| (wait - waited).max(0.0));
             }
-            // A target that is down may be revisited again. For an open breaker, that holds only if the call waited for
-            // it.
+            // Keep the target for another visit if it had an outage, or if the call waited at its open breaker.
             let is_down = error.class.is_outage() || (error.class == Class::CircuitOpen && waited > 0.0);
             visited[index].upstream = is_down.then_some(upstream);
             visited[index].error = error;
@@ -282,13 +283,13 @@ impl<'a> Call<'a> {
     fn accept_answer(
         &self,
         upstream: UpstreamRequest<'a>,
-        step: &RouteTarget,
+        entry: &RouteTarget,
         mut answered: TargetResponse,
         plan: &RoutePlan,
     ) -> CallOutcome<'a> {
         let stored_answer_key = answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes()));
         let keys = plan.conversation_key.into_iter().chain(stored_answer_key);
-        let target = target_id(&self.label(step));
+        let target = target_id(&self.label(entry));
         let affinity = Affinity { target, stripped: upstream.reasoning_dropped, ..Affinity::default() };
         answered.lease.set_affinity(keys.collect(), affinity);
         CallOutcome::Answered(Box::new((upstream, answered)))

@@ -23,6 +23,7 @@ const UPLOAD_TIMEOUT_SECS: f64 = 3600.0;
 pub(super) enum Upload {
     /// Safe to send again.
     Repeatable(Bytes),
+    /// May have side effects, so it is never retried.
     Once(Payload),
 }
 
@@ -38,14 +39,14 @@ impl Engine {
             let lists_models = repeatable && !opens_socket && is_about_models(head.uri.path());
             let (job, results_origin) =
                 (self.billing.job_named_by(head.uri.path(), &caller), self.results_origin(&head));
-            let own_provider = job.as_ref().and_then(|job| job.own_provider);
+            let own_job_provider = job.as_ref().and_then(|job| job.own_job_provider);
             // A job that was created through a route may be at a provider other than the default. The caller's API key
             // must not go there, so that provider needs an API key of its own.
-            let mut target = match own_provider.filter(|index| self.settings.providers[*index].key.is_some()) {
+            let mut target = match own_job_provider.filter(|index| self.settings.providers[*index].key.is_some()) {
                 Some(index) => self.router.target_at(index, "", endpoint, head, caller.credential)?,
                 None => self.router.target(endpoint, head, None, caller.credential)?,
             };
-            let asks_for_own_job = own_provider.is_some() && job.as_ref().is_some_and(|job| job.is_job_itself);
+            let asks_for_own_job = own_job_provider.is_some() && job.as_ref().is_some_and(|job| job.is_job_itself);
             caller.check(|grant| match lists_models || grant.passthrough || (asks_for_own_job && !opens_socket) {
                 true => target.check_for(grant),
                 false => {
@@ -98,8 +99,7 @@ impl Engine {
         counted.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
     }
 
-    /// Sends a pass-through request, with retries if it is repeatable. Also returns whether the provider may have acted
-    /// on it.
+    /// Sends a request, with retries if it is repeatable. The `bool` is whether the provider may have acted on it.
     pub(super) async fn send_pass_through(
         &self,
         endpoint: &Endpoint,

@@ -6,11 +6,10 @@ use super::{Call, CallReporter};
 use crate::guards::subject_text;
 use crate::{Event, Observer, Refusal};
 
-/// Seconds between checks of whether a stopped `batch` call may continue.
+/// Seconds between checks of whether a stopped call with `batch` priority may continue.
 const RECHECK_SECS: f64 = 0.5;
-/// The largest fraction of a call's remaining wait allowance that a guard's delay may use. The allowance is at most
-/// half the client's timeout.
-const MAX_PACED_SHARE: f64 = 0.1;
+/// A guard delays a call by at most this fraction of the time for which the call may still wait.
+const MAX_DELAY_FRACTION: f64 = 0.1;
 
 impl Call<'_> {
     /// Delays a call from a suspected runaway agent, and refuses a call that a guard has stopped. A stopped `batch`
@@ -39,7 +38,7 @@ impl Call<'_> {
             return Err(if is_batch { refusal.retry_after(secs_left.min(1.0)) } else { refusal.not_before(secs_left) });
         }
         let Some(warning) = &mut guarded.warning else { return Ok(()) };
-        warning.delay = warning.delay.min(MAX_PACED_SHARE * retries.allowance.wait_left());
+        warning.delay = warning.delay.min(MAX_DELAY_FRACTION * retries.allowance.wait_left());
         if warning.delay > 0.0 {
             reporter.observers.observe(&Event::Held { why: "a guard is slowing its caller" });
             // The delay never fails the call: it uses a copy of the allowance, and a full queue or a shutdown ends it.

@@ -32,8 +32,7 @@ use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply};
 pub(super) const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 const MAX_KEY_BYTES: usize = 255;
 const RECORD_TTL: Duration = Duration::from_secs(24 * 3600);
-/// How long a replica's in-progress marker (its claim) on a key lasts without renewal. It is renewed every third of
-/// this time.
+/// How long a replica's claim (its in-progress marker on an idempotency key) lasts unless it is renewed.
 const CLAIM_TTL: Duration = Duration::from_secs(9);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_STORED_BYTES: usize = 32 << 20;
@@ -150,11 +149,12 @@ impl Engine {
     ) {
         let Some(progress) = self.shared.in_flight_keys.0.lock().get(&id).cloned() else { return };
         let in_flight = InFlightGuard(&self.shared.in_flight_keys, id);
-        let key = format!("idempotency:{}", id.0);
-        let record = |state| encode(&IdempotencyRecord { request: *id.1.as_bytes(), state });
+        let (key_hash, request_hash) = id;
+        let key = format!("idempotency:{}", key_hash.to_hex());
+        let record = |state| encode(&IdempotencyRecord { request: *request_hash.as_bytes(), state });
         let claim = record(RecordState::Running { claim: fastrand::u64(..) });
         let publish = |reply| publish_reply(reply, &progress, api, self.memory());
-        let published = match self.claim_key(&key, &claim, id.1, &caller, &progress).await {
+        let published = match self.claim_key(&key, &claim, request_hash, &caller, &progress).await {
             Err(refusal) => publish(self.refuse(&refusal, endpoint.dialect)).await,
             Ok(KeyClaim::Repeat(reply)) => {
                 progress.send_modify(|partial| partial.is_replayed = true);
@@ -259,8 +259,7 @@ impl Engine {
     }
 }
 
-/// Replaces our claim with `new`, even if the store was wiped and has lost the claim. Returns whether the store
-/// responded.
+/// Replaces our claim with `new`, even if the store has lost the claim. Returns whether the store responded.
 async fn replace_claim(store: &dyn Store, key: &str, claim: &[u8], new: Option<&[u8]>, ttl: Duration) -> bool {
     match store.swap(key, Some(claim), new, ttl).await {
         Ok(Swap::Found(None)) => store.swap(key, None, new, ttl).await.is_ok(),

@@ -101,17 +101,16 @@ async fn scan_body(api: Api, body: &Bytes) -> Result<Scan, Refusal> {
 }
 
 impl Engine {
-    /// Runs a call to `api`. Dropping the future, or the reply's body, cancels the call unless it has an idempotency
-    /// key.
+    /// Runs a call to `api`. Dropping the future or the reply's body cancels it, unless it has an idempotency key.
     pub async fn call(self: &Arc<Self>, endpoint: &Endpoint, api: Api, request: Request<Bytes>) -> Reply {
         let (mut head, body) = request.into_parts();
         let caller = match Caller::identify(&self.settings, &head) {
             Ok(caller) => caller,
             Err(refusal) => return self.refuse(&refusal, endpoint.dialect),
         };
-        let key = head.headers.remove(KEY_HEADER);
+        let idempotency_key = head.headers.remove(KEY_HEADER);
         let request = Request::from_parts(head, body);
-        match key {
+        match idempotency_key {
             None => self.call_replying_early(endpoint, api, caller, request).await,
             Some(key) => Box::pin(self.call_idempotent(endpoint, api, caller, key, request)).await,
         }
@@ -196,7 +195,7 @@ impl Call<'_> {
                 self.scan_request(&head, &reporter).await?;
                 self.guard(&mut reporter).await?;
                 self.set_queue_position();
-                // Route. A route calls `try_target` for each of its targets in turn.
+                // If the model names a route, `run_route` calls `try_target` for each of its targets in turn.
                 if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
                     return Ok(Box::pin(self.run_route(name, route, &head, &mut reporter)).await);
                 }
@@ -228,8 +227,8 @@ impl Call<'_> {
         self.endpoint.model_in(&head.uri).or(self.scan.model.as_deref()).unwrap_or_default()
     }
 
-    /// Sets the call's queue position from its task's start time. If the client is retrying a call that was refused,
-    /// the call keeps its first arrival time.
+    /// Sets the two times that order the call in a queue: when its task started, and when it first arrived. If the
+    /// client is retrying a call that was refused, the latter is the refused call's arrival.
     fn set_queue_position(&mut self) {
         let (limiter, task) = (&self.engine.limiter, self.caller.task_hash);
         // Hashing a body is slow, so it is done outside the lock, and only if the limiter has saved queue positions.
@@ -239,7 +238,8 @@ impl Call<'_> {
                 self.order = QueuePosition { since, started: since, returning: true, ..self.order };
             }
         }
-        if task != 0 {
+        let has_task = task != 0;
+        if has_task {
             self.order.started = limiter.limiter_state().task_started(task, self.order.since);
         }
     }
@@ -296,7 +296,7 @@ impl Call<'_> {
             return refusal.reply(self.api.dialect());
         }
         // The Responses API reports failure in a `response.failed` event, and clients act on its error code.
-        let keeps_events = self.api == Api::Responses && !class.is_retryable() && !self.status.is_tracked;
+        let keeps_events = self.api == Api::Responses && !class.is_retryable() && !self.status.is_in_process;
         if let Some(StreamedError { events, .. }) = reply.extensions().get().filter(|_| keeps_events).cloned() {
             (*reply.status_mut(), *reply.body_mut()) = (StatusCode::OK, Payload::Whole(events));
             reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));

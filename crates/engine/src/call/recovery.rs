@@ -18,8 +18,8 @@ use crate::limiter::Lease;
 const SDK_RETRY_WINDOW_SECS: f64 = 60.0;
 /// A call with at least this many seconds of wait left shortens its backoff to fit in a last attempt.
 const MIN_LAST_WAIT_SECS: f64 = 1.0;
-/// If only one request is failing, the breaker suspects that request rather than the provider, and compares the next
-/// failure with it. The suspicion lasts as long as the call waited, and at least this many seconds.
+/// If only one request keeps failing, the breaker suspects that request rather than the provider. It does so for as
+/// long as the call waited, and for at least this many seconds.
 const MIN_SUSPECT_SECS: f64 = 5.0;
 
 impl UpstreamRequest<'_> {
@@ -30,7 +30,7 @@ impl UpstreamRequest<'_> {
 }
 
 impl Call<'_> {
-    /// Settles a failed attempt and waits for the next, or gives up on the target.
+    /// Settles a failed attempt. Returns `Ok` with its error once it is time to retry, or `Err` to leave the target.
     pub(super) async fn recover(
         &mut self,
         upstream: &mut UpstreamRequest<'_>,
@@ -86,7 +86,7 @@ impl Call<'_> {
             may_be_billed: attempt_error.may_be_billed,
             status: attempt_error.status.as_u16(),
             stray_share: match requeue {
-                // If the provider named a limit, this particular request is not the cause.
+                // The share of all calls that get an isolated 429. A 429 that names a limit is not isolated.
                 Requeue::Alone { stray_share } if failure.named.is_none() => Some(stray_share),
                 _ => None,
             },
@@ -116,8 +116,8 @@ impl Call<'_> {
         if failure.class.is_retryable() {
             engine.quirks.note_failed_request(&upstream.target, self.fingerprint(), engine.clock.now());
         }
-        let (waited, has_status) = (self.retries.allowance.waited, attempt_error.provider_reply().is_some());
-        let may_be_request_fault = has_status && (is_throttle || failure.class == Class::ServerError);
+        let (waited, has_provider_reply) = (self.retries.allowance.waited, attempt_error.provider_reply().is_some());
+        let may_be_request_fault = has_provider_reply && (is_throttle || failure.class == Class::ServerError);
         if may_be_request_fault && decision == RetryDecision::Blame {
             engine.limiter.limiter_state().note_bad_request(circuit, upstream.failures.status(), now);
         } else if may_be_request_fault
@@ -141,8 +141,7 @@ impl Call<'_> {
         Err(self.target_error(upstream, attempt_error, (decision == RetryDecision::Retry).then_some(backoff), advice))
     }
 
-    /// Builds the error for a target that the call gives up on. `retry_in` is set if the target could be retried after
-    /// a wait.
+    /// Builds the error for a target that the call gives up on. `retry_in` is set if a later retry could succeed.
     pub(super) fn target_error(
         &self,
         upstream: &UpstreamRequest,
@@ -163,7 +162,7 @@ impl Call<'_> {
         };
         let (why, worth_waiting) = (attempt_error.summary(), retry_in.is_some());
         let retry_in = retry_in.or(attempt_error.failure.wait);
-        if upstream.is_key_rejected(&attempt_error) && !self.status.is_tracked {
+        if upstream.is_key_rejected(&attempt_error) && !self.status.is_in_process {
             attempt_error.cause.insert_str(0, &format!("Tidegate: {}. ", key_rejected_text(&upstream.target.label)));
             attempt_error.rewrite_body(dialect);
         } else if upstream.translator.is_some() {

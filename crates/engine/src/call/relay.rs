@@ -21,7 +21,7 @@ use crate::limiter::Lease;
 
 /// Seconds between a stream's lease renewals, and between its stall checks.
 const CHECK_INTERVAL_SECS: f64 = 5.0;
-/// Provider bytes that yield no event are relayed as a keep-alive comment, at most once in this many seconds.
+/// If the provider sends bytes but no event to relay, the caller gets a keep-alive, at most once in this many seconds.
 const KEEP_ALIVE_INTERVAL_SECS: f64 = 0.5;
 /// A caller that disconnects after this many seconds of silence has timed out, so its retry is not counted as a loop.
 const CALLER_TIMEOUT_SECS: f64 = 3.0;
@@ -88,7 +88,7 @@ impl Relay {
         }
         let StreamedError { events, sdk_raises } = streamed.unwrap_or_default();
         self.stream.ready.extend_from_slice(&events);
-        // Only our own error event is sure to make every Gemini client raise.
+        // Add our own error event if the SDK may not raise an exception for the provider's, as with Gemini's clients.
         if !sdk_raises || (self.api.dialect() == Dialect::Gemini && self.api != Api::Interactions) {
             let prefix = if attempt_error.provider_reply().is_some() { "" } else { "Tidegate: " };
             let message = format!("{prefix}{}", attempt_error.cause);
@@ -118,7 +118,7 @@ impl Body for Relay {
             let last_byte_at = this.stream.last_byte_at;
             if last_byte_at - this.last_renewal_at >= CHECK_INTERVAL_SECS {
                 this.last_renewal_at = now;
-                lease.renew(this.stream.deadline().0.since(now) + LEASE_SLACK_SECS);
+                lease.renew(this.stream.deadline().since(now) + LEASE_SLACK_SECS);
             }
             this.next_stall_check_at = this.next_stall_check_at.max(last_byte_at + MIN_OVERDUE);
             if now >= this.next_stall_check_at {

@@ -33,8 +33,7 @@ impl CallReporter {
         CallReporter { tracker, observers, target: Arc::default(), guarded: Some(guarded), cache: None, answer }
     }
 
-    /// Moves the reporter out and leaves one that reports nothing, for a hedged attempt that continues after the call
-    /// has its answer.
+    /// Moves the reporter out. The silent one left behind serves an attempt that runs on after another has answered.
     pub fn take(&mut self) -> CallReporter {
         let silent = Observers { observer: Arc::new(|_: &Event| ()), call_observer: None };
         CallReporter {

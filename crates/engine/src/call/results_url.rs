@@ -15,7 +15,7 @@ impl Engine {
     pub(super) fn results_origin(&self, head: &Parts) -> Option<String> {
         head.uri.path().strip_prefix(BATCHES).filter(|rest| !rest.ends_with("/results"))?;
         let header = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
-        // The SDKs get a bare path and prepend their own base URL, which works behind any proxy.
+        // The SDKs, which send `x-stainless-lang`, get a bare path and add their base URL. That works behind any proxy.
         let host = header(HOST.as_str()).filter(|_| header("x-stainless-lang").is_none());
         let is_secure = self.settings.tls.is_some() || header("x-forwarded-proto") == Some("https");
         Some(host.map(|host| format!("{}://{host}", if is_secure { "https" } else { "http" })).unwrap_or_default())

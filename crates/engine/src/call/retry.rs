@@ -52,7 +52,7 @@ impl<'a> Call<'a> {
     ) -> Result<TargetResponse, Box<TargetError>> {
         let engine = self.engine;
         reporter.set_target(&upstream.target);
-        engine.billing.resume_jobs_with_key(&self.caller, &upstream.target);
+        engine.billing.resume_jobs_with_api_key(&self.caller, &upstream.target);
         if !upstream.has_failed {
             upstream.was_known_to_fail =
                 engine.quirks.has_failed(&upstream.target, || self.fingerprint(), engine.clock.now());
@@ -65,7 +65,7 @@ impl<'a> Call<'a> {
             self.retries.allowance.keep_time_for_reply(slowest_reply, timeout);
         }
         let fallbacks =
-            fallbacks.filter(|fallbacks| self.scan.replayable && fallbacks.next < fallbacks.plan.steps.len());
+            fallbacks.filter(|fallbacks| self.scan.replayable && fallbacks.next < fallbacks.plan.ranked.len());
         let mut last_error: Option<AttemptError> = None;
         loop {
             let last_failure = last_error.as_ref().map(|last_error| last_error.failure.class);
@@ -110,14 +110,14 @@ impl<'a> Call<'a> {
                 ..pool_request(self.id, target.account, target.circuit, demand, self.order)
             },
             claim: claim(),
-            renewed_claim: &claim,
+            recompute_claim: &claim,
             body_bytes: upstream.body.len(),
         };
         let wait = AdmissionWait::new(&self.caller.profile, limits, last_failure);
         wait.admit(engine, &mut self.retries, new_request).await
     }
 
-    /// Opens the attempt's bill and sends it. If the target stalls, races the attempt against `fallbacks`.
+    /// Opens a bill for the attempt, and sends the attempt. If the target stalls, races it against `fallbacks`.
     async fn send(
         &mut self,
         upstream: &mut UpstreamRequest<'_>,
@@ -130,7 +130,7 @@ impl<'a> Call<'a> {
         let UpstreamRequest { target, scan, price, .. } = &*upstream;
         let biller = Biller::new(&self.engine.billing, target, *price, &self.caller, reporter.tracker.clone());
         lease.bill = Some(AttemptBill::new(biller, target, scan, &self.caller));
-        // A provider finishes such a call, and bills it, whether or not anybody waits for it.
+        // A provider finishes and bills a non-streamed or background call, whether or not anybody waits for it.
         let is_billed_anyway = (!scan.demand.streamed || scan.in_background) && !price.price.is_free();
         self.status.outlasts_caller.store(is_billed_anyway && lease.has_budgets(), Relaxed);
         self.status.in_flight.store(true, Relaxed);

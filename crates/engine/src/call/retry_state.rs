@@ -37,13 +37,12 @@ impl RetryState {
         self.policy.delay(self.allowance.attempts, failure.wait, engine.random())
     }
 
-    /// The verdict on a failure that cannot be retried. Its delay is that of a first retry, without jitter.
+    /// The `verdict` for a call that will not be retried. If it was throttled, the pool is given a first retry's delay.
     pub fn final_verdict(&mut self, failure: &Failure) -> Verdict {
         self.verdict(failure, self.policy.delay(1, failure.wait, 0.0))
     }
 
-    /// Notes that the same request failed in an earlier call, so throttling of this call is not new evidence of a rate
-    /// limit.
+    /// Notes that an earlier call with the same body failed, so a 429 for this one is no new evidence of a rate limit.
     pub fn note_repeat(&mut self) {
         self.throttle_count = self.throttle_count.max(1);
     }
@@ -80,8 +79,7 @@ impl RetryState {
         self.wait(engine, delay, body_bytes).await
     }
 
-    /// Sleeps, and counts the time against the call's wait allowance. Returns `false` at once if the allowance is too
-    /// short or the queue is full.
+    /// Sleeps, using up the call's allowed wait. Returns `false` at once if too little is left, or the queue is full.
     pub async fn wait(&mut self, engine: &Engine, seconds: f64, body_bytes: usize) -> bool {
         let queued = engine.limiter.count_queued(body_bytes);
         if seconds > self.allowance.wait_left() || queued.over_cap {

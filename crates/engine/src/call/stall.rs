@@ -20,7 +20,7 @@ use crate::{Event, Observer};
 /// How long to wait for an attempt that lost the race, counted from when it was sent. Only its answer can show that the
 /// target is merely slow, and what the attempt cost.
 const LOSING_ATTEMPT_TIMEOUT_SECS: f64 = 330.0;
-/// The longest time between checks of whether a silent call that has a fallback has stalled.
+/// The longest time between checks of whether a target has stalled, for a call that has a fallback.
 const STALL_RECHECK_SECS: f64 = 1.0;
 /// The time between checks while the call has no available fallback.
 const NO_FALLBACK_RECHECK_SECS: f64 = 10.0;
@@ -29,7 +29,7 @@ const NO_FALLBACK_RECHECK_SECS: f64 = 10.0;
 #[derive(Clone, Copy)]
 pub(super) struct Fallbacks<'s, 'a> {
     pub plan: &'s RoutePlan<'s, 'a>,
-    /// The index in `plan.steps` of the first of them.
+    /// The index in `plan.ranked` of the first of them.
     pub next: usize,
 }
 
@@ -65,11 +65,11 @@ impl<'a> Call<'a> {
         Fallbacks { plan, next }: Fallbacks<'_, 'a>,
         reporter: &mut CallReporter,
     ) -> (AttemptResult, RetryState) {
-        let (engine, step) = (self.engine, plan.steps[next - 1]);
+        let (engine, entry) = (self.engine, plan.ranked[next - 1]);
         let timeout_error = || AttemptError::timed_out("no answer within", (engine.clock.now() - sent).round());
         let mut hedge_call = Call { id: engine.limiter.new_call(), ..self.clone() };
         let visit =
-            VisitedTarget::new(step, hedge_call.label(step), hedge_call.refused(&timeout_error().into_refusal()));
+            VisitedTarget::new(entry, hedge_call.label(entry), hedge_call.refused(&timeout_error().into_refusal()));
         let (route, class) = (plan.name, visit.error.class);
         reporter.observers.observe(&Event::PassedOver { route, target: &visit.label, class, why: &visit.error.why });
         lease.is_hedged.store(true, Relaxed);
@@ -111,9 +111,9 @@ impl<'a> Call<'a> {
     }
 
     async fn has_available_fallback(&self, Fallbacks { plan, next }: Fallbacks<'_, 'a>) -> bool {
-        let RoutePlan { head, route, binding, steps, .. } = plan;
-        for step in steps[next..].iter().filter(|step| self.skip_reason(step, Some(steps[0]), &[]).is_none()) {
-            let Ok(upstream) = self.route_request(head, route, step, *binding).await else { continue };
+        let RoutePlan { head, route, binding, ranked, .. } = plan;
+        for entry in ranked[next..].iter().filter(|entry| self.skip_reason(entry, Some(ranked[0]), &[]).is_none()) {
+            let Ok(upstream) = self.route_request(head, route, entry, *binding).await else { continue };
             let Target { pool, account, circuit, .. } = upstream.target;
             if self.engine.limiter.with_state(|state, now| state.is_available(pool, account, circuit, now)) {
                 return true;

@@ -22,7 +22,7 @@ use crate::upstream::{Download, describe};
 
 /// Large, because a generated image arrives as a single event.
 const MAX_EVENT_BYTES: usize = 64 << 20;
-/// Reading stops while this much is waiting for the caller.
+/// Reading from the provider stops while this much has yet to be sent to the caller.
 const MAX_BUFFERED_BYTES: usize = 64 << 10;
 /// Seconds to wait for a finished stream to close, which lets its connection be used again.
 const CLOSE_TIMEOUT_SECS: f64 = 1.0;
@@ -72,7 +72,7 @@ impl Stream {
             end: None,
             has_content: false,
             has_last_event: false,
-            hide_usage: upstream.ask_usage == AskUsage::Yes && !call.status.is_tracked,
+            hide_usage: upstream.ask_usage == AskUsage::Yes && !call.status.is_in_process,
             translator: upstream.translator.as_ref().map(|translator| translator.stream(engine.limiter.now())),
             translation_done: false,
             secrets: upstream.target.secrets.clone(),
@@ -95,8 +95,7 @@ impl Stream {
         self.ready.len() >= MAX_BUFFERED_BYTES
     }
 
-    /// Reads all available data. The task is woken when more arrives, unless the stream has ended or its buffer is
-    /// full.
+    /// Reads all available data. Unless the stream has ended or its buffer is full, more data wakes the task.
     pub fn read_available(&mut self, cx: &mut Context, now: Time) {
         while self.end.is_none() && !self.is_full() {
             match Pin::new(&mut self.download).poll_frame(cx) {
@@ -116,7 +115,7 @@ impl Stream {
                     self.stop(AttemptError::broken("the provider's stream ended before its answer did".into()));
                 }
                 Poll::Pending => {
-                    let (deadline, description, seconds) = self.deadline();
+                    let (deadline, description, seconds) = self.next_timeout();
                     if now >= deadline {
                         self.stop(AttemptError::timed_out(description, seconds));
                     }
@@ -128,9 +127,9 @@ impl Stream {
 
     /// Sets the timer to wake the task at `latest`, or at the stream's deadline if that is sooner.
     pub fn wake_by(&mut self, latest: Time, cx: &mut Context, now: Time) {
-        let (due, (at, task)) = (self.deadline().0.min(latest), &self.armed);
+        let (due, (fires_at, waker)) = (self.deadline().min(latest), &self.armed);
         // Every event extends the deadline. Letting the timer fire early costs less than resetting it each time.
-        if now < *at && *at <= due && task.will_wake(cx.waker()) {
+        if now < *fires_at && *fires_at <= due && waker.will_wake(cx.waker()) {
             return;
         }
         self.armed = (due, cx.waker().clone());
@@ -141,8 +140,12 @@ impl Stream {
         }
     }
 
+    pub fn deadline(&self) -> Time {
+        self.next_timeout().0
+    }
+
     /// The stream's next deadline, with the description and the seconds for its timeout message.
-    pub fn deadline(&self) -> (Time, &'static str, f64) {
+    fn next_timeout(&self) -> (Time, &'static str, f64) {
         let after = |since: Time, description, seconds: f64| (since + seconds, description, seconds);
         let Deadlines { first_content, silence, no_progress, .. } = self.deadlines;
         // A model that is thinking sends pings, so it must not time out sooner than one that sends nothing.
@@ -152,8 +155,8 @@ impl Stream {
             false => (first_content, no_progress.max(first_content)),
         };
         let silence = after(self.last_byte_at, "nothing for", silence);
-        let stall = after(self.last_progress_at, "only pings for", no_progress);
-        if silence.0 <= stall.0 { silence } else { stall }
+        let only_pings = after(self.last_progress_at, "only pings for", no_progress);
+        if silence.0 <= only_pings.0 { silence } else { only_pings }
     }
 
     /// Ends the stream. It fails with `attempt_error` unless the answer is complete.

@@ -92,7 +92,7 @@ impl ToolCall {
             spec: &spec,
             request: Request { lease: LEASE_SECS, ..request },
             claim: None,
-            renewed_claim: &|| None,
+            recompute_claim: &|| None,
             body_bytes: 0,
         };
         let wait = AdmissionWait::new(&self.profile, TargetLimits::default(), self.last_failure);

@@ -16,12 +16,12 @@ use crate::config::{Deadlines, Kind, ModelPrice, Provider, Route, RouteTarget};
 use crate::credentials::{keep_only_protocol, strip_credentials};
 use crate::route::Target;
 
-/// Whether a chat stream is asked for its usage on the caller's behalf.
+/// Whether Tidegate adds `stream_options` to a chat request, so that the stream reports its usage.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum AskUsage {
     No,
     Yes,
-    /// The provider seemed to reject `stream_options`. Success without it confirms that.
+    /// The provider seemed to reject `stream_options`, so the call is retried without it. Success confirms the guess.
     Withdrawn,
 }
 
@@ -132,7 +132,7 @@ impl<'a> Call<'a> {
     /// The provider that the caller's API key and headers are meant for: the first one in the route whose vendor
     /// matches the caller's request.
     fn intended_provider(&self, route: &Route) -> Option<&'a Provider> {
-        let mut providers = route.targets.iter().map(|step| &self.engine.settings.providers[step.provider]);
+        let mut providers = route.targets.iter().map(|entry| &self.engine.settings.providers[entry.provider]);
         providers.find(|provider| Some(provider.kind.dialect()) == self.endpoint.vendor)
     }
 
@@ -141,9 +141,9 @@ impl<'a> Call<'a> {
         &self,
         head: &Parts,
         route: &Route,
-        step: &RouteTarget,
+        entry: &RouteTarget,
     ) -> Result<(Target<'a>, Api), Refusal> {
-        let provider = &self.engine.settings.providers[step.provider];
+        let provider = &self.engine.settings.providers[entry.provider];
         let is_untranslatable_path = head.uri.path().ends_with("/compact")
             || (self.endpoint.streamed && !head.uri.query().is_some_and(|query| query.contains("alt=sse")));
         // Gemini also serves OpenAI-compatible paths, so the vendor and the dialect can differ.
@@ -183,7 +183,7 @@ impl<'a> Call<'a> {
             strip_credentials(&mut head);
             credential = 0;
         }
-        let mut target = self.engine.router.target_at(step.provider, &step.model, &endpoint, head, credential)?;
+        let mut target = self.engine.router.target_at(entry.provider, &entry.model, &endpoint, head, credential)?;
         target.renamed = endpoint.model.is_none()
             || self.scan.model.is_some() && api == self.api && api.dialect() == Dialect::OpenAi;
         Ok((target, api))
@@ -194,10 +194,10 @@ impl<'a> Call<'a> {
         &self,
         head: &Parts,
         route: &Route,
-        step: &RouteTarget,
+        entry: &RouteTarget,
         binding: Binding,
     ) -> Result<UpstreamRequest<'a>, Refusal> {
-        let (target, api) = self.route_target(head, route, step)?;
+        let (target, api) = self.route_target(head, route, entry)?;
         let (body, translator, dropped) = match binding {
             Binding::Account(what) => {
                 return Err(invalid(format!("the call depends on what another target holds ({what})")));

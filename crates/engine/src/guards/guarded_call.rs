@@ -48,7 +48,7 @@ impl GuardedCall {
         self.compare_reply == Some(true)
     }
 
-    /// Extracts what the guards need from the body, outside their lock.
+    /// Extracts what the guards need from the body. The slow hashing is done without holding the limiter's lock.
     pub fn read_body(&mut self, caller: &Caller, api: Api, body: &[u8], scan: &Scan) {
         let (call, now) = (&mut self.call, self.arrived);
         call.length = body.len() as u64;
@@ -107,7 +107,7 @@ impl GuardedCall {
     }
 
     fn call_end(&self, Charge { usage, usd, lacks_price, .. }: Charge) -> CallEnd {
-        // Budgets assume a high price for unknown models, which would make a local model look like runaway spending.
+        // For a model with no known price, `usd` is a high guess that would make a local model look like overspending.
         let tokens = usage.input.saturating_sub(usage.cache_read) as f64 + usage.output as f64;
         let cost = if lacks_price { tokens * UNPRICED_USD_PER_TOKEN } else { usd };
         let CallStart { agent, caller, spender, prompt, conversation, .. } = self.call;

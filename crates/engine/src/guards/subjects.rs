@@ -18,7 +18,7 @@ pub(crate) fn subject_text(subject: &Subject) -> String {
     }
 }
 
-/// A kind and a name.
+/// A kind, such as "agent", "task" or "user", and a name.
 type Name<'a> = (&'static str, &'a str);
 
 /// The names that a call can be attributed to: agent, task and user.
@@ -57,10 +57,12 @@ impl<'a> Names<'a> {
         self.task().filter(|_| !self.caller.is_pinned()).or(self.user())
     }
 
+    /// The narrowest name for the call's cost. An alias is an agent name that the Tidegate key has overridden.
     fn spender(&self) -> Option<Name<'a>> {
         self.task().or(self.user()).or(self.caller.alias.as_deref().map(|alias| ("user", alias)))
     }
 
+    /// Whether the agent is one program, rather than a whole Tidegate key or a service with many users.
     fn is_single_agent(&self) -> bool {
         let is_named_after_key =
             self.caller.grant.as_ref().is_some_and(|grant| self.caller.agent.as_ref() == Some(&grant.name));

@@ -20,8 +20,7 @@ use super::budget_queue::Waiter;
 use super::{Lease, Limiter, State, WaitSlot};
 use crate::{Event, Observer, Refusal};
 
-/// While other replicas exist, an admission always waits for confirmation from the log if a limit has room for fewer
-/// calls than this.
+/// If there are other replicas and a limit has room for fewer calls than this, the log must confirm each admission.
 const MIN_MARGIN_CALLS: usize = 32;
 /// How long an admission waits for the store's confirmation. It is longer than the replicator's own store timeout.
 pub(super) const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,7 +34,7 @@ pub(crate) enum AdmissionError {
     Breaker(BreakerError),
     /// Any other reason, with the reply for the caller.
     Refused(Refusal),
-    /// Waiting calls already hold the `cap` bytes of `max_queue`.
+    /// Waiting calls already use all the memory that the `max_queue` setting allows, which is `cap` bytes.
     QueueFull { cap: usize },
     /// The call needs more than is left of `budget`.
     OverBudget { budget: Budget, left: Amount, need: Amount },
@@ -53,12 +52,12 @@ pub(crate) struct AdmissionRequest<'a> {
     /// The budgets that apply to the call, and the amount to hold against them.
     pub claim: Option<BudgetRequest>,
     /// Recomputes `claim` after a wait.
-    pub renewed_claim: &'a (dyn Fn() -> Option<BudgetRequest> + Sync),
+    pub recompute_claim: &'a (dyn Fn() -> Option<BudgetRequest> + Sync),
     pub body_bytes: usize,
 }
 
 impl State {
-    pub(super) fn check_open(&self) -> Result<(), AdmissionError> {
+    pub(super) fn check_not_closed(&self) -> Result<(), AdmissionError> {
         if self.is_closed { Err(AdmissionError::Refused(Refusal::shutting_down())) } else { Ok(()) }
     }
 
@@ -113,13 +112,13 @@ impl Limiter {
     pub async fn admit(self: &Arc<Self>, mut admission: AdmissionRequest<'_>) -> Result<Lease, AdmissionError> {
         loop {
             self.change(|state, now| {
-                state.check_open()?;
+                state.check_not_closed()?;
                 state.limiter_state.check_circuit(&admission.request, now).map_err(AdmissionError::Breaker)
             })?;
             if let Some(claim) = &mut admission.claim {
                 let (Request { call, order, deadline, .. }, observers) = (admission.request, admission.observers);
                 let waiter = Waiter { call, order, deadline, observers, body_bytes: admission.body_bytes };
-                Box::pin(self.wait_for_budgets(claim, admission.renewed_claim, &waiter)).await?;
+                Box::pin(self.wait_for_budgets(claim, admission.recompute_claim, &waiter)).await?;
             }
             if let Decision::Deny(denial) = self.enter_pool(&mut admission).await? {
                 return Err(AdmissionError::Denied(denial));
@@ -130,8 +129,8 @@ impl Limiter {
                 Ok(Some(confirmation)) => {
                     lease.near_limit = true;
                     self.wake_replicator.notify_one();
-                    // If the store goes down, the replicator drops the sender and the call retries within this
-                    // replica's share.
+                    // If the store goes down, `confirmation` fails and the call queues again, under this replica's
+                    // share of the limits.
                     match Box::pin(timeout(CONFIRMATION_TIMEOUT, confirmation)).await {
                         Ok(Ok(true)) => return Ok(lease),
                         Err(_) if self.now() >= admission.request.deadline => {
@@ -164,7 +163,7 @@ impl Limiter {
             return Ok(decision);
         }
         let decision = Box::pin(self.wait_in_queue(admission)).await;
-        admission.claim = (admission.renewed_claim)();
+        admission.claim = (admission.recompute_claim)();
         decision
     }
 
@@ -176,7 +175,7 @@ impl Limiter {
         poll_fn(|cx| {
             loop {
                 let polled = self.change(|state, now| {
-                    state.check_open().map(|()| state.poll_decision(pool, call, cx.waker(), now))
+                    state.check_not_closed().map(|()| state.poll_decision(pool, call, cx.waker(), now))
                 })?;
                 let recheck_at = match polled {
                     Ok(decision) => return Poll::Ready(Ok(decision)),

@@ -1,5 +1,4 @@
-//! Queues calls until other calls release their holds on a budget. Calls are ordered by priority, and then round-robin
-//! by agent.
+//! Queues calls until others release their holds on a budget. The order is by priority, then round-robin by agent.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -12,8 +11,7 @@ use super::{AdmissionError, Limiter, State};
 use crate::budget_text::spender_text;
 use crate::{Event, Observer};
 
-/// How often a waiting call checks the budget again. Polling is needed because nothing wakes it when a task's
-/// reservation expires.
+/// How often a waiting call checks the budget again, since nothing wakes it when a task's reservation expires.
 const RECHECK_SECS: f64 = 1.0;
 
 /// Lower ranks go first. The `u64` is the call's round in the round-robin of agents.
@@ -30,7 +28,7 @@ pub(super) struct Waiter<'a> {
 #[derive(Default)]
 pub(super) struct BudgetQueue {
     waiters: BTreeMap<Rank, Arc<Notify>>,
-    /// By the agent's hash.
+    /// The round in which each agent's next call goes, by the agent's hash.
     next_round: HashMap<u64, u64>,
 }
 
@@ -98,18 +96,18 @@ impl State {
 }
 
 impl Limiter {
-    /// Waits until the budgets have room. `renewed` recomputes the claim after a wait, since earlier calls may have
+    /// Waits until the budgets have room. `recompute` gives a new claim after a wait, since earlier calls may have
     /// improved the cost estimate.
     pub(super) async fn wait_for_budgets(
         &self,
         claim: &mut BudgetRequest,
-        renewed: &(dyn Fn() -> Option<BudgetRequest> + Sync),
+        recompute: &(dyn Fn() -> Option<BudgetRequest> + Sync),
         waiter: &Waiter<'_>,
     ) -> Result<(), AdmissionError> {
         let mut guard = None::<BudgetQueueGuard>;
         loop {
             let blocking = self.change(|state, now| {
-                state.check_open()?;
+                state.check_not_closed()?;
                 match state.limiter_state.check(claim, now) {
                     Ok(()) => Ok(state.queue_to_join(claim, waiter, guard.as_ref())),
                     Err(BudgetError::Held { spender }) => Ok(Some(spender)),
@@ -129,7 +127,7 @@ impl Limiter {
                 Some(guard) => {
                     let recheck_at = waiter.deadline.min(self.now() + RECHECK_SECS);
                     let _ = timeout_at(self.instant(recheck_at), guard.wake.notified()).await;
-                    if let Some(renewed) = renewed() {
+                    if let Some(renewed) = recompute() {
                         *claim = renewed;
                     }
                 }

@@ -32,7 +32,7 @@ pub(crate) struct Lease {
     call: CallId,
     account: Account,
     circuit: CircuitId,
-    /// The keys that identify the call's conversation, and the target that serves it.
+    /// The hashes that identify the call's conversation, and the target that serves it.
     affinity: (Vec<u64>, Affinity),
     target: Arc<str>,
     budgets: Vec<Budget>,

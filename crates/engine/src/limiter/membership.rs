@@ -34,8 +34,7 @@ pub(super) struct SnapshotState {
     /// The next snapshot is saved at once, even if another replica is the one that usually saves them.
     forced: bool,
     retry_at: Option<Time>,
-    /// After missed entries, the stored snapshot is polled to recover them. The pair is the time at which polling ends,
-    /// and the time of the next poll.
+    /// Set while the stored snapshot is polled to recover missed entries: when polling ends, and when to poll next.
     merge_polling: Option<(Time, Time)>,
 }
 
@@ -81,7 +80,8 @@ impl Replicator {
             Some((position, bytes)) => (position, decode(&bytes)?),
             None => (Position::default(), StoredSnapshot::default()),
         };
-        let store_time = store.exchange(limiter.me, &[], Position(u64::MAX >> 1, 0)).await?.now;
+        let past_end_of_log = Position(u64::MAX >> 1, 0);
+        let store_time = store.exchange(limiter.me, &[], past_end_of_log).await?.now;
         limiter.shift_clock(store_time.max(stored.at) - limiter.now());
         if stored.at - store_time > CLOCK_AHEAD_WARNING_SECS {
             let hours = ((stored.at - store_time) / 3600.0).round();
@@ -152,8 +152,7 @@ impl Replicator {
         self.snapshots.logged_bytes = 0;
         self.snapshots.last_saved = (at, self.position);
         self.snapshots.forced = false;
-        // The copy of the state is large, so it is moved here and dropped once encoded, before the store copies the
-        // bytes.
+        // The state's copy is large. Moving it into a temporary frees it before the store copies the encoded bytes.
         let bytes = encode(&StoredSnapshot { at, limiter_state, peers });
         self.store.save_snapshot(self.position, bytes, keep_from).await
     }

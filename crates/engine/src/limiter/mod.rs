@@ -60,7 +60,7 @@ enum WaitSlot {
     Decided(Decision),
 }
 
-/// When a pool with waiters must next be dispatched, which waiter holds that timer, and what the queue waits for.
+/// When a pool must next try to admit its waiting calls, which of them runs that timer, and what they wait for.
 #[derive(Clone, Copy)]
 struct NextDispatch {
     at: Time,
@@ -81,8 +81,7 @@ struct State {
     limiter_state: LimiterState,
     wait_slots: FastHashMap<CallId, WaitSlot>,
     next_dispatch: FastHashMap<PoolId, NextDispatch>,
-    /// For each pool blocked by a per-minute limit or a pause: when the blocking began, and the earliest time it can
-    /// end.
+    /// For each pool blocked by a per-minute limit or a pause: when that began, and the earliest that it can end.
     saturated: FastHashMap<PoolId, (Time, Time)>,
     budget_queues: FastHashMap<Spender, BudgetQueue>,
     pending_confirmations: Vec<PendingConfirmation>,
@@ -90,7 +89,7 @@ struct State {
     /// How many admissions are in batches that have not been read back from the log yet.
     unconfirmed: usize,
     health: Health,
-    /// Entries were taken from the journal but have not reached the store.
+    /// Entries were taken from the journal (this replica's list of new changes) but have not reached the store.
     has_unsent: bool,
     /// The engine has closed, so every call is refused.
     is_closed: bool,
@@ -309,8 +308,7 @@ impl Limiter {
         })
     }
 
-    /// Fails all waiting and future calls. Without this, once the replicator stops, waiting calls would never learn of
-    /// freed capacity.
+    /// Fails all waiting and future calls, which could not learn of freed capacity once the replicator has stopped.
     pub fn close(&self) {
         let mut state = self.lock();
         state.is_closed = true;
@@ -326,7 +324,8 @@ impl Limiter {
     /// Whether this replica has no journal entries left to write to the store.
     pub fn is_saved(&self) -> bool {
         let state = self.lock();
-        state.has_left || !(state.has_unsent || state.limiter_state.unwritten().0)
+        let (has_entries, _) = state.limiter_state.unwritten();
+        state.has_left || !(state.has_unsent || has_entries)
     }
 
     pub fn health(&self) -> Health {

@@ -1,4 +1,4 @@
-//! Writes this replica's journal to the shared log, and applies the other replicas' batches.
+//! Writes this replica's journal (its unsent changes) to the shared log in batches, and applies the others' batches.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ const POLL_INTERVAL_IDLE: Duration = Duration::from_millis(200);
 /// How long the fleet counts as busy after a journal entry.
 const BUSY_WINDOW_SECS: f64 = 10.0;
 const HEARTBEAT_SECS: f64 = 1.0;
-/// After a store failure, the batches that were sent within this many seconds of the last exchange are sent again.
+/// If the store fails, the batches from this many seconds before its last successful round trip are sent again.
 const RESEND_WINDOW_SECS: f64 = 2.0;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// The maximum bytes buffered while the store is unreachable, and the maximum sent in one exchange.
@@ -188,6 +188,7 @@ impl Replicator {
         if count > 0 && self.unsent.is_empty() {
             self.limiter.lock().has_unsent = false;
         }
+        // With no other replica to resend to, a negative window drops every batch.
         let resend_window = if self.peers.alive().next().is_some() { RESEND_WINDOW_SECS } else { -1.0 };
         while self.recent.pop_front_if(|(sent, _)| requested_at - *sent > resend_window).is_some() {}
         self.sync_clock(requested_at, tail.now);
@@ -264,8 +265,7 @@ impl Replicator {
         });
     }
 
-    /// Resolves the pending confirmations up to batch `number`. Every earlier batch of the other replicas has been
-    /// applied by now.
+    /// Tells each call in our batches up to `number` whether it still fits, given the others' earlier batches.
     fn confirm_through(&mut self, number: u64) {
         let (mut state, now) = (self.limiter.lock(), self.limiter.now());
         while let Some(batch) = self.unconfirmed.pop_front_if(|batch| batch.number <= number) {
@@ -283,9 +283,9 @@ impl Replicator {
 
     fn apply_batch(&mut self, batch: &Batch, applied: &mut Applied) {
         let decoded = decode::<LogBatch>(&batch.body);
-        let ahead = decoded.as_ref().map_or(0.0, |decoded| decoded.at - self.limiter.now());
-        if ahead > CLOCK_STEP_SECS {
-            self.step_clock(ahead);
+        let ahead_secs = decoded.as_ref().map_or(0.0, |decoded| decoded.at - self.limiter.now());
+        if ahead_secs > CLOCK_STEP_SECS {
+            self.step_clock(ahead_secs);
         }
         let now = self.limiter.now();
         let written_at = decoded.as_ref().map_or(now, |decoded| decoded.at.min(now));
@@ -302,13 +302,13 @@ impl Replicator {
         if let Some((at, seconds)) = self.last_clock_jump.filter(|(at, _)| now - *at < BUSY_WINDOW_SECS) {
             entries.iter_mut().for_each(|entry| entry.follow_jump(at, seconds));
         }
-        let reply = match kind {
+        let kind_to_answer_with = match kind {
             BatchKind::Goodbye => BatchKind::Plain,
             _ if stranger || gap => BatchKind::Hello,
             BatchKind::Hello => BatchKind::Announcing,
             BatchKind::Plain | BatchKind::Announcing => BatchKind::Plain,
         };
-        self.next_kind = self.next_kind.max(reply);
+        self.next_kind = self.next_kind.max(kind_to_answer_with);
         self.last_entry = if entries.is_empty() && kind == BatchKind::Plain { self.last_entry } else { now };
         let mut state = self.limiter.lock();
         if matches!(kind, BatchKind::Announcing | BatchKind::Hello) {
@@ -324,8 +324,7 @@ impl Replicator {
         }
     }
 
-    /// Drops replicas that missed their heartbeats. After an outage, restores full limits once the others have
-    /// reported.
+    /// Drops replicas that missed their heartbeats. After an outage, restores full limits once the rest have reported.
     fn check_peer_liveness(&mut self) {
         let Some(connected_since) = self.connected_since else { return };
         self.limiter.change(|state, now| {

@@ -69,6 +69,7 @@ impl Limiter {
         })
     }
 
+    /// The guards' stops on named callers, each with the seconds until it ends.
     pub fn stops(&self) -> Vec<(Stop, f64)> {
         self.with_state(|limiter_state, now| {
             let named = limiter_state.guards().stops(now).filter(|stop| stop.subject.name.is_some());

@@ -20,8 +20,7 @@ const PARKED: u8 = 0;
 const DRIVING: u8 = 1;
 /// The connection has more to do.
 const WOKEN: u8 = 2;
-/// The task yields after driving the connection this many times, since hyper may be waking itself in order to let other
-/// tasks run.
+/// The task yields after this many polls of the connection in a row, since hyper wakes itself when it wants to yield.
 const MAX_ROUNDS: usize = 3;
 
 struct WakeSignal {

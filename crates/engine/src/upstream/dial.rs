@@ -81,8 +81,7 @@ impl Dial for Network {
     }
 }
 
-/// Whether the provider's certificate was rejected, which no retry will change.
-pub(super) fn is_untrusted(error: &BoxError) -> bool {
+pub(super) fn is_certificate_rejected(error: &BoxError) -> bool {
     let cause = error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref());
     matches!(cause.and_then(|cause| cause.downcast_ref()), Some(rustls::Error::InvalidCertificate(_)))
 }

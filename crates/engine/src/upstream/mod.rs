@@ -1,4 +1,4 @@
-//! HTTP to providers. It follows no redirect and retries nothing that was sent.
+//! The HTTP client for providers. It does not follow redirects, and never resends a request that was written.
 
 mod connection;
 mod dial;

@@ -1,4 +1,4 @@
-//! A connection pool for each origin.
+//! A connection pool for each origin (scheme, host and port).
 //!
 //! A connection is driven by the task that uses it, not by a task of its own. That saves a task switch for every chunk.
 //! Dropping a call also closes its connection, which tells the provider to stop.
@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::connection::HttpConnection;
-use super::dial::{Dial, is_untrusted};
+use super::dial::{Dial, is_certificate_rejected};
 use crate::config::{Provider, Settings};
 use crate::{BoxError, Payload};
 
@@ -66,8 +66,7 @@ impl Origins {
         Origins { dial, known: Mutex::default() }
     }
 
-    /// Periodically closes connections that have idled too long or that the provider has closed. Closes all at
-    /// shutdown.
+    /// Periodically drops connections that have idled too long or that the provider closed, and all at shutdown.
     pub async fn reap(self: Arc<Self>, closing: CancellationToken) {
         let mut is_open = true;
         while is_open {
@@ -124,7 +123,7 @@ impl Origin {
         timeout(self.connect_timeout, open).await.unwrap_or_else(|_| timeout_error()).map_err(|error| {
             SendError::NotSent {
                 cause: format!("could not connect to {}: {}", self.uri, describe(&*error)),
-                permanent: is_untrusted(&error),
+                permanent: is_certificate_rejected(&error),
             }
         })
     }
@@ -141,8 +140,8 @@ impl Origin {
                 None => (Box::pin(self.connect()).await?, false),
             };
             on_connected();
-            // If Tokio's cooperative budget deferred a ready reply, nothing would wake this task again, since only the
-            // connection wakes it. Hence `unconstrained`.
+            // `unconstrained` stops Tokio from forcing a yield when the reply is ready. Only the connection wakes this
+            // task, so after such a yield it would never be polled again.
             let mut sending = pin!(unconstrained(connection.sender.try_send_request(request)));
             match poll_fn(|cx| connection.poll(cx, |cx| sending.as_mut().poll(cx))).await {
                 Ok(reply) => {
