@@ -44,7 +44,7 @@ impl Engine {
         let endpoint = Endpoint { azure, ..Endpoint::at(dialect) };
         let target = self.router.target(&endpoint, head, Some(query.model), caller.credential)?;
         caller.check(|grant| grant.check_route(query.model).and(grant.check_target(&target.label)))?;
-        // The task's tokens are split and priced like this sample call: about four of input to one of output.
+        // The task's tokens are divided into input and output, and priced, in the same ratio as this sample call's.
         let input = InputMix { words: 3.0, ..InputMix::default() };
         let demand = Demand { input, output_cap: Some(1.0), ..Demand::default() };
         let price = self.settings.price_of(target.provider, &target.model);
