@@ -17,7 +17,7 @@ use crate::errors::to_exception;
 use crate::pending::Pending;
 use crate::reply::PyReply;
 use crate::scope::Scope;
-use crate::settings::{Fields, variables};
+use crate::settings::{Fields, env_reader};
 
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Backend(tidegate::Backend);
@@ -29,14 +29,14 @@ impl Backend {
         let fields = Fields(fields);
         let vendor = [Kind::Openai, Kind::Anthropic, Kind::Gemini].into_iter().find(|kind| kind.name() == vendor);
         let mut builder = BackendBuilder::new(vendor, &fields.text("model")?.unwrap_or_default(), identity);
-        // Each `fold` calls its setter only if the field is set.
+        // Folding over an `Option` calls the setter only if the field is set.
         builder = fields.text("api_key")?.into_iter().fold(builder, BackendBuilder::api_key);
         builder = fields.text("base_url")?.into_iter().fold(builder, BackendBuilder::base_url);
         builder = fields.retry()?.into_iter().fold(builder, BackendBuilder::retry);
         builder = fields.duration("max_wait")?.into_iter().fold(builder, BackendBuilder::max_wait);
         builder = fields.duration("timeout")?.into_iter().fold(builder, BackendBuilder::timeout);
         builder = fields.headers()?.into_iter().fold(builder, |builder, (name, value)| builder.header(name, value));
-        builder.build_in(&variables(get_env)).map(Backend).map_err(to_exception)
+        builder.build_in(&env_reader(get_env)).map(Backend).map_err(to_exception)
     }
 
     fn prepare(

@@ -9,7 +9,7 @@ use tidegate::binding::{self, ForkGuard};
 use crate::log;
 
 thread_local! {
-    static FORKING: RefCell<Option<ForkGuard>> = const { RefCell::new(None) };
+    static FORK_GUARD: RefCell<Option<ForkGuard>> = const { RefCell::new(None) };
 }
 
 static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
@@ -21,14 +21,14 @@ pub fn fork_depth() -> u32 {
 
 #[pyfunction]
 pub fn before_fork(py: Python) {
-    // Release the GIL, since another thread that is forking needs it to finish.
-    py.detach(|| FORKING.set(Some(binding::before_fork())));
+    // This may wait for another thread's fork, which needs the GIL to finish.
+    py.detach(|| FORK_GUARD.set(Some(binding::before_fork())));
 }
 
 #[pyfunction]
 pub fn after_fork(in_child: bool) {
     FORK_DEPTH.fetch_add(in_child.into(), Relaxed);
-    if let Some(guard) = FORKING.take().filter(|_| in_child) {
+    if let Some(guard) = FORK_GUARD.take().filter(|_| in_child) {
         guard.in_child();
         log::clear_buffer();
     }

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use crate::errors::{invalid, to_exception};
 use crate::pending::Pending;
-use crate::settings::{Fields, variables};
+use crate::settings::{Fields, env_reader};
 
 #[pyclass(module = "tidegate._native")]
 pub struct Gateway {
@@ -27,7 +27,7 @@ pub fn open_gateway(fields: &Bound<PyDict>, get_env: &Bound<PyAny>) -> PyResult<
     if let Some(upstream) = fields.text("upstream")? {
         settings.send_all_to(&upstream.parse::<BaseUrl>().map_err(|error| invalid("upstream", &error.to_string()))?);
     }
-    environment::adopt_upstreams(&mut settings, &variables(get_env))
+    environment::adopt_upstreams(&mut settings, &env_reader(get_env))
         .map_err(|error| invalid(error.0, &error.1.to_string()))?;
     let requested = SocketAddr::from((Ipv4Addr::LOCALHOST, fields.count("port")?.unwrap_or(0)));
     tidegate_cli::allow_many_connections();
@@ -42,7 +42,7 @@ pub fn open_gateway(fields: &Bound<PyDict>, get_env: &Bound<PyAny>) -> PyResult<
                 never = gateway.serve(listener) => match never {},
                 _ = stopped => {}
             }
-            // Let calls in flight finish in the background, since other threads may be waiting for them.
+            // Other threads may be waiting for calls in flight. Let those finish, and keep `hub_state` alive meanwhile.
             tokio::spawn(async move { (gateway.drain().await, hub_state) });
             Ok(())
         });
@@ -54,7 +54,7 @@ pub fn open_gateway(fields: &Bound<PyDict>, get_env: &Bound<PyAny>) -> PyResult<
 #[pymethods]
 impl Gateway {
     fn env_vars(&self, get_env: &Bound<PyAny>) -> Vec<(&'static str, String)> {
-        environment::gateway_env_overrides(self.address, &variables(get_env))
+        environment::gateway_env_overrides(self.address, &env_reader(get_env))
     }
 
     /// Stops the gateway. Completes once the port is free.

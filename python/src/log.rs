@@ -11,10 +11,10 @@ use tracing_subscriber::fmt::MakeWriter;
 
 use crate::pending::Pending;
 
-/// Lines are dropped beyond this many, so that a stuck handler neither blocks calls nor fills memory.
+/// Lines are dropped beyond this many, so that a stuck Python log handler neither blocks calls nor fills memory.
 const MAX_BUFFERED_LINES: usize = 4096;
 
-/// A log line: whether it is a warning, and its text.
+/// Whether a log line is a warning, and its text.
 type Line = (bool, String);
 
 /// The lines that Python has not fetched, and the waker of the thread that waits for them.

@@ -67,7 +67,7 @@ type PollFn = Box<dyn FnMut(Python, &mut Context) -> Poll<PyResult<Py<PyAny>>> +
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Pending {
     poll_fn: Mutex<Option<PollFn>>,
-    /// The waker of the last poll, woken on close.
+    /// The waker of the last poll. `close` wakes it, so that whoever is waiting does not hang.
     last_waker: Mutex<Option<Waker>>,
 }
 

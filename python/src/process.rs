@@ -1,4 +1,4 @@
-//! Process-wide functions: configuring the global hub, shutdown and the CLI.
+//! Process-wide functions: configuration, shutdown and the CLI.
 
 use std::ffi::OsString;
 
@@ -43,7 +43,7 @@ pub fn main(py: Python, arguments: Vec<OsString>, connect: Py<PyAny>) -> u8 {
     py.detach(|| tidegate_cli::main(arguments, &connect))
 }
 
-/// The value of `TIDEGATE_URL`. Each step reads it, and `os.environ` is slow for a variable that is not set.
+/// The value of `TIDEGATE_URL`. It is read for every step, and `os.environ` is slow for a variable that is not set.
 #[pyfunction]
 pub fn gateway_url() -> Option<String> {
     std::env::var("TIDEGATE_URL").ok()

@@ -82,6 +82,7 @@ impl RetryClass {
         self.0.retry_advice()
     }
 
+    /// Classifies a failure of class `kind` that the engine has given up on.
     #[staticmethod]
     fn from_exhausted(kind: &str, seconds: Option<f64>) -> RetryClass {
         let Some(class) = Class::named(kind) else { return RetryClass::FINAL };

@@ -10,7 +10,7 @@ use crate::errors::invalid;
 pub fn duration(field: &str, value: &Bound<PyAny>) -> PyResult<Duration> {
     let number = value.extract::<f64>().ok().filter(|_| !value.is_instance_of::<PyBool>());
     let duration = match number {
-        // Anything longer is effectively forever.
+        // Cap at about 30 years, which is as good as forever and cannot overflow.
         Some(seconds @ 0.0..) => Some(Duration::from_secs_f64(seconds.min(1e9))),
         Some(_) => None,
         None => value.extract().ok(),
@@ -65,6 +65,6 @@ impl<'py> Fields<'_, 'py> {
 }
 
 /// Reads environment variables through a Python function, since `gateway()` may have overridden the real ones.
-pub fn variables<'a>(get_env: &'a Bound<PyAny>) -> impl Fn(&str) -> Option<String> + 'a {
+pub fn env_reader<'a>(get_env: &'a Bound<PyAny>) -> impl Fn(&str) -> Option<String> + 'a {
     |name| get_env.call1((name,)).and_then(|value| value.extract()).ok().flatten()
 }

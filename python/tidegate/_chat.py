@@ -21,7 +21,7 @@ class Chat(DualContextManager["Chat"]):
         self._pending = pending
         self._ready: deque[Event] = deque()
         self._has_ended = False
-        # The error message to raise if more events are requested in the current state.
+        # Why no more events can be fetched, or `None` if they can.
         self._read_error: str | None = None
 
     def _begin_fetch(self) -> bool:

@@ -54,7 +54,7 @@ class NodeTimeoutError(TidegateError, TimeoutError):
 
 
 class BackendTransportError(TidegateError):
-    """A call failed, and its retry policy allows no more attempts.
+    """A call failed, and either a retry cannot help or its retry policy allows no more attempts.
 
     `status` is the provider's HTTP status, or the one that a gateway would send if the provider gave none. `kind` is
     the class of the failure, such as `auth` or `context_length`. `body` is the provider's error body, with any API key
@@ -173,7 +173,7 @@ class StoreError(TidegateError):
 
 
 class Interrupt(Exception):
-    """Raise this under `with_retry` to pause for human input. It is never retried or counted as a failure."""
+    """Raise this to leave `with_retry` or a tool for a person's input. It is not retried or counted as a failure."""
 
     def __init__(self, value: object = None) -> None:
         super().__init__(value)
@@ -181,7 +181,7 @@ class Interrupt(Exception):
 
 
 class Throttled(Exception):
-    """Raise this from a tool or retried function on a rate limit. `retry_after` is the wait that the API asked for."""
+    """Raise this from a tool or under `with_retry` when an API rate-limits you. `retry_after` is its stated wait."""
 
     def __init__(self, retry_after: float | timedelta | None = None) -> None:
         super().__init__(retry_after)

@@ -27,7 +27,7 @@ class RetryPolicy:
     respect_retry_after: bool = True
 
     def __post_init__(self) -> None:
-        _native.Policy(vars(self))
+        _native.Policy(vars(self))  # Raises if a field is invalid.
 
 
 def native_policy(policy: object, field: str = "retry") -> _native.Policy:

@@ -23,8 +23,8 @@ def configure(
 ) -> None:
     """Loads limits, routes and budgets from the gateway's TOML file, and sets where state is stored.
 
-    With no arguments, state stays in memory. Otherwise it is shared through `redis` if given, else `data_dir`, else the
-    gateway's own location. Backends and tools use the new settings from their next call.
+    With no arguments, state stays in memory. Otherwise it is stored in `redis` if given, else in `data_dir`, else where
+    `tidegate serve` would store it. Backends and tools use the new settings from their next call.
     """
     start_log_forwarding()
     wait_sync(_native.configure({"config": config, "data_dir": data_dir, "redis": redis}))

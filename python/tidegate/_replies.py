@@ -53,7 +53,7 @@ class Reply:
     stop: Stop
     usage: Usage | None
     cost: float | None
-    """The cost in US dollars, including failed attempts. `None` if the answer cost nothing, such as a cache hit."""
+    """The cost in US dollars, including failed attempts. `None` if it was free, as a cache hit is."""
     model: str
     served_by: str
     """`provider/model`, or `cache`."""

@@ -12,9 +12,9 @@ from ._waiting import wait_sync
 class reserve(DualContextManager[None]):
     """Reserves `calls` and `tokens` of `llm`'s capacity for the calls made inside the block.
 
-    Entering the block raises immediately if a budget or the daily quota cannot cover the amount, or if the task could
-    not start within its maximum wait. Entering never waits for capacity: the first call does, until the whole amount is
-    available. Later calls go ahead of other work. Leaving the block releases the unused capacity.
+    Entering the block never waits. It raises if a budget or the daily quota cannot cover the amount, or if the amount
+    would not be available within the maximum wait. The block's first call waits until the whole amount is available,
+    and its later calls go ahead of other queued calls. Leaving the block releases the unused capacity.
     """
 
     def __init__(self, llm: Backend, *, calls: int | None = None, tokens: int | None = None) -> None:

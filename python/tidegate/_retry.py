@@ -26,11 +26,11 @@ def with_retry(  # type: ignore[misc]
 
     Final errors are not retried: those that a backend, a gateway, a tool or an inner `with_retry` has given up on, and
     HTTP errors that a retry cannot fix. If a stream breaks, the whole function runs again, unless it has started a side
-    effect that has no caller-supplied idempotency key. `Interrupt`, LangGraph's interrupt and cancellation pass through
+    effect that has no caller-supplied idempotency key. Cancellation, `Interrupt` and LangGraph's interrupt pass through
     unchanged. `retry_on` limits retries to an exception class, a tuple of them, or the errors that a predicate accepts.
     """
     if node is None or isinstance(node, RetryPolicy):
-        as_filter(retry_on)
+        as_filter(retry_on)  # Raises if it is invalid.
         return lambda function: with_retry(function, node or policy, retry_on=retry_on)
     new_retries = native_policy(RetryPolicy() if policy is None else policy, "policy").begin
     retry_filter = as_filter(retry_on)
@@ -40,12 +40,12 @@ def with_retry(  # type: ignore[misc]
             return None
         retry_class = classify(error, started_ns, retry_filter, BUGS)
         delay = retries.next_delay(retry_class)
-        # Only mark errors that this layer would have retried. An outer layer may still retry the others.
+        # Stop outer layers from retrying what this one gave up on. They may still retry errors that it never retries.
         if delay is None and not retry_class.is_final:
             mark_final(error)
         return delay
 
-    async def run(
+    async def retry_async(
         retries: _native.NodeRetries, first_attempt: Awaitable[Any] | None, arguments: Any, keywords: Any
     ) -> Any:
         while True:
@@ -65,7 +65,7 @@ def with_retry(  # type: ignore[misc]
             await asyncio.sleep(delay)
 
     async def async_wrapper(*arguments: Any, **keywords: Any) -> Any:
-        return await run(new_retries(SCOPE.get()), None, arguments, keywords)
+        return await retry_async(new_retries(SCOPE.get()), None, arguments, keywords)
 
     def sync_wrapper(*arguments: Any, **keywords: Any) -> Any:
         retries = new_retries(SCOPE.get())
@@ -75,7 +75,7 @@ def with_retry(  # type: ignore[misc]
                 result = node(*arguments, **keywords)
                 # A sync function may return an awaitable, as a lambda around an async function does.
                 if isawaitable(result):
-                    return run(retries, result, arguments, keywords)
+                    return retry_async(retries, result, arguments, keywords)
                 retries.finish()
                 return result
             except Exception as error:

@@ -74,7 +74,7 @@ def _classify_http_error(error: BaseException) -> RetryClass | None:
 
 
 def _classify_known(error: BaseException, started_ns: int) -> RetryClass | None:
-    if vars(error).get("_tidegate_marked_final_at", -1) >= started_ns:
+    if vars(error).get("_tidegate_marked_final_at", -1) >= started_ns:  # See `mark_final`.
         return RetryClass.FINAL
     if isinstance(error, NodeTimeoutError):
         return RetryClass.TIMED_OUT
@@ -92,7 +92,7 @@ def classify(
 ) -> RetryClass:
     """Classifies `error` for an attempt that began at `started_ns`.
 
-    `retry_filter` decides which non-final errors are retried. Without a filter, `non_retryable` types are final.
+    A final error is never retried. `retry_filter` chooses among the rest; without it, `non_retryable` types are final.
     """
     known = [retry_class for cause in with_causes(error) if (retry_class := _classify_known(cause, started_ns))]
     if final := next((retry_class for retry_class in known if retry_class.is_final), None):

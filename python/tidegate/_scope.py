@@ -17,8 +17,7 @@ def reset_var(variable: ContextVar[T], token: Token[T]) -> None:
     try:  # noqa: SIM105
         variable.reset(token)
     except ValueError:
-        # The token belongs to another context. This happens when an unfinished generator or coroutine is
-        # garbage-collected.
+        # The token belongs to another context, as when an unfinished generator or coroutine is garbage-collected.
         pass
 
 
@@ -49,14 +48,14 @@ def enter_scope(inner: _native.Scope) -> Token[_native.Scope]:
 class scope(DualContextManager[None]):
     """Sets the agent, task and profile of the calls made inside the block.
 
-    It applies to backends, tools, and SDKs that go through a gateway. It is a context variable: asyncio tasks inherit
-    it, but threads only if they are given a copy of the context. An omitted argument keeps its outer value.
+    It applies to backends, to tools, and to SDK calls that go through a gateway. Asyncio tasks inherit it; threads do
+    only if they are given a copy of the `contextvars` context. An omitted argument keeps the enclosing scope's value.
     """
 
     def __init__(self, *, agent: str | None = None, task: str | None = None, profile: str | None = None) -> None:
         self._names = {"agent": agent, "task": task, "profile": profile}
         self._token: Token[_native.Scope] | None = None
-        _native.Scope().with_names(self._names)
+        _native.Scope().with_names(self._names)  # Raises if a name is invalid.
 
     def __enter__(self) -> None:
         if self._token is not None:
@@ -70,5 +69,5 @@ class scope(DualContextManager[None]):
 
 
 def headers() -> dict[str, str]:
-    """Returns the current scope as request headers, for an HTTP client that Tidegate does not patch."""
+    """Returns the current scope as request headers, for clients other than httpx, requests and aiohttp."""
     return dict(SCOPE.get().headers())

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Effect: TypeAlias = Literal["none", "idempotent", "at_most_once"]
 
-# A tool is retried with the same arguments, so errors caused by them would recur, and are not the API's fault.
+# These come from the tool's code or its arguments, not from the API, so a retry would raise them again.
 _NON_RETRYABLE = (*BUGS, TypeError, ValueError, LookupError, AttributeError, AssertionError, ArithmeticError)
 _IDEMPOTENCY_KEY: ContextVar[str] = ContextVar("tidegate.idempotency_key")
 
@@ -48,9 +48,9 @@ def _caused_by(error: Exception) -> Iterator[None]:
 class Service:
     """An API that tools call. Services with the same name share rate limits and a circuit breaker.
 
-    `rpm` and `rpd` limit the attempts in any minute and any 24 hours. With `burst`, `rpm` is spread evenly instead,
-    and a burst is limited to that many seconds' worth of attempts. After `failures` consecutive failures, the breaker
-    opens for `cooldown`.
+    `rpm` and `rpd` limit the attempts in any minute and any 24 hours. With `burst`, attempts are spread evenly over
+    the minute, and at most `burst` seconds' worth of them start at once. After `failures` consecutive failures, the
+    breaker opens for `cooldown`.
     """
 
     def __init__(
@@ -81,12 +81,10 @@ class Service:
     ) -> Callable[[F], F]:
         """Decorates an async or blocking function so that it runs once the limits and the breaker allow it.
 
-        Errors are always raised, never returned in place of a result.
-
         `effect` determines whether the function is safe to retry. With `none`, it is retried. With `idempotent`, all
         attempts share one `idempotency_key()`, which is random unless `key` computes it from the arguments. With
         `at_most_once`, it is never retried. Raising `Throttled`, or an HTTP client's error for a 429, makes every call
-        to the service wait.
+        to the service wait. Errors are always raised, never returned in place of a result.
         """
         if effect not in get_args(Effect):
             raise invalid("effect", 'must be "none", "idempotent" or "at_most_once"')
@@ -105,7 +103,7 @@ class Service:
             run: _native.ToolRun, error: Exception, started_ns: int
         ) -> _native.Pending[_native.ToolRun | None]:
             retry_class = classify(error, started_ns, retry_filter, _NON_RETRYABLE)
-            # Leave final errors unmarked: an enclosing node may still succeed by passing other arguments.
+            # An outer `with_retry` may retry what the tool never retries, since it may pass other arguments.
             if not retry_class.is_final:
                 mark_final(error)
             return run.failed(retry_class)

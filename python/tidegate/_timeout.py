@@ -59,7 +59,7 @@ def _run_on_thread(limit: float, work: Callable[[], Any], message: str) -> Any:
     try:
         thread.join(limit)
     finally:
-        deadline.at = 0
+        deadline.at = 0  # Expire it, so that the thread stops at its next call to Tidegate.
     thread.join(UNWIND_TIMEOUT_SECS if deadline.is_waiting_in_tidegate else 0)
     if results:
         return results[0]

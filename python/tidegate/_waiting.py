@@ -101,7 +101,7 @@ def _raise_if_expired(deadline: Deadline | None) -> None:
 
 
 async def wait(pending: _native.Pending[T]) -> T:
-    # Importing asyncio takes longer than all the rest of the package.
+    # Imported here, because asyncio takes longer to import than all the rest of the package.
     import asyncio
 
     loop = asyncio.get_running_loop()

@@ -1,4 +1,4 @@
-//! The task backend as Python sees it. Query results are returned as JSON.
+//! The store of runs (SQLite or Temporal) as Python sees it. Query results are returned as JSON.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +21,7 @@ pub struct TaskBackend {
     needs_tokio: bool,
 }
 
-pub(super) fn options(fields: &Fields) -> PyResult<Options> {
+pub(super) fn parse_options(fields: &Fields) -> PyResult<Options> {
     Ok(Options {
         data_dir: fields.get("data_dir", "a path")?,
         webhook: fields.text("webhook")?,
@@ -34,7 +34,7 @@ pub(super) fn options(fields: &Fields) -> PyResult<Options> {
 
 #[pyfunction]
 pub fn open_sqlite(fields: &Bound<PyDict>, tasks: Vec<String>) -> PyResult<Pending> {
-    let options = options(&Fields(fields))?;
+    let options = parse_options(&Fields(fields))?;
     Ok(Pending::from_future(async move {
         let backend = Arc::new(SqliteBackend::open(&options, tasks.into_iter().map(Name::from).collect()).await?);
         let worker = Worker::new(Arc::new(backend.worker.clone()))

@@ -38,8 +38,8 @@ impl BatchDriver {
         added.map_err(to_exception)
     }
 
-    /// Yields the index, run id, state, and result or exception of the next item whose run has ended or needs a person.
-    /// Without `should_wait`, yields `None` if there is no such item yet.
+    /// Yields `(index, run id, state, result or exception)` for the next item whose run has ended or needs a person.
+    /// Yields `None` if no item is in progress, or if none is ready and `should_wait` is false.
     fn next(&self, should_wait: bool) -> Pending {
         let driver = self.0.clone();
         Pending::from_poll_fn(move |py, cx| {

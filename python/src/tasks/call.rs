@@ -1,4 +1,5 @@
-//! The coroutine that a `Context` method returns. It parks the run if the code uses it as a value without `await`.
+//! The coroutine that a `Context` method such as `ctx.step` returns. If the task's code uses it as a value without
+//! `await`, the run is parked: stopped until the code is fixed.
 
 use parking_lot::Mutex;
 use pyo3::exceptions::asyncio::CancelledError;
@@ -14,7 +15,7 @@ use crate::errors::invalid;
 enum State {
     /// Holds the function that sends the call to the worker and returns the codec for its result.
     New(Py<PyAny>),
-    /// `__await__` has been called, and the call starts next.
+    /// `__await__` has been called. The next `__next__` starts the call.
     Awaited(Py<PyAny>),
     Waiting {
         outcome: Py<PyAny>,
@@ -33,11 +34,12 @@ pub struct ContextCall {
     /// Identifies the call to `Unawaited`.
     id: u64,
     state: Mutex<State>,
-    /// Whether this call started after a failure, and before any later call succeeded.
+    /// Whether `Unawaited::is_after_failure` was set when this call started. If so, its success clears that flag.
     follows_failure: Mutex<bool>,
 }
 
 impl ContextCall {
+    /// Leaves `Done` in its place, and counts a new call as started.
     fn take_state(&self) -> State {
         let state = std::mem::replace(&mut *self.state.lock(), State::Done);
         if let State::New(_) = state {
@@ -63,13 +65,13 @@ impl ContextCall {
     /// Returns the future for asyncio to wait for.
     fn wait(&self, py: Python, codec: Py<PyAny>) -> PyResult<Py<PyAny>> {
         let outcome = self.runner.get().new_waiter(self.name.bind(py))?.unbind();
-        // This is how a future that is awaited marks itself for its task.
+        // An asyncio task only waits for a future that has this flag, which `Future.__await__` normally sets.
         outcome.setattr(py, intern!(py, "_asyncio_future_blocking"), true)?;
         *self.state.lock() = State::Waiting { outcome: outcome.clone_ref(py), codec };
         Ok(outcome)
     }
 
-    /// Raises `StopIteration` with the result. If the result does not have the expected type, waits for another.
+    /// Raises `StopIteration` with the result. If it has the wrong type, rejects it and waits for a replacement.
     fn finish(&self, py: Python, outcome: &Py<PyAny>, codec: Py<PyAny>) -> PyResult<Py<PyAny>> {
         let (runner, text) = (self.runner.bind(py), outcome.call_method0(py, intern!(py, "result"))?);
         match codec.call_method1(py, intern!(py, "decode"), (intern!(py, "result"), text)) {
@@ -147,9 +149,8 @@ impl ContextCall {
             State::Waiting { outcome, codec } => self.finish(py, &outcome, codec),
             State::Done => Err(PyRuntimeError::new_err("cannot reuse already awaited coroutine")),
         };
-        next.map_err(
-            |error| if error.is_instance_of::<PyStopIteration>(py) { error } else { self.handle_error(py, error) },
-        )
+        let is_result = |error: &PyErr| error.is_instance_of::<PyStopIteration>(py);
+        next.map_err(|error| if is_result(&error) { error } else { self.handle_error(py, error) })
     }
 
     fn send(&self, py: Python, _value: Py<PyAny>) -> PyResult<Py<PyAny>> {

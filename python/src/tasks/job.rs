@@ -16,7 +16,7 @@ pub struct Job {
 
 #[pymethods]
 impl Job {
-    /// The task's name, the step function's name, whether to call its `reconcile`, its input and its scope.
+    /// Returns `(task name, step function's name, whether to call its reconcile function instead, input, scope)`.
     fn call(&self) -> (&str, &str, bool, &str, Scope) {
         let job = &self.job;
         (&job.run_options.task, &job.function, job.reconcile, job.input.as_str(), Scope(self.attempt.scope()))

@@ -1,6 +1,6 @@
-//! Runs one run's callbacks, and passes messages between its code and the worker. Python's `Execution` extends it.
+//! `Runner` executes one run's asyncio callbacks, and links its code to the worker. Python's `Execution` subclasses it.
 //!
-//! The code gets its next outcome only when it has no callback left, so the journal's order decides every race.
+//! The code gets the next call's outcome only when it has no callback left, so races end the same way on replay.
 
 use std::collections::VecDeque;
 
@@ -20,12 +20,13 @@ use crate::errors::invalid;
 const MAX_CALLBACKS: usize = 1000;
 
 #[derive(Default)]
-struct Queues {
+struct RunnerState {
     callbacks: VecDeque<Py<Handle>>,
     outcomes: VecDeque<(Name, Outcome)>,
-    /// The token of the worker's request to be told when the code is idle.
+    /// Set when the worker has asked to be told once the code is idle. The report carries this number back.
     probe_token: Option<u64>,
     is_scheduled: bool,
+    /// The code is being stopped, so nothing more that it does is recorded.
     is_dropped: bool,
 }
 
@@ -39,24 +40,24 @@ pub struct Runner {
     /// The futures of the calls in progress, by name.
     #[pyo3(get)]
     waiters: Py<PyDict>,
-    /// The asyncio timers that are set and are not recorded as durable sleeps.
+    /// The pending asyncio timers that have not been turned into durable sleeps.
     #[pyo3(get)]
     timers: Py<PyDict>,
     /// The names of the calls started since the last outcome was delivered.
     #[pyo3(get)]
     pub(super) new_call_names: Py<PyList>,
     unawaited: Mutex<Unawaited>,
-    queues: Mutex<Queues>,
+    state: Mutex<RunnerState>,
 }
 
 impl Runner {
     pub(super) fn resolve(slf: &Bound<Runner>, name: Name, outcome: Outcome) -> PyResult<()> {
-        slf.get().queues.lock().outcomes.push_back((name, outcome));
+        slf.get().state.lock().outcomes.push_back((name, outcome));
         Runner::wake(slf)
     }
 
     pub(super) fn probe(slf: &Bound<Runner>, probe: u64) -> PyResult<()> {
-        slf.get().queues.lock().probe_token = Some(probe);
+        slf.get().state.lock().probe_token = Some(probe);
         Runner::wake(slf)
     }
 
@@ -64,22 +65,22 @@ impl Runner {
         self.unawaited.lock()
     }
 
-    /// Does the next piece of work: a callback, else timers, else an outcome, else the probe. Returns `false` if there
-    /// is none.
+    /// Does the first of these that is due: run a callback, start timers, deliver an outcome, or tell the worker that
+    /// the code is idle. Returns `false` if none is.
     fn advance(slf: &Bound<Runner>) -> PyResult<bool> {
         let (py, this) = (slf.py(), slf.get());
-        let callback = this.queues.lock().callbacks.pop_front();
+        let callback = this.state.lock().callbacks.pop_front();
         if let Some(callback) = callback {
             return callback.get().run(this.code_loop.bind(py)).map(|()| true);
         }
         if !this.timers.bind(py).is_empty() && slf.call_method0(intern!(py, "start_timers"))?.is_truthy()? {
             return Ok(true);
         }
-        let outcome = this.queues.lock().outcomes.pop_front();
+        let outcome = this.state.lock().outcomes.pop_front();
         if let Some((name, outcome)) = outcome {
             return Runner::deliver(slf, &name, &outcome).map(|()| true);
         }
-        let probe = this.queues.lock().probe_token.take();
+        let probe = this.state.lock().probe_token.take();
         match probe {
             Some(probe) if !this.stop_if_shutting_down(py)? => {
                 this.worker.get().report(this.host.bind(py), |worker| worker.report_blocked(this.slot, probe))?;
@@ -138,7 +139,7 @@ impl Runner {
             timers: PyDict::new(py).unbind(),
             new_call_names: PyList::empty(py).unbind(),
             unawaited: Mutex::default(),
-            queues: Mutex::default(),
+            state: Mutex::default(),
         })
     }
 
@@ -147,16 +148,16 @@ impl Runner {
         fields.into_iter().try_for_each(|field| visit.call(field))
     }
 
-    /// Queues `call`, which is a callback followed by its arguments.
+    /// RunnerState `call`, which is a callback followed by its arguments.
     fn add_callback(slf: &Bound<Runner>, context: Py<PyAny>, call: Py<PyTuple>) -> PyResult<Py<Handle>> {
         let handle = Py::new(slf.py(), Handle::new(context, call))?;
-        slf.get().queues.lock().callbacks.push_back(handle.clone_ref(slf.py()));
+        slf.get().state.lock().callbacks.push_back(handle.clone_ref(slf.py()));
         Runner::wake(slf).map(|()| handle)
     }
 
     /// Asks the loop to call `run`.
     fn wake(slf: &Bound<Runner>) -> PyResult<()> {
-        let was_scheduled = std::mem::replace(&mut slf.get().queues.lock().is_scheduled, true);
+        let was_scheduled = std::mem::replace(&mut slf.get().state.lock().is_scheduled, true);
         if !was_scheduled {
             slf.get().code_loop.call_method1(slf.py(), intern!(slf.py(), "schedule"), (slf,))?;
         }
@@ -165,21 +166,22 @@ impl Runner {
 
     /// Runs the code until it is idle, or until it has done `MAX_CALLBACKS` pieces of work.
     fn run(slf: &Bound<Runner>) -> PyResult<()> {
-        let stop = (0..MAX_CALLBACKS).map(|_| Runner::advance(slf)).find(|advanced| !matches!(advanced, Ok(true)));
-        slf.get().queues.lock().is_scheduled = false;
-        if !matches!(stop, Some(Ok(false))) {
+        let idle_or_error = (0..MAX_CALLBACKS).map(|_| Runner::advance(slf)).find(|ran| !matches!(ran, Ok(true)));
+        slf.get().state.lock().is_scheduled = false;
+        let is_idle = matches!(idle_or_error, Some(Ok(false)));
+        if !is_idle {
             Runner::wake(slf)?;
         }
-        stop.transpose().map(drop)
+        idle_or_error.transpose().map(drop)
     }
 
     #[getter]
     fn is_dropped(&self) -> bool {
-        self.queues.lock().is_dropped
+        self.state.lock().is_dropped
     }
 
     fn mark_dropped(&self) {
-        self.queues.lock().is_dropped = true;
+        self.state.lock().is_dropped = true;
     }
 
     /// Returns the future that receives the outcome of the call named `name`.

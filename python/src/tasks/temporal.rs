@@ -9,7 +9,7 @@ use tidegate::tasks::binding::TemporalBackend;
 use tidegate_tasks::temporal;
 use tokio::sync::Notify;
 
-use super::backend::options;
+use super::backend::parse_options;
 use super::{TaskBackend, TemporalApi, Worker, task_exception};
 use crate::pending::Pending;
 use crate::settings::Fields;
@@ -21,7 +21,7 @@ pub fn open_temporal(
     api: &TemporalApi,
     address: &str,
 ) -> PyResult<(TaskBackend, Worker, TemporalWorker)> {
-    let options = options(&Fields(fields))?;
+    let options = parse_options(&Fields(fields))?;
     let backend =
         TemporalBackend::new(&options, tasks.into_iter().map(Into::into).collect(), api.bridge.clone(), address)
             .map_err(task_exception)?;
@@ -65,7 +65,8 @@ impl TemporalWorker {
         Pending::on_tokio(async move { Ok(worker.turn(&input).await?) })
     }
 
-    /// Runs an activity. Yields `(result, failure)` as JSON, one of which is `None`.
+    /// Runs an activity. Yields `(result, failure)`: one is JSON text and the other is `None`. `was_claimed` means that
+    /// an earlier worker may have begun the activity.
     fn run_activity(&self, input: String, task_token: Vec<u8>, was_claimed: bool) -> (Pending, Cancel) {
         let delivery = temporal::Delivery { task_token, was_claimed };
         let (worker, cancel) = (self.0.clone(), Arc::new(Notify::new()));

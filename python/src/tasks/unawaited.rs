@@ -15,7 +15,7 @@ pub struct Unawaited {
     not_started: BTreeMap<u64, Site>,
     last_id: u64,
     first_dropped: Option<Site>,
-    /// True from a failure until a later call succeeds. Dropped coroutines are ignored meanwhile.
+    /// True from a call's failure until a later call succeeds. Meanwhile, the code may drop its own coroutines.
     pub is_after_failure: bool,
 }
 
@@ -45,13 +45,12 @@ impl Unawaited {
         self.first_dropped.is_some()
     }
 
-    /// Forgets all calls after one fails or is cancelled, since the code may then skip the others on purpose. Returns
-    /// the old state.
+    /// Forgets all calls, since after one fails or is cancelled the code may skip the rest. Returns the old state.
     pub fn reset_after_failure(&mut self) -> Unawaited {
         std::mem::replace(self, Unawaited { last_id: self.last_id, is_after_failure: true, ..Unawaited::default() })
     }
 
-    /// A call that was dropped without `await`. Once the code has ended, any call that never started.
+    /// The first call that was dropped without `await`, or else, if the code has ended, the first that never started.
     pub fn find(&self, has_ended: bool) -> Option<&Site> {
         self.first_dropped.as_ref().or(self.not_started.values().next().filter(|_| has_ended))
     }

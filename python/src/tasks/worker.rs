@@ -89,13 +89,13 @@ impl Worker {
         Ok(is_shutting_down)
     }
 
-    /// Calls `report`, then executes the commands that are ready. Does nothing in a forked child.
-    pub(super) fn report(&self, host: &Bound<PyAny>, report: impl FnOnce(&Arc<dyn WorkerHandle>)) -> PyResult<()> {
+    /// Runs `tell` on the worker, then executes the commands that are ready. Does nothing in a forked child.
+    pub(super) fn report(&self, host: &Bound<PyAny>, tell: impl FnOnce(&Arc<dyn WorkerHandle>)) -> PyResult<()> {
         if self.fork_depth != fork_depth() {
             return Ok(());
         }
         self.command_waker.is_muted.store(true, SeqCst);
-        report(&self.worker);
+        tell(&self.worker);
         self.command_waker.is_muted.store(false, SeqCst);
         let (waker, mut commands) = (Waker::from(self.command_waker.clone()), Vec::new());
         while let Poll::Ready(Some(more)) = self.worker.poll_commands(&mut Context::from_waker(&waker)) {

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 _NUMBER = "-0123456789"
-# The characters that a value of each type can start with in JSON.
+# The characters that a value of each type can start with in JSON. A `bool` is also accepted as a number.
 _START_CHARS: dict[object, str] = {
     type(None): "n",
     bool: "tf",
@@ -38,7 +38,7 @@ def caller_locals() -> dict[str, Any]:
 
 
 def resolve(annotation: object, function: Callable[..., Any], names: Mapping[str, Any]) -> Any:
-    """Resolves a single annotation. Resolving them all fails if any type is imported only under `TYPE_CHECKING`."""
+    """Resolves one annotation alone, since the function's others may name types imported under `TYPE_CHECKING`."""
     if annotation is inspect.Parameter.empty:
         return Any
     module = sys.modules.get(getattr(function, "__module__", ""))

@@ -45,12 +45,12 @@ async def _on_thread(function: Callable[..., Any], *arguments: object) -> Any:
     try:
         await asyncio.shield(finished)
     except asyncio.CancelledError:
-        deadline.at = 0
+        deadline.at = 0  # Expire it, so that the thread stops at its next call to Tidegate.
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.wait([finished], timeout=UNWIND_TIMEOUT_SECS)
         if not finished.done():
             raise _StillRunning from None
-        if finished.result()[1]:
+        if finished.result()[1]:  # The step raised, so it has no result to keep.
             raise
     result, error = finished.result()
     if error:
@@ -71,7 +71,7 @@ def _report_result(step: Step[Any, Any], result: object) -> AttemptReport:
         return AttemptReport.failed(f"it has run, but {error}", RetryClass.FINAL, True, None)
 
 
-def _report_finding(step: Step[Any, Any], finding: object) -> AttemptReport:
+def _report_reconciled(step: Step[Any, Any], finding: object) -> AttemptReport:
     if isinstance(finding, Happened):
         return _report_result(step, finding.result)
     if isinstance(finding, NotHappened):
@@ -102,7 +102,7 @@ async def attempt(program: Program, job: Job) -> AttemptReport:
         if unawaited:
             message, traceback = unawaited[0].describe(" is never awaited")
             return AttemptReport.failed(message, RetryClass.FINAL, True, traceback)
-        return _report_finding(step, result) if is_reconcile else _report_result(step, result)
+        return _report_reconciled(step, result) if is_reconcile else _report_result(step, result)
     except (asyncio.CancelledError, _StillRunning) as interruption:
         return AttemptReport.interrupted(isinstance(interruption, _StillRunning))
     except Exception as error:

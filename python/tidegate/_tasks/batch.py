@@ -84,7 +84,7 @@ class Batch(Generic[ItemT, ResultT]):
             for item in self._items:
                 yield item
 
-    def _record(self, finished: Finished[ItemT, ResultT], result: str | TidegateError) -> None:
+    def _set_result_or_error(self, finished: Finished[ItemT, ResultT], result: str | TidegateError) -> None:
         try:
             if isinstance(result, str):
                 finished.result = self._task._result.decode("result", result)
@@ -101,7 +101,7 @@ class Batch(Generic[ItemT, ResultT]):
                 return None
             finished = in_progress.pop(halted[0])
             _, finished.id, finished.state, result = halted
-            self._record(finished, result)
+            self._set_result_or_error(finished, result)
             return finished
 
         with contextlib.closing(self._new_driver()) as driver:
@@ -119,7 +119,7 @@ class Batch(Generic[ItemT, ResultT]):
                 if added.index % 100 == 0:
                     # Yield to the program's loop, since a batch whose items are already done may never wait.
                     await asyncio.sleep(0)
-                while finished := await next_finished(len(in_progress) >= self._concurrency):
+                while finished := await next_finished(should_wait=len(in_progress) >= self._concurrency):
                     yield finished
-            while finished := await next_finished(True):
+            while finished := await next_finished(should_wait=True):
                 yield finished

@@ -45,10 +45,10 @@ def _os_user() -> str:
 class Tasks:
     """Opens a store of durable runs, and a worker that executes them. Use it with `async with`.
 
-    The worker executes the unfinished runs of `tasks`, whichever process started them, at most `concurrency` (500) at a
-    time. On leaving the block, SIGTERM or Ctrl-C, running steps get `grace` (10 s) to finish, and unfinished runs are
-    left to the next worker. `webhook` is notified of each new inbox item. If another process is unresponsive for
-    `lease` (30 s), its runs are taken over.
+    The worker executes the unfinished runs of `tasks`, whichever process started them, at most `concurrency` (500 by
+    default) at a time. When the block ends, or on SIGTERM or Ctrl-C, running steps get `grace` (10 s) to finish, and
+    unfinished runs are left to the next worker. `webhook` is notified of each new inbox item. If another process is
+    unresponsive for `lease` (30 s), its runs are taken over.
 
     To store runs in Temporal, pass `temporal="host:7233"` instead of `data_dir`. `namespace`, `api_key` and `tls`
     configure that connection.
@@ -137,7 +137,7 @@ class Tasks:
     async def start(self, task: Any, input: Any = None, *, id: str | None = None) -> Any:  # type: ignore[misc]
         """Starts a run of `task`, and returns once it is stored.
 
-        Reusing an `id` attaches to the existing run, or raises `ConflictError` if the input differs. The run's model
+        Reusing an `id` returns the existing run, or raises `ConflictError` if the input differs. The run's model
         calls use the agent and profile of the current `scope`.
         """
         options = self._run_options(task, None)
@@ -163,7 +163,7 @@ class Tasks:
         total: int | None = None,
         progress: bool = True,
     ) -> Batch[ItemT, ResultT]:
-        """Runs `task` for each item, reading items as `concurrency` allows. Await the batch, or use `async for`.
+        """Runs `task` for each item, at most `concurrency` at a time. Await the batch, or use `async for`.
 
         Run ids derive from each item's content and from `id`, which defaults to the task's name. Repeating a batch
         therefore runs only the unfinished items, plus the failed ones with `retry_failed`. Model calls use the `batch`
@@ -207,10 +207,7 @@ class Tasks:
     async def decide(
         self, item: Item, choice: Choice, value: Any = None, *, by: str | None = None, why: str | None = None
     ) -> State:
-        """Applies `choice`, one of `item.choices`, to an inbox item that is still open.
-
-        `value` is the answer to give when `choice` is `"answer"`.
-        """
+        """Applies `choice`, one of `item.choices`, to an open inbox item. The choice `"answer"` needs a `value`."""
         value_json = encode_any("value", value) if choice == "answer" or value is not None else None
         return await self.run(item.run)._command(
             "answer", by, why, step=item.step, entry=item.entry, choice=choice, value=value_json
@@ -250,7 +247,7 @@ class Run(Generic[Out]):
         return f"<run {self.id}>"
 
     async def result(self) -> Out:
-        """Waits for the run to end, even while it waits for a person, and returns its result.
+        """Waits for the run to end, and returns its result. It keeps waiting while the run needs a person.
 
         Raises `RunFailed` if the run failed or was cancelled.
         """
@@ -280,7 +277,7 @@ class Run(Generic[Out]):
         return state
 
     async def answer(self, step: str, value: Any, *, by: str | None = None, why: str | None = None) -> State:
-        """Answers a question, even before it is asked, or supplies the result of a step that failed or is in doubt."""
+        """Answers the question named `step`, even before it is asked, or gives a failed or in-doubt step its result."""
         return await self._command("answer", by, why, step=step, choice="answer", value=encode_any("value", value))
 
     async def cancel(self, *, by: str | None = None, why: str | None = None) -> State:

@@ -33,9 +33,9 @@ def _answer_codec(answer: Any) -> Codec:
 
 
 class Context:
-    """A task's handle to its own run. Each call needs a name that is unique within the run, and must be awaited.
+    """A task's handle to its own run. Each call to its methods must be awaited, and have a name unique within the run.
 
-    Calls run concurrently under `asyncio.gather`. A call can be cancelled, but a side effect that has started runs to
+    Use `asyncio.gather` to overlap calls. A call can be cancelled, but a side effect that has started runs to
     its end.
     """
 

@@ -36,7 +36,7 @@ class StepInfo:
     """Information about the current attempt, passed to a step."""
 
     idempotency_key: str
-    """Derived from the run's id and the step's name, so it is the same for every attempt in any process."""
+    """Derived from `run` (the run's id) and `name` (given to `ctx.step`), so every attempt has the same one."""
     attempt: int
     """The attempt number, starting at 1 and continuing across restarts."""
     run: str
@@ -77,11 +77,13 @@ def _codecs(field: str, function: Callable[..., Any], parameters: str) -> tuple[
         hint = "; for a method, pass the bound method" if "self" in outer_signature.parameters else ""
         raise invalid(field, f"must take two arguments, {parameters}: {error}{hint}") from None
     signature, names = inspect.signature(function), caller_locals()
-    declared = [parameter for parameter in signature.parameters.values() if parameter.kind < parameter.VAR_POSITIONAL]
+    positional = [parameter for parameter in signature.parameters.values() if parameter.kind < parameter.VAR_POSITIONAL]
 
     def input_hint() -> Any:
-        hint = resolve(declared[1].annotation, function, names) if len(declared) > 1 else Any
-        return hint | None if len(declared) > 1 and declared[1].default is None and hint is not Any else hint
+        if len(positional) < 2:
+            return Any
+        hint = resolve(positional[1].annotation, function, names)
+        return hint | None if positional[1].default is None and hint is not Any else hint
 
     return Codec(input_hint), Codec(lambda: resolve(signature.return_annotation, function, names))
 
@@ -178,12 +180,13 @@ def step(
     """Decorates an async or blocking function as a step. The function takes a `StepInfo` and one input.
 
     `effect` determines whether the step is safe to repeat. After a crash or a timeout, a `none` or `idempotent` step
-    runs again with the same idempotency key. An `at_most_once` step is then in doubt (it may or may not have taken
-    effect), as it is after any exception except `StepFailed`. `reconcile` resolves the doubt by returning
-    `Happened(result)` or `NotHappened()`; otherwise a person decides.
+    runs again with the same idempotency key. An `at_most_once` step is in doubt (it may or may not have taken effect)
+    after a crash, a timeout or any exception except `StepFailed`. `reconcile` resolves the doubt by returning
+    `Happened(result)` or `NotHappened()`; without it, a person decides.
 
     When retries run out, a person is asked, or with `on_failure="raise"` the task's code gets `StepFailed`. `name`
-    defaults to the function's name, and must not change while any run uses it.
+    defaults to the function's name, and must not change while any run uses it. `key_ttl` is how long the called service
+    remembers an idempotency key. `approve_undo` is whether undoing the step needs a person's approval.
     """
     fields = {"effect": effect, "name": name, "timeout": timeout, "key_ttl": key_ttl, "on_failure": on_failure}
     policy = None if retry is None else native_policy(retry)
@@ -213,11 +216,11 @@ def task(
 
     After a restart or a long wait, the function is replayed from the start with the recorded step results. It must
     therefore await only its context's calls, and leave clocks, randomness and all I/O to steps. An exception that it
-    raises undoes the run's steps and fails the run. A programming error parks the run: it is paused, with nothing
-    undone, until the code is fixed.
+    raises on purpose undoes the run's steps and fails the run. A programming error parks the run: it is paused, with
+    nothing undone, until the code is fixed.
 
-    A run's first model call reserves `calls` and `tokens`. `answer_within` is how long a person has to answer
-    each of the run's inbox items.
+    `calls` and `tokens` are a run's expected model usage, which its first model call reserves. `answer_within` is how
+    long a person has to answer each of the run's inbox items.
     """
     fields = {"name": name, "calls": calls, "tokens": tokens, "answer_within": answer_within}
     return (lambda function: Task(function, fields)) if function is None else Task(function, fields)

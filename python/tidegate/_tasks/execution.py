@@ -1,4 +1,4 @@
-"""One execution of a run's code, from its beginning until it ends or is dropped."""
+"""One execution of a run's code, until it ends or is dropped (stopped, with nothing more recorded)."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Execution(Runner):
     def start_timers(self) -> bool:
         """Starts asyncio timers, such as `asyncio.timeout`'s. Returns whether it recorded any as durable sleeps.
 
-        A timer must be recorded while the run waits for a call, since the run may then be unloaded from memory.
+        If the run is waiting for a call, it may be unloaded from memory, so its timers must be durable.
         """
         timers = list(self.timers.values())
         if self.is_dropped or not self.waiters:

@@ -1,4 +1,4 @@
-"""Executes a worker's commands on the event loop."""
+"""Starts and stops task code and step attempts on the program's event loop, as the Rust worker commands."""
 
 from __future__ import annotations
 

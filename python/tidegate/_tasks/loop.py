@@ -1,7 +1,7 @@
 """The event loop that task code runs on.
 
 It queues each run's callbacks separately, so it knows exactly when a run's code is idle. Only then does the code get
-its next outcome, so the journal's order decides every race. The program's own loop drives this one.
+the next call's outcome, so races end the same way on replay. The program's own loop (`outer`) drives this one.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ _Base: Any = _Unsupported
 class CodeLoop(_Base):  # type: ignore[misc]
     """The loop for task code. All runs of a worker share one, so that they can share a lock or a semaphore."""
 
-    get_debug = bool
+    get_debug = bool  # `bool()` returns `False`, and is faster than a method.
 
     def __init__(self, outer: asyncio.AbstractEventLoop) -> None:
         self.outer = outer
@@ -95,7 +95,7 @@ class CodeLoop(_Base):  # type: ignore[misc]
             self.outer.call_soon(self._run_scheduled)
 
     def _run_scheduled(self) -> None:
-        """Runs all scheduled runs in one callback of the program's loop, which costs less than a callback each."""
+        """Advances all scheduled executions in one callback of the program's loop, which is faster than one each."""
         asyncio._set_running_loop(self)
         try:
             for _ in range(len(self._scheduled)):

@@ -38,7 +38,6 @@ def is_always_bug(error: BaseException | None) -> bool:
 
 
 def is_programming_error(error: BaseException) -> bool:
-    """Whether the error's type indicates a programming error."""
     members = getattr(error, "exceptions", None)
     if isinstance(members, tuple):
         return any(map(is_programming_error, members))
@@ -48,7 +47,7 @@ def is_programming_error(error: BaseException) -> bool:
 def is_deliberate_failure(error: BaseException) -> bool:
     """Whether a task's code failed on purpose: a call failed or timed out, or the code ran a `raise` statement.
 
-    An error that Python raises itself, as for `int("x")`, is a bug whatever its type.
+    An error that Python itself raises, such as the `ValueError` from `int("x")`, is a bug.
     """
     members = getattr(error, "exceptions", None)
     if isinstance(members, tuple):
@@ -57,13 +56,13 @@ def is_deliberate_failure(error: BaseException) -> bool:
         return False
     if isinstance(error, TidegateError | TimeoutError | asyncio.TimeoutError):
         return not is_programming_error(error)
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if last is None or isinstance(error, asyncio.CancelledError):
+    origin = error.__traceback__
+    while origin and origin.tb_next:
+        origin = origin.tb_next
+    if origin is None or isinstance(error, asyncio.CancelledError):
         return False
-    code, library = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-    if code.co_code[last.tb_lasti] not in _RAISE_OPCODES or _is_stdlib(code.co_filename) or library == "pydantic":
+    code, library = origin.tb_frame.f_code, origin.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    if code.co_code[origin.tb_lasti] not in _RAISE_OPCODES or _is_stdlib(code.co_filename) or library == "pydantic":
         return False
     # A custom exception class counts as deliberate, whatever it derives from.
     return type(error).__module__ != "builtins" or not is_programming_error(error)
@@ -74,7 +73,7 @@ def _printable(text: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """Formats the error. If it came from the program, adds the program's innermost file and line."""
+    """Formats the error. If it passed through the user's code, adds the innermost such file and line."""
     if isinstance(error, StepFailed):
         return _printable(str(error) if error.step is None else f"the step {error.step!r} failed: {error}")
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]

@@ -1,7 +1,7 @@
 """Lets running steps finish when a signal would end the process.
 
 A signal is caught only if the program has no handler of its own. Its default action happens once every worker has
-closed, or on a second signal. Since Python 3.11, `asyncio.run` handles Ctrl-C and exits the `async with` block.
+closed, or on a second signal. From Python 3.11 on, `asyncio.run` handles Ctrl-C itself, by leaving `async with`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _DEFAULT_HANDLERS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGI
 
 @dataclass(eq=False)
 class Listener:
-    """An open worker. `drain` starts to close it."""
+    """An open worker. `drain` starts to close it, and `is_serving` is set once `Tasks.serve` is called."""
 
     loop: asyncio.AbstractEventLoop
     drain: Callable[[], None]

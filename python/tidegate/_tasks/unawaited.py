@@ -24,7 +24,7 @@ ON_UNAWAITED: ContextVar[Callable[[CallSite], None] | None] = ContextVar("tidega
 """Called when a task or a step drops a coroutine without awaiting it."""
 
 VARIABLES_BY_CODE_ID: dict[int, dict[str, int] | None] = {}
-"""Each function's variables that may hold an unawaited call, or `None` if the function is not task code."""
+"""For each function, the variables that may hold an unawaited call, with their lines. `None` if not task code."""
 
 
 class CallSite(NamedTuple):
@@ -59,7 +59,7 @@ def install_unawaited_hook() -> None:
     warn = vars(warnings)["_warn_unawaited_coroutine"]
 
     def report_and_warn(coroutine: CoroutineType[Any, Any, Any]) -> None:
-        # The garbage collector frees other code's coroutines too.
+        # Ignore coroutines that the garbage collector frees, since they may belong to unrelated code.
         if (on_unawaited := ON_UNAWAITED.get()) and not _is_collecting:
             frame = sys._getframe(1)
             if is_user_code(frame.f_code.co_filename):
@@ -92,12 +92,10 @@ def _never_awaited_variables(code: CodeType) -> dict[str, int]:
             ):
                 variables[name] = line
     tests = [node.test for node in nodes if isinstance(node, ast.If | ast.While)]
-    parts = [
-        list(ast.walk(part)) for part in (*tests, *(node for node in nodes if isinstance(node, ast.Return | ast.Raise)))
-    ]
-    non_awaiting_uses = {
-        id(node) for part in parts if not any(isinstance(node, ast.Await) for node in part) for node in part
-    }
+    exits = [node for node in nodes if isinstance(node, ast.Return | ast.Raise)]
+    trees = [list(ast.walk(root)) for root in (*tests, *exits)]
+    trees_without_await = [tree for tree in trees if not any(isinstance(node, ast.Await) for node in tree)]
+    non_awaiting_uses = {id(node) for tree in trees_without_await for node in tree}
     for node in nodes:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and id(node) not in non_awaiting_uses:
             variables.pop(node.id, None)

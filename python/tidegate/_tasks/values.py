@@ -119,14 +119,14 @@ class Codec:
 
     def __init__(self, hint: Callable[[], Any]) -> None:
         self._get_hint = hint
-        self._advice = "annotate it with its type to have it stored"
+        self._error_advice = "annotate it with its type to have it stored"
 
     @cached_property
     def _hint(self) -> Any:
         try:
             return self._get_hint()
         except (NameError, AttributeError, TypeError, SyntaxError) as error:
-            self._advice = f"its annotation cannot be read: {error}"
+            self._error_advice = f"its annotation cannot be read: {error}"
             return Any
 
     @cached_property
@@ -141,7 +141,7 @@ class Codec:
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:
-        """The Pydantic adapter, or `None` for values that are stored and returned as plain JSON."""
+        """`_type_adapter`, or `None` if the type is plain JSON or one that Pydantic cannot handle."""
         if self._start_chars:
             return None
         from pydantic import PydanticUserError
@@ -149,7 +149,7 @@ class Codec:
         try:
             return self._type_adapter
         except PydanticUserError as error:
-            self._advice = f"its annotation cannot be used: {error.message}"
+            self._error_advice = f"its annotation cannot be used: {error.message}"
             return None
 
     @property
@@ -168,7 +168,7 @@ class Codec:
                 return plain_json(value) or _reject_secrets(field, value, encode(field, value))
             except InvalidInputError as error:
                 if str(error).endswith("as JSON"):
-                    raise InvalidInputError(f"{error}; {self._advice}", field=error.field) from None
+                    raise InvalidInputError(f"{error}; {self._error_advice}", field=error.field) from None
                 raise
         try:
             value = adapter.validate_python(value, by_name=True)

@@ -23,6 +23,7 @@ class RunInfo:
     updated_at: float
     error: str | None
     pruned: bool
+    """Whether the run's journal has been deleted."""
     waiting_for_worker: bool = False
 
 
@@ -34,6 +35,7 @@ class Item:
     task: str
     step: str
     entry: int
+    """The number of the journal entry that opened the item."""
     reason: Reason
     message: str
     value: Any
@@ -49,7 +51,7 @@ class Item:
     diff: str | None = None
     """How the code differs from the journal: `-` marks what was recorded, and `+` what the code does."""
     warning: str | None = None
-    """A warning about the side effects that `skip` may repeat."""
+    """What may happen if `skip` lets a parked run go on with the new code: repeated side effects, or a failure."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,8 +79,7 @@ async def connect(address: str, namespace: str | None = None, api_key: str | Non
         tls = None
     given = {"namespace": namespace, "api_key": api_key and api_key.strip(), "tls": tls}
     settings |= {name: value for name, value in given.items() if value is not None}
-
-    # Workers are counted by their identities, and a process may have several.
+    # Workers are counted by identity, so each worker in a process needs its own.
     settings.setdefault("identity", f"{os.getpid()}@{socket.gethostname()}/{uuid4().hex[:8]}")
 
     async def connect_and_check() -> Client:

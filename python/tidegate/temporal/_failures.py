@@ -12,7 +12,7 @@ from .._retry_class import classify
 
 
 def as_failure(error: TidegateError | Throttled) -> ApplicationError:
-    """Converts a Tidegate error to a Temporal failure, whose type is the error's class, such as `throttled`.
+    """Converts a Tidegate error to a Temporal failure, whose type is the error's `kind`, such as `throttled`.
 
     Temporal does not retry an error that cannot succeed or that has used up its retries. It retries a rate limit or an
     outage after the stated wait.

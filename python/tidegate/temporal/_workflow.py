@@ -65,7 +65,7 @@ class TaskRun:
                         raw(input),
                         result_type=RawValue,
                         start_to_close_timeout=WorkflowDriver.TURN_TIMEOUT,
-                        retry_policy=_retry_policy(0),
+                        retry_policy=_retry_policy(attempts=0),  # Zero means no limit.
                     )
                     self._driver.on_turn_end(text_of((await self._await_shielded(turn)).payload))
                 case {"start": activity}:
