@@ -1,14 +1,17 @@
 """Python-specific behaviour of durable tasks."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
+import pydantic
 import pytest
 import tidegate
 from conftest import BINARY, ROOT
@@ -489,3 +492,50 @@ def test_a_call_behaves_as_a_coroutine(within):
         assert await (await tasks.start(job)).result() == ["kept", 2, 4]
 
     within([job], work)
+
+
+class Choice(pydantic.BaseModel):
+    name: str
+
+    @pydantic.field_validator("name")
+    @classmethod
+    def is_known(cls, name):
+        return next(known for known in ["a"] if known == name)
+
+
+def test_stop_iteration_from_a_validator_parks_the_run_instead_of_skipping_the_step(within):
+    @tidegate.step(effect="at_most_once")
+    async def charge(step, choice: Choice):
+        return choice.name
+
+    @tidegate.task
+    async def job(ctx, _):
+        return await ctx.step("charge", charge, {"name": "b"})
+
+    async def work(tasks):
+        assert await (await tasks.start(job)).wait() == "needs_person"
+        [item] = await tasks.inbox()
+        assert item.reason == "parked" and "is_known" in item.traceback
+
+    within([job], work)
+
+
+def test_a_call_in_a_reference_cycle_is_collected(within):
+    references = []
+
+    @tidegate.step(effect="none")
+    async def echo(step, value):
+        return value
+
+    @tidegate.task
+    async def job(ctx, _):
+        calls = []
+        calls.append(ctx.step("echo", echo, calls))
+        references.append(weakref.ref(calls[0]))
+
+    async def work(tasks):
+        assert await (await tasks.start(job)).wait() == "needs_person"
+
+    within([job], work)
+    gc.collect()
+    assert [reference() for reference in references] == [None]

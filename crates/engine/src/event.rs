@@ -13,60 +13,137 @@ use crate::config::Provider;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event<'a> {
     /// The call joined a queue. `blocker` is what the first call in that queue waits for.
-    Queued { target: &'a str, blocker: Option<Blocker> },
+    Queued {
+        target: &'a str,
+        blocker: Option<Blocker>,
+    },
     /// The call waits outside the queue: at a guard, a budget or a breaker.
-    Held { why: &'a str },
-    Sent { target: &'a str, attempt: u32 },
+    Held {
+        why: &'a str,
+    },
+    Sent {
+        target: &'a str,
+        attempt: u32,
+    },
     /// `status` is `None` if the provider never answered. `cause` never contains text from the provider's reply.
-    AttemptFailed { target: &'a str, attempt: u32, class: Class, status: Option<StatusCode>, cause: &'a str },
+    AttemptFailed {
+        target: &'a str,
+        attempt: u32,
+        class: Class,
+        status: Option<StatusCode>,
+        cause: &'a str,
+    },
     /// The call will be tried again after `delay` seconds.
-    Retrying { target: &'a str, delay: f64 },
+    Retrying {
+        target: &'a str,
+        delay: f64,
+    },
     /// A route skipped a target, or fell back from it.
-    PassedOver { route: &'a str, target: &'a str, class: Class, why: &'a str },
+    PassedOver {
+        route: &'a str,
+        target: &'a str,
+        class: Class,
+        why: &'a str,
+    },
     /// Every target of a route failed. `account` is a summary, in words, of what happened at each target.
-    ChainExhausted { route: &'a str, account: &'a str },
+    ChainExhausted {
+        route: &'a str,
+        account: &'a str,
+    },
     /// The target has failed so often that its breaker holds calls back.
-    CircuitOpened { target: &'a str },
-    CircuitClosed { target: &'a str },
+    CircuitOpened {
+        target: &'a str,
+    },
+    CircuitClosed {
+        target: &'a str,
+    },
     /// The target accepts calls but answers none.
-    Stalled { target: &'a str },
-    StallEnded { target: &'a str },
+    Stalled {
+        target: &'a str,
+    },
+    StallEnded {
+        target: &'a str,
+    },
     /// A guard found that a caller is looping, failing or overspending.
-    GuardTripped { stop: &'a Stop },
+    GuardTripped {
+        stop: &'a Stop,
+    },
     /// Tidegate refused the call with `message`.
-    Refused { target: &'a str, class: Class, message: &'a str },
+    Refused {
+        target: &'a str,
+        class: Class,
+        message: &'a str,
+    },
     /// The cost of an attempt, successful or not. A job or a WebSocket is charged after its call has finished.
-    Charged { target: &'a str, charge: Charge },
+    Charged {
+        target: &'a str,
+        charge: Charge,
+    },
     /// The model has no known price, so a dollar budget was charged at these prices per million tokens.
-    PriceUnknown { target: &'a str, input: f64, output: f64 },
+    PriceUnknown {
+        target: &'a str,
+        input: f64,
+        output: f64,
+    },
     /// The caller got its answer or its error. `failure` is `None` for an answer. `waited` is in seconds.
-    Finished { target: &'a str, failure: Option<Class>, waited: f64 },
+    Finished {
+        target: &'a str,
+        failure: Option<Class>,
+        waited: f64,
+    },
     /// The caller disconnected before the call finished.
-    Abandoned { target: &'a str },
+    Abandoned {
+        target: &'a str,
+    },
     /// No target could answer, so the reply came from the cache.
     Cached,
     /// A repeated request with an idempotency key got the stored result.
     Replayed,
-    LimitLearned { target: &'a str, limit: Limit },
+    LimitLearned {
+        target: &'a str,
+        limit: Limit,
+    },
     /// Less than a tenth of a daily limit is left. Repeats each time a call ends, while that is true.
-    QuotaLow { target: &'a str, limit: Limit, left: f64 },
+    QuotaLow {
+        target: &'a str,
+        limit: Limit,
+        left: f64,
+    },
     /// Less than a tenth of a budget is left. Repeats each time a call ends, while that is true.
-    BudgetLow { budget: &'a Budget, spent: Amount },
+    BudgetLow {
+        budget: &'a Budget,
+        spent: Amount,
+    },
     /// Calls have been queueing at a per-minute limit for `seconds` without a break. Repeats each time a call ends.
-    Saturated { target: &'a str, seconds: f64 },
+    Saturated {
+        target: &'a str,
+        seconds: f64,
+    },
     /// A call was refused by a budget that is over 90% used.
-    BudgetSpent { budget: &'a Budget },
+    BudgetSpent {
+        budget: &'a Budget,
+    },
     /// The store is unreachable, so this replica uses only its share of each limit.
-    StoreDown { cause: &'a str },
+    StoreDown {
+        cause: &'a str,
+    },
     StoreBack,
     /// The store is reachable, but has lost its data. `epoch` is an id that changes with each such loss.
-    StoreEmptied { epoch: u64 },
+    StoreEmptied {
+        epoch: u64,
+    },
     /// Some of another replica's entries in the store's log never arrived.
     EntriesMissed,
     /// Something that an operator should know. Only one replica in the fleet emits each alert.
-    Alert { kind: &'a str, text: &'a str },
+    Alert {
+        kind: &'a str,
+        text: &'a str,
+    },
     /// An alert was not delivered. Unless `given_up` is set, it will be sent again.
-    WebhookFailed { cause: &'a str, given_up: bool },
+    WebhookFailed {
+        cause: &'a str,
+        given_up: bool,
+    },
 }
 
 /// Receives events. It is called on the request path, so it must not block.

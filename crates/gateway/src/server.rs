@@ -75,7 +75,7 @@ impl Gateway {
             return Err("changing the address, or switching TLS on or off, needs a restart".into());
         }
         if old.security.keys().is_some() && security.keys().is_none() {
-            return Err("there are no keys any more, and letting anyone in needs a restart".into());
+            return Err("the new settings have no Tidegate keys; running without keys needs a restart".into());
         }
         let (engine, monitor, temporal) = (old.engine.reloaded(settings)?, old.monitor.clone(), old.temporal.clone());
         *self.state.write() = Arc::new(GatewayState { engine, security, monitor, temporal });

@@ -4,13 +4,15 @@
 use parking_lot::Mutex;
 use pyo3::exceptions::asyncio::CancelledError;
 use pyo3::exceptions::{PyRuntimeError, PyStopIteration};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyString, PyTuple};
+use pyo3::{PyTraverseError, PyVisit, intern};
 
 use super::Runner;
 use crate::errors::invalid;
+
+const ALREADY_AWAITED: &str = "cannot reuse already awaited coroutine";
 
 enum State {
     /// Holds the function that sends the call to the worker and returns the codec for its result.
@@ -24,7 +26,14 @@ enum State {
     Done,
 }
 
-#[pyclass(frozen, module = "tidegate._native")]
+/// What resuming a call leads to.
+enum Progress {
+    /// Holds the future for asyncio to wait for.
+    Waiting(Py<PyAny>),
+    Finished(Py<PyAny>),
+}
+
+#[pyclass(frozen, weakref, module = "tidegate._native")]
 pub struct ContextCall {
     runner: Py<Runner>,
     /// The fields of Python's `CallSite`.
@@ -48,7 +57,7 @@ impl ContextCall {
         state
     }
 
-    fn start(&self, py: Python, request: &Py<PyAny>) -> PyResult<Py<PyAny>> {
+    fn start(&self, py: Python, request: &Py<PyAny>) -> PyResult<Progress> {
         static EXC_INFO: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let runner = self.runner.bind(py);
         let is_handling_error = !EXC_INFO.import(py, "sys", "exc_info")?.call0()?.get_item(1)?.is_none();
@@ -62,22 +71,21 @@ impl ContextCall {
         self.wait(py, request.call0(py)?)
     }
 
-    /// Returns the future for asyncio to wait for.
-    fn wait(&self, py: Python, codec: Py<PyAny>) -> PyResult<Py<PyAny>> {
+    fn wait(&self, py: Python, codec: Py<PyAny>) -> PyResult<Progress> {
         let outcome = self.runner.get().new_waiter(self.name.bind(py))?.unbind();
         // An asyncio task only waits for a future that has this flag, which `Future.__await__` normally sets.
         outcome.setattr(py, intern!(py, "_asyncio_future_blocking"), true)?;
         *self.state.lock() = State::Waiting { outcome: outcome.clone_ref(py), codec };
-        Ok(outcome)
+        Ok(Progress::Waiting(outcome))
     }
 
-    /// Raises `StopIteration` with the result. If it has the wrong type, rejects it and waits for a replacement.
-    fn finish(&self, py: Python, outcome: &Py<PyAny>, codec: Py<PyAny>) -> PyResult<Py<PyAny>> {
+    /// Decodes the result. If it has the wrong type, rejects it and waits for a replacement.
+    fn finish(&self, py: Python, outcome: &Py<PyAny>, codec: Py<PyAny>) -> PyResult<Progress> {
         let (runner, text) = (self.runner.bind(py), outcome.call_method0(py, intern!(py, "result"))?);
         match codec.call_method1(py, intern!(py, "decode"), (intern!(py, "result"), text)) {
             Ok(value) => {
                 runner.get().unawaited().is_after_failure &= !*self.follows_failure.lock();
-                Err(PyStopIteration::new_err((value,)))
+                Ok(Progress::Finished(value))
             }
             Err(error) => {
                 runner.call_method1("on_undecodable", (&self.name, error.into_value(py)))?;
@@ -134,23 +142,41 @@ impl ContextCall {
         !matches!(*self.state.lock(), State::New(_))
     }
 
-    fn __await__(slf: Bound<ContextCall>) -> Bound<ContextCall> {
-        let state = match slf.get().take_state() {
-            State::New(request) => State::Awaited(request),
-            state => state,
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(&self.runner)?;
+        match self.state.try_lock().as_deref() {
+            Some(State::New(request) | State::Awaited(request)) => visit.call(request),
+            Some(State::Waiting { outcome, .. }) => visit.call(outcome),
+            _ => Ok(()),
+        }
+    }
+
+    fn __await__(slf: Bound<ContextCall>) -> PyResult<Bound<ContextCall>> {
+        let (state, is_new) = match slf.get().take_state() {
+            State::New(request) => (State::Awaited(request), true),
+            state => (state, false),
         };
         *slf.get().state.lock() = state;
-        slf
+        if is_new { Ok(slf) } else { Err(PyRuntimeError::new_err(ALREADY_AWAITED)) }
     }
 
     fn __next__(&self, py: Python) -> PyResult<Py<PyAny>> {
         let next = match self.take_state() {
             State::New(request) | State::Awaited(request) => self.start(py, &request),
             State::Waiting { outcome, codec } => self.finish(py, &outcome, codec),
-            State::Done => Err(PyRuntimeError::new_err("cannot reuse already awaited coroutine")),
+            State::Done => Err(PyRuntimeError::new_err(ALREADY_AWAITED)),
         };
-        let is_result = |error: &PyErr| error.is_instance_of::<PyStopIteration>(py);
-        next.map_err(|error| if is_result(&error) { error } else { self.handle_error(py, error) })
+        match next {
+            Ok(Progress::Waiting(outcome)) => Ok(outcome),
+            Ok(Progress::Finished(value)) => Err(PyStopIteration::new_err((value,))),
+            // A validator can raise it, and `await` would take it for the result. Python's coroutines convert it too.
+            Err(error) if error.is_instance_of::<PyStopIteration>(py) => {
+                let converted = PyRuntimeError::new_err("coroutine raised StopIteration");
+                converted.set_cause(py, Some(error));
+                Err(converted)
+            }
+            Err(error) => Err(self.handle_error(py, error)),
+        }
     }
 
     fn send(&self, py: Python, _value: Py<PyAny>) -> PyResult<Py<PyAny>> {

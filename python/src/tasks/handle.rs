@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyKeyboardInterrupt, PySystemExit};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use pyo3::{PyTraverseError, PyVisit, intern};
 
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Handle {
@@ -37,6 +37,13 @@ impl Handle {
 
 #[pymethods]
 impl Handle {
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        match self.call.try_lock().as_deref() {
+            Some(Some((context, call))) => visit.call(context).and(visit.call(call)),
+            _ => Ok(()),
+        }
+    }
+
     fn cancel(&self) {
         self.is_cancelled.store(true, Relaxed);
         let call = self.call.lock().take();

@@ -145,10 +145,11 @@ impl Runner {
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
         let fields = [&self.host, &self.code_loop, self.waiters.as_any(), self.timers.as_any()];
-        fields.into_iter().try_for_each(|field| visit.call(field))
+        fields.into_iter().try_for_each(|field| visit.call(field))?;
+        self.state.try_lock().map_or(Ok(()), |state| state.callbacks.iter().try_for_each(|handle| visit.call(handle)))
     }
 
-    /// RunnerState `call`, which is a callback followed by its arguments.
+    /// Queues `call`, which is a callback followed by its arguments.
     fn add_callback(slf: &Bound<Runner>, context: Py<PyAny>, call: Py<PyTuple>) -> PyResult<Py<Handle>> {
         let handle = Py::new(slf.py(), Handle::new(context, call))?;
         slf.get().state.lock().callbacks.push_back(handle.clone_ref(slf.py()));

@@ -115,9 +115,10 @@ class CodeLoop(_Base):  # type: ignore[misc]
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
         pass
 
-    def call_soon(self, *call: object, context: contextvars.Context | None = None) -> Handle:
+    def call_soon(self, callback: Any, *args: object, context: contextvars.Context | None = None) -> Handle:
         context = contextvars.copy_context() if context is None else context
-        return (context.get(EXECUTION) or self.current_execution or self.default_execution).add_callback(context, call)
+        execution = context.get(EXECUTION) or self.current_execution or self.default_execution
+        return execution.add_callback(context, (callback, *args))
 
     def call_soon_threadsafe(self, callback: Any, *args: object, context: contextvars.Context | None = None) -> Any:
         return self.outer.call_soon_threadsafe(functools.partial(self.call_soon, callback, *args, context=context))

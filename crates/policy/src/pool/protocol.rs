@@ -108,7 +108,10 @@ pub enum Blocker {
     /// The gradual start after a pause or idle time.
     Ramp,
     Limit(Limit),
-    Concurrency { limit: u32, source: Source },
+    Concurrency {
+        limit: u32,
+        source: Source,
+    },
 }
 
 impl fmt::Display for Blocker {

@@ -143,16 +143,10 @@ pub(super) struct ActivityInput {
 #[serde(rename_all = "snake_case")]
 pub(super) enum ActivityWork {
     /// An attempt that Temporal delivers only once.
-    Step {
-        job: BlobRef,
-        input: BlobRef,
-    },
+    Step { job: BlobRef, input: BlobRef },
     /// An attempt that must not run twice. Temporal may redeliver it, since it can be lost on the way to a closing
     /// worker. So a worker first claims it with a heartbeat, which tells the next worker that it may have started.
-    ClaimedStep {
-        job: BlobRef,
-        input: BlobRef,
-    },
+    ClaimedStep { job: BlobRef, input: BlobRef },
     #[serde(rename = "letters")]
     SendMessages(BlobRef),
     #[serde(rename = "announce")]

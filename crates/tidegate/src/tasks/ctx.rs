@@ -181,7 +181,7 @@ impl<I, O> Pending<I, O> {
 
 struct CancelOnDrop(Rc<Execution>, Name);
 
-impl Drop for CancelGuard {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         let CancelOnDrop(execution, step) = self;
         // A panic does not cancel the call, since the run resumes once its code is fixed.

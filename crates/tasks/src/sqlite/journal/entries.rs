@@ -18,7 +18,8 @@ type StoredEntry = (String, String);
 impl Journal<'_> {
     pub fn head(&self, run_number: i64) -> Result<Head, Error> {
         let mut select = self.0.prepare_cached("SELECT entries, head FROM runs WHERE number = ?1")?;
-        Ok(select.query_row([run_number], |row| Ok(Head { entries: row.get::<_, u32>(0)?.into(), hash: row.get(1)? }))?)
+        Ok(select
+            .query_row([run_number], |row| Ok(Head { entries: row.get::<_, u32>(0)?.into(), hash: row.get(1)? }))?)
     }
 
     pub fn stored_value(&self, run_number: i64, sha256: &str) -> Result<Option<String>, Error> {
