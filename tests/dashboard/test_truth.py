@@ -49,7 +49,7 @@ def test_a_decision_and_a_cancel_show_after_the_worker_was_killed(site, show):
 
     page = show("run?id=acts")
     button(page, "Cancel run").click()
-    for told in ['Will be undone: "book"', 'if a person approves: "pay"', 'Will stand, having no undo: "mail"']:
+    for told in ['Will be undone: "book"', 'if a person approves: "pay"', 'Will stay, with no undo: "mail"']:
         expect(page.get_by_role("dialog")).to_contain_text(told)
     page.get_by_role("dialog").get_by_label("Reason").press("Enter")
     expect(facts(page)).to_contain_text("Cancelled by dashboard")

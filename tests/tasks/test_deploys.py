@@ -85,7 +85,7 @@ def test_runs_that_no_workers_code_matches_show_the_difference_and_can_be_decide
     assert worker.result("a-1") == worker.result("a-2") == ["plan", "pay", True]
     until(lambda: len(site.cli("tasks", "list", "--state", "needs_person")) == 2)
     refusal = site.refused("tasks", "cancel", "--all", "--task", "script")
-    assert 'Will stand, having no undo: "pay"' in refusal and "--yes" in refusal
+    assert 'Will stay, with no undo: "pay"' in refusal and "--yes" in refusal
     site.cli("tasks", "cancel", "--all", "--yes")
     assert "cancelled" in worker.result("b-1")["error"] and len(site.ledger("begin")) == 8
 

@@ -12,12 +12,12 @@ use crate::config::Provider;
 /// `target` is `provider/model`. No event holds an API key, a Tidegate key or a prompt.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event<'a> {
-    /// The call joined a queue. `blocker` is what the first call in that queue waits for.
+    /// The call joined a pool's queue. `blocker` is what the first call in that queue waits for.
     Queued {
         target: &'a str,
         blocker: Option<Blocker>,
     },
-    /// The call waits outside the queue: at a guard, a budget or a breaker.
+    /// The call waits for a guard, a budget or a breaker, not in a pool's queue.
     Held {
         why: &'a str,
     },
@@ -48,7 +48,7 @@ pub enum Event<'a> {
     /// Every target of a route failed. `account` is a summary, in words, of what happened at each target.
     ChainExhausted {
         route: &'a str,
-        account: &'a str,
+        summary: &'a str,
     },
     /// The target has failed so often that its breaker holds calls back.
     CircuitOpened {

@@ -73,7 +73,7 @@ impl Quirks {
         self.rejects_stream_options.read().contains(&target.provider_index)
     }
 
-    pub fn note_refuses_usage(&self, target: &Target) {
+    pub fn note_rejects_stream_options(&self, target: &Target) {
         self.rejects_stream_options.write().insert(target.provider_index);
     }
 

@@ -15,7 +15,7 @@ pub struct UsageReport {
     /// The usage that counts against the model's rate limits.
     pub usage: Usage,
     /// The name and usage of each model that worked on the request. If not empty, this is billed instead of `usage`.
-    pub passes: Vec<(Option<String>, Usage)>,
+    pub usage_by_model: Vec<(Option<String>, Usage)>,
     /// The cost in US dollars, if the provider stated it.
     pub stated_usd: Option<f64>,
     /// The model that the reply names.

@@ -216,7 +216,7 @@ pub enum Outcome {
     Unanswered,
 }
 
-/// The step that an undo reverses, as described to that undo.
+/// What an undo is told about the step that it reverses.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Undone {
     pub idempotency_key: String,
@@ -230,7 +230,7 @@ pub struct Undone {
 
 /// One attempt at a step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Job {
+pub struct AttemptSpec {
     pub run: Name,
     #[serde(rename = "origin")]
     pub run_options: Arc<RunOptions>,

@@ -133,23 +133,23 @@ impl Item {
 
 /// Who decided, and why.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Signature {
+pub struct Attribution {
     pub by: Name,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub why: Option<String>,
 }
 
-impl Signature {
-    pub fn new(by: &str, why: Option<String>) -> Result<Signature, Error> {
+impl Attribution {
+    pub fn new(by: &str, why: Option<String>) -> Result<Attribution, Error> {
         if why.as_ref().is_some_and(|why| why.len() > MAX_WHY_BYTES) {
             return Err(Error::invalid("why", format!("must have at most {MAX_WHY_BYTES} bytes")));
         }
-        Ok(Signature { by: checked_name("by", by)?, why })
+        Ok(Attribution { by: checked_name("by", by)?, why })
     }
 
     /// The signature of an automatic decision, such as one made when a deadline passes.
-    pub(crate) fn automatic(by: &str) -> Signature {
-        Signature { by: by.into(), why: None }
+    pub(crate) fn automatic(by: &str) -> Attribution {
+        Attribution { by: by.into(), why: None }
     }
 }
 
@@ -162,7 +162,7 @@ pub struct Answer {
     pub choice: Choice,
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub value: Option<Json>,
-    pub signature: Signature,
+    pub signature: Attribution,
     /// The answer was accepted before the item's deadline, so it applies even if a worker reads it later.
     #[serde(default)]
     pub in_time: bool,
@@ -170,7 +170,7 @@ pub struct Answer {
 
 impl Command {
     /// The sender's signature, if the command cancels or aborts the run.
-    pub(crate) fn cancel_signature(&self) -> Option<&Signature> {
+    pub(crate) fn cancel_attribution(&self) -> Option<&Attribution> {
         match self {
             Command::Cancel(signature) => Some(signature),
             Command::Answer(answer) if answer.choice == Choice::Abort => Some(&answer.signature),
@@ -188,9 +188,9 @@ impl Command {
 #[serde(rename_all = "snake_case")]
 pub enum Command {
     Answer(Answer),
-    Cancel(Signature),
+    Cancel(Attribution),
     /// Retries whatever has failed. Steps in doubt are not retried.
-    Retry(Signature),
+    Retry(Attribution),
     ChildEnded {
         step: Name,
         outcome: Outcome,

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
 use crate::call::is_default;
-use crate::{Choice, Delta, Json, Kind, Name, Reason, RunOptions, Signature, Undo};
+use crate::{Attribution, Choice, Delta, Json, Kind, Name, Reason, RunOptions, Undo};
 
 /// The state of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -176,7 +176,7 @@ pub enum Event {
         step: Name,
         choice: Choice,
         #[serde(flatten)]
-        signature: Signature,
+        signature: Attribution,
     },
     /// A queued command was refused when it reached the run.
     Ignored {
@@ -188,7 +188,7 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         error: Option<String>,
         #[serde(flatten)]
-        signature: Option<Signature>,
+        signature: Option<Attribution>,
     },
     Entered {
         state: State,
@@ -196,12 +196,12 @@ pub enum Event {
     /// The run was resumed after its worker was lost.
     Recovered,
     /// A failed or cancelled run is retried.
-    Reopened(Signature),
+    Reopened(Attribution),
     /// All earlier entries were deleted. `after` is the hash of the last deleted entry.
     Pruned {
         after: String,
         #[serde(flatten)]
-        signature: Signature,
+        signature: Attribution,
     },
 }
 

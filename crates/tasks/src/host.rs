@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidegate_policy::Time;
 
-use crate::{Action, AttemptReport, Job, Json, Name, Outcome, Run};
+use crate::{Action, AttemptReport, AttemptSpec, Json, Name, Outcome, Run};
 
 /// How long an interrupted attempt gets to stop.
 pub(crate) const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -37,7 +37,7 @@ pub enum HostCommand {
     },
     Execute {
         slot: Slot,
-        job: Box<Job>,
+        job: Box<AttemptSpec>,
     },
     Interrupt {
         slot: Slot,
@@ -82,7 +82,7 @@ pub trait WorkerHandle: Send + Sync {
     /// Replies to a [`HostCommand::Probe`]: the task's code is blocked. `probe` is the value from that command.
     fn report_blocked(&self, slot: Slot, probe: u64);
 
-    /// Reports how an attempt ended. `entry` is its [`Job::entry`].
+    /// Reports how an attempt ended. `entry` is its [`AttemptSpec::entry`].
     fn report_attempt(&self, slot: Slot, entry: u64, report: AttemptReport);
 
     /// Lets attempts continue for `grace`, interrupts the rest, and releases all runs to other workers.

@@ -28,10 +28,10 @@ pub use answer_schema::AnswerSchema;
 pub use audit::AuditReport;
 pub use batch::{KeyCounter, Progress, batch_run_id};
 pub use call::{
-    AttemptOutcome, AttemptReport, Effect, Job, Kind, Need, Outcome, Parent, Request, RunOptions, StepOptions, Undo,
-    Undone, checked_name, checked_run_id,
+    AttemptOutcome, AttemptReport, AttemptSpec, Effect, Kind, Need, Outcome, Parent, Request, RunOptions, StepOptions,
+    Undo, Undone, checked_name, checked_run_id,
 };
-pub use command::{Answer, Choice, Command, Item, Reason, Signature};
+pub use command::{Answer, Attribution, Choice, Command, Item, Reason};
 pub use delta::Delta;
 pub use error::Error;
 pub use event::{Entry, Event, FailureKind, ParkCause, State};

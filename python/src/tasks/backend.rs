@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde::Serialize;
 use tidegate::tasks::binding::{self, Options, SqliteBackend};
-use tidegate_tasks::{Answer, Error, Filter, Name, Signature, Start, Until, checked_run_id};
+use tidegate_tasks::{Answer, Attribution, Error, Filter, Name, Start, Until, checked_run_id};
 
 use super::{RunOptions, Worker, json, task_exception};
 use crate::errors::invalid;
@@ -58,7 +58,7 @@ impl Command {
     fn new(kind: &str, fields: &Bound<PyDict>) -> PyResult<Command> {
         let fields = Fields(fields);
         let signature =
-            Signature::new(&fields.text("by")?.unwrap_or_default(), fields.text("why")?).map_err(task_exception)?;
+            Attribution::new(&fields.text("by")?.unwrap_or_default(), fields.text("why")?).map_err(task_exception)?;
         Ok(Command(match kind {
             "cancel" => tidegate_tasks::Command::Cancel(signature),
             "retry" => tidegate_tasks::Command::Retry(signature),

@@ -10,7 +10,7 @@ use crate::scope::Scope;
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Job {
     pub(super) slot: Slot,
-    pub(super) job: Box<tidegate_tasks::Job>,
+    pub(super) job: Box<tidegate_tasks::AttemptSpec>,
     pub(super) attempt: Attempt,
 }
 

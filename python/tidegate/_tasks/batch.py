@@ -97,10 +97,11 @@ class Batch(Generic[ItemT, ResultT]):
         in_progress: dict[int, Finished[ItemT, ResultT]] = {}
 
         async def next_finished(should_wait: bool) -> Finished[ItemT, ResultT] | None:
-            if (halted := await wait(driver.next(should_wait))) is None:
+            if (report := await wait(driver.next(should_wait))) is None:
                 return None
-            finished = in_progress.pop(halted[0])
-            _, finished.id, finished.state, result = halted
+            index, run_id, state, result = report
+            finished = in_progress.pop(index)
+            finished.id, finished.state = run_id, state
             self._set_result_or_error(finished, result)
             return finished
 
@@ -113,7 +114,7 @@ class Batch(Generic[ItemT, ResultT]):
                     # Encode immediately, since the program may reuse the object for its next item.
                     input = self._task._input.check("item", self._task._input.encode("item", item))
                 except InvalidInputError as error:
-                    # The driver fails the item, since an empty input is not JSON.
+                    # `input` is still "", which is not JSON, so the driver reports this item as failed.
                     added.error = error.with_traceback(None)
                 driver.add(added.index, input)
                 if added.index % 100 == 0:

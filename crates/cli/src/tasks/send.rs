@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use anyhow::ensure;
 use clap::Args;
 use futures_util::{StreamExt, stream};
-use tidegate_tasks::{Command, Name, Receipt, RunStore, Signature};
+use tidegate_tasks::{Attribution, Command, Name, Receipt, RunStore};
 
 use crate::text::{print, sanitize};
 
@@ -26,11 +26,11 @@ pub(super) struct DecisionArgs {
 }
 
 impl DecisionArgs {
-    pub fn signature(&self) -> anyhow::Result<Signature> {
+    pub fn signature(&self) -> anyhow::Result<Attribution> {
         let user = || std::env::var("USER").ok().filter(|user| !user.is_empty());
         let by = self.by.clone().or_else(user);
         let by = by.unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw()));
-        Ok(Signature::new(&by, self.why.clone())?)
+        Ok(Attribution::new(&by, self.why.clone())?)
     }
 }
 

@@ -27,7 +27,7 @@ fn provider(target: &str) -> &str {
     target.split('/').next().unwrap_or(target)
 }
 
-fn period_length(budget: &Budget) -> Duration {
+fn budget_alert_cooldown(budget: &Budget) -> Duration {
     Duration::from_secs(86_400 * if budget.spender.period == BudgetPeriod::Month { 31 } else { 1 })
 }
 
@@ -43,11 +43,11 @@ impl Alert {
             Event::BudgetLow { budget, spent } => {
                 let text =
                     format!("Under 10% is left of {}: {} is spent.", budget_text(budget), amount_text(spent, budget));
-                ("budget_low", format!("{budget:?}"), period_length(budget), text)
+                ("budget_low", format!("{budget:?}"), budget_alert_cooldown(budget), text)
             }
             Event::BudgetSpent { budget } => {
                 let text = format!("Calls are being refused by {}.", budget_text(budget));
-                ("budget_spent", format!("{budget:?}"), period_length(budget), text)
+                ("budget_spent", format!("{budget:?}"), budget_alert_cooldown(budget), text)
             }
             Event::PriceUnknown { target, input, output } => {
                 let text = format!(
@@ -76,8 +76,8 @@ impl Alert {
                     format!("{target} takes calls and does not answer them. Routes try their other targets first.");
                 ("stalled", target.into(), TEN_MINUTES, text)
             }
-            Event::ChainExhausted { route, account } => {
-                let text = format!("No target of route {route} could answer. {account}");
+            Event::ChainExhausted { route, summary } => {
+                let text = format!("No target of route {route} could answer. {summary}");
                 ("chain_exhausted", route.into(), TEN_MINUTES, text)
             }
             Event::GuardTripped { stop } => {

@@ -5,7 +5,7 @@ use tidegate_policy::{Charge, Tier, Usage, UsageReport, usual_output_hold};
 use tidegate_wire::{BatchInput, ReplySummary, Scan, WorkState, scan_batch_call};
 
 use super::Biller;
-use super::poll::{Connection, PollError, is_plain_id};
+use super::poll::{PollError, RequestTemplate, is_plain_id};
 use crate::route::Target;
 
 /// The factor by which a tokenizer's count can exceed the estimate for ordinary text.
@@ -48,8 +48,8 @@ impl BatchQuote {
         let input = INPUT_MARGIN * demand.input.total();
         let output = demand.output_cap.map_or_else(default_output, |cap| cap as u64);
         let usage = Usage { input: input.ceil() as u64, output, tier: Tier::Batch, ..Usage::default() };
-        let passes = vec![(model.clone(), model_price.price.worst_case(usage, demand.cacheable))];
-        biller.charge_for(&UsageReport { passes, ..UsageReport::default() }).add_to(&mut self.worst_case);
+        let usage_by_model = vec![(model.clone(), model_price.price.worst_case(usage, demand.cacheable))];
+        biller.charge_for(&UsageReport { usage_by_model, ..UsageReport::default() }).add_to(&mut self.worst_case);
         self.model = self.model.take().or(model);
     }
 
@@ -63,7 +63,7 @@ impl BatchQuote {
     /// Quotes the batch that `body` creates at `target`. `body` is `Err` with its size if it is too long to be read.
     pub async fn estimate(biller: &Biller, target: &Target<'_>, body: Result<&Bytes, u64>) -> BatchQuote {
         let (billing, mut quote) = (&*biller.billing, BatchQuote::default());
-        let (connection, path) = (Connection::for_target(target), target.uri.path());
+        let (template, path) = (RequestTemplate::for_target(target), target.uri.path());
         match body.map(|body| BatchInput::of(body)) {
             Err(bytes) => quote.add_by_size(biller, bytes),
             Ok(Some(BatchInput::Inline(calls))) => {
@@ -74,7 +74,7 @@ impl BatchQuote {
             }
             // Gemini does not return an uploaded file's content, only its size.
             Ok(Some(BatchInput::File(file))) if file.contains('/') && is_plain_id(&file) => {
-                let metadata = connection.get(billing, &format!("{}/{file}", base_path_of(path))).await;
+                let metadata = template.get(billing, &format!("{}/{file}", base_path_of(path))).await;
                 if let Some(bytes) = metadata.ok().and_then(|json| ReplySummary::of(&json).bytes) {
                     quote.add_by_size(biller, bytes);
                 }
@@ -82,7 +82,7 @@ impl BatchQuote {
             Ok(Some(BatchInput::File(file))) => {
                 if let Some(content) = content_path(path, &file) {
                     // If we cannot read the input file, the provider will most likely reject the batch.
-                    let _ = connection.get_lines(billing, &content, |line| quote.add(biller, line)).await;
+                    let _ = template.get_lines(billing, &content, |line| quote.add(biller, line)).await;
                 }
             }
             Ok(None) => {}
@@ -94,17 +94,17 @@ impl BatchQuote {
 /// The actual cost of the batch at `path`, which has ended.
 pub(super) async fn cost_of_batch(
     biller: &Biller,
-    connection: &Connection,
+    template: &RequestTemplate,
     path: &str,
     batch: &ReplySummary,
 ) -> Result<Charge, PollError> {
     let mut total = Charge::default();
     let mut add = |result: &ReplySummary| {
         let Some(mut report) = result.report.clone() else { return };
-        if report.passes.is_empty() {
-            report.passes.push((None, report.usage));
+        if report.usage_by_model.is_empty() {
+            report.usage_by_model.push((None, report.usage));
         }
-        for (model, usage) in &mut report.passes {
+        for (model, usage) in &mut report.usage_by_model {
             (*model, usage.tier) = (model.take().or(result.model.clone()), Tier::Batch);
         }
         total = total.plus(biller.charge_for(&report));
@@ -118,14 +118,14 @@ pub(super) async fn cost_of_batch(
             results.iter().for_each(&mut add);
             Ok(())
         }
-        (None, Some(file)) => connection.get_lines(&biller.billing, &file, |line| add(&ReplySummary::of(line))).await,
+        (None, Some(file)) => template.get_lines(&biller.billing, &file, |line| add(&ReplySummary::of(line))).await,
         (None, None) if batch.report.is_none() || batch.state == Some(WorkState::Failed) => Ok(()),
         (None, None) => Err(PollError(None)),
     };
     // The provider's total for the batch is less exact than the sum: it hides which calls had long-context prices.
     let reported = batch.report.clone().map(|mut report| {
         (report.usage.tier, report.usage.extras.is_total) = (Tier::Batch, true);
-        report.passes = vec![(batch.model.clone(), report.usage)];
+        report.usage_by_model = vec![(batch.model.clone(), report.usage)];
         biller.charge_for(&report)
     });
     match (read, reported) {

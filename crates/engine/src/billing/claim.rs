@@ -97,7 +97,11 @@ impl Billing {
             budgets: lift_usd_limits_if_free(budgets, model_price),
             task: caller.task_hash,
             min_cost: cost(input_only).times(MIN_INPUT_FRACTION),
-            presumed: cost(Usage { input, output: if scan.in_background { worst_output } else { output }, ..likely }),
+            cost_if_replica_dies: cost(Usage {
+                input,
+                output: if scan.in_background { worst_output } else { output },
+                ..likely
+            }),
             max_cost: cost(model_price.price.worst_case(worst_usage, demand.cacheable)),
             task_reservation: caller.need.map(reservation),
         })

@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::batch::cost_of_batch;
-use super::poll::{Connection, PollError, StoredConnection, is_plain_id};
+use super::poll::{PollError, RequestTemplate, StoredRequestTemplate, is_plain_id};
 use super::{Biller, Billing};
 use crate::caller::Caller;
 use crate::event::Observers;
@@ -68,7 +68,8 @@ struct JobDetails {
     model: String,
     /// The job's path at the provider.
     path: String,
-    connection: StoredConnection,
+    #[serde(rename = "connection")]
+    template: StoredRequestTemplate,
     tenant: u64,
     /// A hash of the API key that the caller presented.
     credential: u64,
@@ -85,13 +86,13 @@ struct JobDetails {
 #[derive(Clone)]
 pub(crate) struct NewJob {
     details: JobDetails,
-    connection: Connection,
+    template: RequestTemplate,
 }
 
 struct TrackedJob {
-    /// Uses the same version of the settings as `connection`, since a reload can change the providers' indexes.
+    /// Uses the same version of the settings as `template`, since a reload can change the providers' indexes.
     biller: Option<Biller>,
-    connection: Option<Connection>,
+    template: Option<RequestTemplate>,
     wake: Arc<Notify>,
     /// The job is a batch that has ended, and its results have not been read yet.
     has_unread_results: bool,
@@ -112,13 +113,13 @@ fn job_key(id: &str) -> u64 {
 
 impl NewJob {
     pub fn new(billing: &Billing, kind: JobKind, target: &Target, caller: &Caller, worst_case: Usage) -> NewJob {
-        let connection = Connection::for_target(target);
+        let template = RequestTemplate::for_target(target);
         let details = JobDetails {
             kind,
             provider: (target.provider.name.clone(), target.provider.kind.name().into()),
             model: target.model.clone(),
             path: target.uri.path().trim_end_matches('/').to_owned(),
-            connection: connection.stored(billing),
+            template: template.stored(billing),
             tenant: caller.tenant,
             credential: caller.credential,
             tidegate_key_name: caller.grant.as_ref().map(|grant| grant.name.clone()),
@@ -127,7 +128,7 @@ impl NewJob {
             started: billing.limiter.now(),
             worst_case,
         };
-        NewJob { details, connection }
+        NewJob { details, template }
     }
 
     pub fn worst_case(&self) -> Usage {
@@ -160,7 +161,7 @@ impl NewJob {
             details: serde_json::to_string(&details).expect("plain data written to memory"),
         };
         let opened = is_plain_id(id).then(|| billing.limiter.open_job(call, job_key(id), job, MAX_JOBS)).flatten();
-        opened.map(|key| billing.start_polling(key, Some((biller.clone(), self.connection)))).is_some()
+        opened.map(|key| billing.start_polling(key, Some((biller.clone(), self.template)))).is_some()
     }
 }
 
@@ -209,7 +210,7 @@ impl Billing {
             self.limiter.limiter_state().spend().jobs().filter(|(_, job)| !job.is_over).map(|(key, _)| key).collect();
         for key in open {
             self.start_polling(key, None);
-            if let Some((_, details)) = self.job(key).filter(|(_, details)| details.connection.needs_callers_key)
+            if let Some((_, details)) = self.job(key).filter(|(_, details)| details.template.needs_callers_key)
                 && let Some(provider) = self.provider_of(&details)
             {
                 self.jobs.awaiting_api_key.lock().entry((details.credential, provider)).or_default().push(key);
@@ -231,8 +232,8 @@ impl Billing {
             for key in keys {
                 if let Some((_, details)) = self.unfinished_job(key)
                     && details.tenant == caller.tenant
-                    && let Some((biller, Some(connection))) = self.biller_and_connection(key, &details)
-                    && let Ok(json) = connection.get(&biller.billing, &details.path).await
+                    && let Some((biller, Some(template))) = self.biller_and_template(key, &details)
+                    && let Ok(json) = template.get(&biller.billing, &details.path).await
                 {
                     let _ = self.settle_job(key, &ReplySummary::of(&json), true).await;
                 }
@@ -254,7 +255,7 @@ impl Billing {
         }
         self.start_polling(key, None);
         if let Some(tracked_job) = self.jobs.tracked.lock().get_mut(&key) {
-            tracked_job.connection = Some(Connection::for_target(target));
+            tracked_job.template = Some(RequestTemplate::for_target(target));
             if let Some(biller) = &mut tracked_job.biller {
                 (biller.billing, biller.provider) = (self.clone(), target.provider_index);
             }
@@ -264,13 +265,13 @@ impl Billing {
         }
     }
 
-    fn start_polling(self: &Arc<Self>, key: u64, known: Option<(Biller, Connection)>) {
-        let (wake, (biller, connection)) = (Arc::new(Notify::new()), known.unzip());
+    fn start_polling(self: &Arc<Self>, key: u64, known: Option<(Biller, RequestTemplate)>) {
+        let (wake, (biller, template)) = (Arc::new(Notify::new()), known.unzip());
         let mut tracked = self.jobs.tracked.lock();
         if tracked.contains_key(&key) {
             return;
         }
-        tracked.insert(key, TrackedJob { biller, connection, wake: wake.clone(), has_unread_results: false });
+        tracked.insert(key, TrackedJob { biller, template, wake: wake.clone(), has_unread_results: false });
         let billing = self.clone();
         tokio::spawn(async move {
             billing.shutdown.run_until_cancelled(billing.poll_job(key, &wake)).await;
@@ -278,15 +279,19 @@ impl Billing {
         });
     }
 
-    /// The job's biller, and the connection for polling it if there is one.
-    fn biller_and_connection(self: &Arc<Self>, key: u64, details: &JobDetails) -> Option<(Biller, Option<Connection>)> {
+    /// The job's biller, and the request template for polling it if there is one.
+    fn biller_and_template(
+        self: &Arc<Self>,
+        key: u64,
+        details: &JobDetails,
+    ) -> Option<(Biller, Option<RequestTemplate>)> {
         let mut tracked = self.jobs.tracked.lock();
         let tracked_job = tracked.get_mut(&key)?;
         if tracked_job.biller.is_none() {
             let index = self.provider_of(details)?;
             let provider = &self.settings.providers[index];
-            let restored = || Connection::restore(&details.connection, self, index);
-            tracked_job.connection = tracked_job.connection.take().or_else(restored);
+            let restored = || RequestTemplate::restore(&details.template, self, index);
+            tracked_job.template = tracked_job.template.take().or_else(restored);
             tracked_job.biller = Some(Biller {
                 billing: self.clone(),
                 provider: index,
@@ -296,7 +301,7 @@ impl Billing {
                 tracker: CallTracker::default(),
             });
         }
-        Some((tracked_job.biller.clone()?, tracked_job.connection.clone()))
+        Some((tracked_job.biller.clone()?, tracked_job.template.clone()))
     }
 
     async fn poll_job(self: &Arc<Self>, key: u64, wake: &Notify) -> Option<()> {
@@ -309,7 +314,7 @@ impl Billing {
             let age = self.limiter.now().since(last_work_at);
             let is_gone = missing_since.is_some_and(|at| self.limiter.now().since(at) > NOT_FOUND_TIMEOUT_SECS);
             if secs_left <= 0.0 || is_gone {
-                let (biller, _) = self.biller_and_connection(key, &details)?;
+                let (biller, _) = self.biller_and_template(key, &details)?;
                 let worst = Charge { usd: job.max_cost.usd, ..biller.guess(details.worst_case) };
                 self.charge_job(key, biller, &details, worst, true);
                 return Some(());
@@ -322,8 +327,8 @@ impl Billing {
                 sleep(Duration::from_secs_f64(FIRST_POLL_SECS)).await;
             }
             self.unfinished_job(key)?;
-            let (biller, Some(connection)) = self.biller_and_connection(key, &details)? else { continue };
-            let summary = connection.get(&biller.billing, &details.path).await.map(|json| ReplySummary::of(&json));
+            let (biller, Some(template)) = self.biller_and_template(key, &details)? else { continue };
+            let summary = template.get(&biller.billing, &details.path).await.map(|json| ReplySummary::of(&json));
             let polled = match summary {
                 Ok(summary) => self.settle_job(key, &summary, true).await.map(|()| summary.state),
                 Err(error) => Err(error),
@@ -347,13 +352,13 @@ impl Billing {
         may_download: bool,
     ) -> Result<(), PollError> {
         let Some((_, details)) = self.unfinished_job(key) else { return Ok(()) };
-        let Some((mut biller, connection)) = self.biller_and_connection(key, &details) else { return Ok(()) };
+        let Some((mut biller, template)) = self.biller_and_template(key, &details) else { return Ok(()) };
         if let Some(model) = summary.model.as_ref().filter(|_| biller.price.is_unknown) {
             biller.set_model(model);
         }
         let has_ended = matches!(summary.state, Some(WorkState::Ended | WorkState::Failed));
         let has_stopped = summary.state.is_some_and(|state| state != WorkState::Running);
-        let (total, is_over) = match (details.kind, summary.report.clone(), connection) {
+        let (total, is_over) = match (details.kind, summary.report.clone(), template) {
             (JobKind::Session, report, _) => {
                 let mut report = report.unwrap_or_default();
                 report.usage.extras.is_total = true;
@@ -365,8 +370,8 @@ impl Billing {
                 let output = output_of_cut_call(details.worst_case.output as f64, 0, elapsed);
                 (biller.guess(Usage { output, ..details.worst_case }), true)
             }
-            (JobKind::Batch, _, Some(connection)) if has_ended && may_download => {
-                (cost_of_batch(&biller, &connection, &details.path, summary).await?, true)
+            (JobKind::Batch, _, Some(template)) if has_ended && may_download => {
+                (cost_of_batch(&biller, &template, &details.path, summary).await?, true)
             }
             (JobKind::Batch, ..) if has_ended => {
                 if let Some(tracked_job) = self.jobs.tracked.lock().get_mut(&key) {

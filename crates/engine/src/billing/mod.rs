@@ -86,8 +86,8 @@ impl Biller {
             let usd = model_price.price.of(&usage);
             Charge { usage, usd, lacks_usage: report.is_estimate, lacks_price: model_price.is_guess }
         };
-        let passes = report.passes.iter().map(|(model, usage)| priced(model.as_deref(), *usage));
-        let charge = passes.reduce(Charge::plus).unwrap_or_else(|| priced(None, report.usage));
+        let usage_by_model = report.usage_by_model.iter().map(|(model, usage)| priced(model.as_deref(), *usage));
+        let charge = usage_by_model.reduce(Charge::plus).unwrap_or_else(|| priced(None, report.usage));
         // Some proxies report a cost of zero when they do not know it.
         let reported_usd = report.stated_usd.filter(|usd| *usd > 0.0 || charge.lacks_price);
         reported_usd.map_or(charge, |usd| Charge { usd, lacks_price: false, ..charge })

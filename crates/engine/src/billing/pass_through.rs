@@ -55,7 +55,7 @@ impl PassThroughBill {
         body: Result<&Bytes, u64>,
         tracker: CallTracker,
     ) -> Result<PassThroughBill, AdmissionError> {
-        let PassThroughEstimate { model, usage, only_stops } =
+        let PassThroughEstimate { model, usage, only_interrupts_session } =
             body.map(|body| PassThroughEstimate::of(product, body)).unwrap_or_default();
         let query_model =
             target.uri.query().and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("model=")));
@@ -84,7 +84,7 @@ impl PassThroughBill {
         let cost = expected.map_or(Amount::default(), |charge| charge.amount());
         // A batch cannot be stopped halfway, so its whole cost must fit in the budgets.
         let min_cost = if product == Product::Batch { cost.with(MIN_HOLD, f64::max) } else { MIN_HOLD };
-        let is_interruption = only_stops && session_in(target.uri.path()).is_some();
+        let is_interruption = only_interrupts_session && session_in(target.uri.path()).is_some();
         let budgets = if is_interruption { Vec::new() } else { billing.budgets_of(caller) };
         let is_paid_batch = min_cost.usd > MIN_HOLD.usd;
         let budgets = if is_paid_batch { budgets } else { lift_usd_limits_if_free(budgets, &biller.price) };
@@ -92,7 +92,7 @@ impl PassThroughBill {
             budgets,
             task: caller.task_hash,
             min_cost,
-            presumed: cost,
+            cost_if_replica_dies: cost,
             max_cost: cost,
             task_reservation: None,
         };

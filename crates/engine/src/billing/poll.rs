@@ -20,16 +20,16 @@ const MAX_DOCUMENT_BYTES: usize = 256 << 20;
 
 /// The provider, query and headers that one caller used. They may hold its API key, so they are kept only in memory.
 #[derive(Clone)]
-pub(crate) struct Connection {
+pub(crate) struct RequestTemplate {
     pub provider: usize,
     /// Only its query is used.
     uri: Uri,
     headers: HeaderMap,
 }
 
-/// The non-secret part of a [`Connection`], which is stored with a job.
+/// The non-secret part of a [`RequestTemplate`], which is stored with a job.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct StoredConnection {
+pub(super) struct StoredRequestTemplate {
     query: String,
     headers: Vec<(String, String)>,
     /// The provider was called with the caller's API key, which the configuration does not have.
@@ -48,22 +48,22 @@ pub(super) fn is_plain_id(id: &str) -> bool {
     id.len() <= 512 && id.split('/').all(is_plain)
 }
 
-impl Connection {
-    pub fn for_target(target: &Target) -> Connection {
+impl RequestTemplate {
+    pub fn for_target(target: &Target) -> RequestTemplate {
         let mut headers = target.headers.clone();
         for name in ["content-length", "content-type", "accept", "idempotency-key", "traceparent"] {
             headers.remove(name);
         }
         let is_kept = |name: &str| name == "key" || (name != "alt" && is_protocol_parameter(name));
         let uri = with_query("/".into(), &target.uri, is_kept).unwrap_or_default();
-        Connection { provider: target.provider_index, uri, headers }
+        RequestTemplate { provider: target.provider_index, uri, headers }
     }
 
-    pub(super) fn stored(&self, billing: &Billing) -> StoredConnection {
+    pub(super) fn stored(&self, billing: &Billing) -> StoredRequestTemplate {
         let is_kept =
             |name: &str| PROTOCOL_HEADERS.contains(&name) || QUOTA_SELECTORS.iter().any(|selector| selector == name);
         let kept = self.headers.iter().filter(|(name, _)| is_kept(name.as_str()));
-        StoredConnection {
+        StoredRequestTemplate {
             query: with_query("/".into(), &self.uri, is_protocol_parameter).unwrap_or_default().to_string(),
             headers: kept.filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.into()))).collect(),
             needs_callers_key: billing.settings.providers[self.provider].key.is_none()
@@ -71,12 +71,16 @@ impl Connection {
         }
     }
 
-    pub(super) fn restore(stored: &StoredConnection, billing: &Billing, provider: usize) -> Option<Connection> {
+    pub(super) fn restore(
+        stored: &StoredRequestTemplate,
+        billing: &Billing,
+        provider: usize,
+    ) -> Option<RequestTemplate> {
         let header = |(name, value): &(String, String)| Some((name.parse().ok()?, value.parse().ok()?));
         let mut headers: HeaderMap = stored.headers.iter().filter_map(header).collect();
         headers.insert(HOST, billing.settings.providers[provider].base.authority().parse().ok()?);
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        (!stored.needs_callers_key).then_some(Connection { provider, uri: stored.query.parse().ok()?, headers })
+        (!stored.needs_callers_key).then_some(RequestTemplate { provider, uri: stored.query.parse().ok()?, headers })
     }
 
     /// Downloads `path`. After each chunk, `on_chunk` gets the buffer and the offset of the new bytes, and may consume

@@ -29,7 +29,7 @@ impl SocketMeter {
             budgets,
             task: caller.task_hash,
             min_cost: MIN_HOLD,
-            presumed: zero,
+            cost_if_replica_dies: zero,
             max_cost: zero,
             task_reservation: None,
         }

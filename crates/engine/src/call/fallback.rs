@@ -308,7 +308,7 @@ impl<'a> Call<'a> {
         let is_request_error =
             matches!(error.class, Class::InvalidRequest | Class::ContextLength | Class::TooLarge | Class::Budget);
         if !is_request_error && !busy {
-            self.engine.observer.observe(&Event::ChainExhausted { route: name, account: &summary });
+            self.engine.observer.observe(&Event::ChainExhausted { route: name, summary: &summary });
         }
         // An error about the request itself is passed on unchanged, because clients match on the provider's message.
         if count > 1 && !is_request_error {

@@ -311,7 +311,7 @@ impl Call<'_> {
         mut reporter: CallReporter,
     ) -> Reply {
         if upstream.ask_usage == AskUsage::Withdrawn {
-            self.engine.quirks.note_refuses_usage(&upstream.target);
+            self.engine.quirks.note_rejects_stream_options(&upstream.target);
         }
         self.add_headers(&mut head.headers, Some(&upstream), &upstream.target.label);
         let store_response = &self.status.store_response;

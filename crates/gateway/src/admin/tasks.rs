@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use tidegate_engine::{Refusal, Reply, wall_time};
 use tidegate_policy::Class;
 use tidegate_tasks::sqlite::SqliteClient;
-use tidegate_tasks::{Answer, Choice, Command, Error, Inbox, Json, Name, RunStore, Signature};
+use tidegate_tasks::{Answer, Attribution, Choice, Command, Error, Inbox, Json, Name, RunStore};
 
 use super::{json_reply, parse_body, parse_query, percent_decode, request_grant};
 use crate::state::GatewayState;
@@ -74,13 +74,13 @@ struct Decision {
 impl SignatureFields {
     /// Builds the record of who decided and why, for the audit trail. The Tidegate key's name comes first, because
     /// that name is authenticated and `by` is not.
-    fn signature(self, request: &Request<Bytes>) -> Result<Signature, Refusal> {
+    fn signature(self, request: &Request<Bytes>) -> Result<Attribution, Refusal> {
         let by = match (request_grant(request), self.by) {
             (Some(grant), Some(by)) if by != grant.name => format!("{}, for {by}", grant.name),
             (Some(grant), _) => grant.name.clone(),
             (None, by) => by.unwrap_or("admin API".into()),
         };
-        Signature::new(&by, self.why).map_err(to_refusal)
+        Attribution::new(&by, self.why).map_err(to_refusal)
     }
 }
 

@@ -103,7 +103,7 @@ pub struct BudgetRequest {
     /// The least that the call can cost.
     pub min_cost: Amount,
     /// The amount charged if the call's replica dies.
-    pub presumed: Amount,
+    pub cost_if_replica_dies: Amount,
     /// The most that the call can cost, which is the amount held.
     pub max_cost: Amount,
     /// What the call's task asks to reserve, if it has no reservation yet.
@@ -123,7 +123,7 @@ pub struct Hold {
     spenders: Vec<Spender>,
     task: u64,
     #[serde(rename = "likely")]
-    presumed: Amount,
+    cost_if_replica_dies: Amount,
     #[serde(rename = "most")]
     max_cost: Amount,
 }
@@ -192,7 +192,8 @@ pub struct BudgetLedger {
     #[serde(rename = "tallies")]
     balances: BTreeMap<Spender, (BudgetBalance, Vec<(Replica, Amount)>)>,
     /// Calls of dead replicas, charged at their presumed cost until a settlement arrives.
-    presumed: BTreeMap<CallId, Hold>,
+    #[serde(rename = "presumed")]
+    cost_if_replica_dies: BTreeMap<CallId, Hold>,
     /// Each hold, with the count of holds by other replicas (`holds_by_others`) at the time that it was made.
     holds: BTreeMap<CallId, (Hold, u64)>,
     #[serde(rename = "promises")]
@@ -265,7 +266,12 @@ impl BudgetLedger {
     pub fn hold(&mut self, call: CallId, request: &BudgetRequest, now: Time) -> Result<SpendChange, BudgetError> {
         self.check(request, now)?;
         let spenders = request.budgets.iter().map(|budget| budget.spender.clone()).collect();
-        let hold = Hold { spenders, task: request.task, presumed: request.presumed, max_cost: request.max_cost };
+        let hold = Hold {
+            spenders,
+            task: request.task,
+            cost_if_replica_dies: request.cost_if_replica_dies,
+            max_cost: request.max_cost,
+        };
         let change = SpendChange::Held { call, hold, task_reservation: request.task_reservation };
         self.apply(&change, false, now);
         Ok(change)
@@ -318,8 +324,8 @@ impl BudgetLedger {
     }
 
     fn charge_presumed_cost(&mut self, call: CallId, hold: Hold) {
-        self.update_all(&hold.spenders, |balance| balance.spent = balance.spent.plus(hold.presumed));
-        self.presumed.insert(call, hold);
+        self.update_all(&hold.spenders, |balance| balance.spent = balance.spent.plus(hold.cost_if_replica_dies));
+        self.cost_if_replica_dies.insert(call, hold);
     }
 
     fn drop_hold(&mut self, call: CallId) {
@@ -344,10 +350,11 @@ impl BudgetLedger {
             }
             SpendChange::Settled { call, hold, cost, totals } => {
                 self.drop_hold(*call);
-                let presumed = self.presumed.remove(call).map(|hold| hold.presumed).unwrap_or_default();
+                let cost_if_replica_dies =
+                    self.cost_if_replica_dies.remove(call).map(|hold| hold.cost_if_replica_dies).unwrap_or_default();
                 let spent_in_partition = cost.filter(|_| self.unreachable_peers > 0 && !by_other).unwrap_or_default();
                 self.update_all(&hold.spenders, |balance| {
-                    balance.spent = balance.spent.minus(presumed);
+                    balance.spent = balance.spent.minus(cost_if_replica_dies);
                     balance.spent_in_partition = balance.spent_in_partition.plus(spent_in_partition);
                 });
                 for (spender, total) in hold.spenders.iter().zip(totals) {
@@ -394,7 +401,8 @@ impl BudgetLedger {
             let keep = cutoff.is_none_or(|(scope, since)| spender.scope != scope || balance.last_used >= since);
             balance.holds > 0 || (keep && now.0 < spender.ends as f64)
         });
-        self.presumed.retain(|_, hold| hold.spenders.iter().any(|spender| self.balances.contains_key(spender)));
+        self.cost_if_replica_dies
+            .retain(|_, hold| hold.spenders.iter().any(|spender| self.balances.contains_key(spender)));
     }
 
     /// If there are too many balances: the scope that has the most, and the median time at which they were last used.
@@ -415,7 +423,7 @@ impl BudgetLedger {
         let holds: Vec<_> = self.holds.range(replica.calls()).map(|(call, (hold, _))| (*call, hold.clone())).collect();
         for (call, hold) in holds {
             self.drop_hold(call);
-            self.deduct_from_reservation(hold.task, Some(hold.presumed), now);
+            self.deduct_from_reservation(hold.task, Some(hold.cost_if_replica_dies), now);
             self.charge_presumed_cost(call, hold);
         }
     }
@@ -436,8 +444,8 @@ impl BudgetLedger {
         for (spender, (_, totals)) in other.balances {
             totals.into_iter().for_each(|(replica, total)| self.raise_total(&spender, replica, total));
         }
-        for (call, hold) in other.presumed {
-            if !self.presumed.contains_key(&call) && !self.holds.contains_key(&call) {
+        for (call, hold) in other.cost_if_replica_dies {
+            if !self.cost_if_replica_dies.contains_key(&call) && !self.holds.contains_key(&call) {
                 self.charge_presumed_cost(call, hold);
             }
         }

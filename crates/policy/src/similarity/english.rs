@@ -1,5 +1,5 @@
-//! English phrase tables for normalizing prompts. A missing entry only causes a cache miss, but one that changes the
-//! meaning can serve a wrong answer.
+//! English phrase tables for normalizing prompts. A missing entry only causes a cache miss, but an entry that changes
+//! a prompt's meaning can make the cache serve a wrong answer.
 
 /// Phrases with `|` between them.
 pub(super) type Phrases = &'static str;

@@ -4,7 +4,7 @@ use tidegate_policy::Time;
 
 use super::{Action, Call, Run, Stage, WorkerMode, truncate_error, truncate_traceback};
 use crate::chain::sha256;
-use crate::{AttemptOutcome, AttemptReport, Effect, Event, FailureKind, Job, Outcome, Reason, Undone};
+use crate::{AttemptOutcome, AttemptReport, AttemptSpec, Effect, Event, FailureKind, Outcome, Reason, Undone};
 
 /// A step gives up after this many worker crashes. They have their own limit, as they are rarely the step's fault.
 const MAX_CRASHES: u32 = 5;
@@ -58,7 +58,7 @@ impl Run {
                 _ => None,
             },
         });
-        self.actions.push(Action::Execute(Box::new(Job {
+        self.actions.push(Action::Execute(Box::new(AttemptSpec {
             run: self.id.clone(),
             run_options: self.run_options.clone(),
             step: call.name.clone(),
@@ -99,7 +99,7 @@ impl Run {
         None
     }
 
-    /// Records the end of the job whose [`Job::entry`] is `entry`. A duplicate report is ignored.
+    /// Records the end of the job whose [`AttemptSpec::entry`] is `entry`. A duplicate report is ignored.
     pub fn report_attempt(&mut self, entry: u64, report: AttemptReport, now: Time) {
         let Some(&index) = self.in_flight.get(&entry) else { return };
         self.now = now;

@@ -1,16 +1,16 @@
-//! Ends a run: waits for the calls in progress and, unless the run has completed, undoes its steps, last first.
+//! Ends a run: waits for its unfinished steps and child tasks. Unless it has completed, undoes them, last first.
 
 use tidegate_policy::Time;
 
 use super::replay::UNDO_SUFFIX;
 use super::{Call, Run, RunMessage, Stage, format_names};
-use crate::{Command, Effect, Entry, Event, Json, Name, Outcome, Reason, Signature, State};
+use crate::{Attribution, Command, Effect, Entry, Event, Json, Name, Outcome, Reason, State};
 
 pub(super) struct Closing {
     /// The final state in which the run will end.
     pub verdict: State,
     error: Option<String>,
-    pub signature: Option<Signature>,
+    pub signature: Option<Attribution>,
     result: Option<Json>,
     pub since: Time,
     /// Calls at this index and later have nothing left to undo.
@@ -18,7 +18,7 @@ pub(super) struct Closing {
 }
 
 impl Closing {
-    pub fn new(verdict: State, error: Option<String>, signature: Option<Signature>, entry: &Entry) -> Closing {
+    pub fn new(verdict: State, error: Option<String>, signature: Option<Attribution>, entry: &Entry) -> Closing {
         Closing { verdict, error, signature, result: entry.value.clone(), since: entry.at, undone_from: usize::MAX }
     }
 }
@@ -44,7 +44,7 @@ impl Run {
         &mut self,
         verdict: State,
         error: Option<String>,
-        signature: Option<Signature>,
+        signature: Option<Attribution>,
         result: Option<Json>,
     ) {
         if self.closing.as_ref().is_none_or(|closing| closing.verdict == State::Completed) {
@@ -58,7 +58,7 @@ impl Run {
 
     pub(super) fn cancel_child(&mut self, index: usize) {
         let step = self.calls[index].name.clone();
-        let command = Command::Cancel(Signature::of_parent());
+        let command = Command::Cancel(Attribution::of_parent());
         self.commit.messages.push(RunMessage::Tell { id: self.child_id(&step), command });
         self.record(Event::Recalled { step });
     }
@@ -118,7 +118,7 @@ impl Run {
         let mut groups = [
             "Will be undone",
             "Will be undone if a person approves",
-            "Will stand, having no undo",
+            "Will stay, with no undo",
             "May or may not have taken effect",
             "Children that will be cancelled, and undo their own steps",
         ]

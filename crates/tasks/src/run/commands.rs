@@ -4,7 +4,7 @@ use tidegate_policy::Time;
 
 use super::{Call, Parking, Run, Stage, truncate_error};
 use crate::{
-    Answer, AnswerSchema, Choice, Command, Error, Event, Item, Json, Kind, Name, Outcome, Reason, Signature, State,
+    Answer, AnswerSchema, Attribution, Choice, Command, Error, Event, Item, Json, Kind, Name, Outcome, Reason, State,
 };
 
 /// An item shows only an excerpt of a larger value.
@@ -108,7 +108,7 @@ impl Run {
         let choice = if call.undoes.is_some() { Choice::Skip } else { Choice::Abort };
         match call.kind {
             Kind::Question { .. } => self.record(Event::Unanswered { step: call.name.clone() }),
-            _ => self.apply_choice(index, choice, None, Signature::automatic("deadline")),
+            _ => self.apply_choice(index, choice, None, Attribution::automatic("deadline")),
         }
         None
     }
@@ -222,7 +222,7 @@ impl Run {
         step: Option<Name>,
         choice: Choice,
         value: Option<Json>,
-        signature: Signature,
+        signature: Attribution,
     ) -> Result<(), Error> {
         let may_be_asked = |step: &Name| {
             let call = self.by_name.get(step).map(|index| &self.calls[*index]);
@@ -251,7 +251,7 @@ impl Run {
         }
     }
 
-    fn apply_choice(&mut self, index: usize, choice: Choice, value: Option<Json>, signature: Signature) {
+    fn apply_choice(&mut self, index: usize, choice: Choice, value: Option<Json>, signature: Attribution) {
         let Some((_, _, reason)) = self.item_of(index) else { return };
         let step = self.calls[index].name.clone();
         self.record(Event::Answered { step: step.clone(), choice, signature: signature.clone() });
@@ -302,7 +302,7 @@ impl Run {
         }
     }
 
-    fn retry_items(&mut self, signature: Signature) -> Result<(), Error> {
+    fn retry_items(&mut self, signature: Attribution) -> Result<(), Error> {
         self.check_retry(false)?;
         for (index, ..) in self.failed_items() {
             match index {
@@ -316,8 +316,8 @@ impl Run {
         Ok(())
     }
 
-    fn retry_ended_run(&mut self, signature: Signature) -> Result<(), Error> {
-        self.check_retry(&*signature.by == Signature::PARENT)?;
+    fn retry_ended_run(&mut self, signature: Attribution) -> Result<(), Error> {
+        self.check_retry(&*signature.by == Attribution::PARENT)?;
         // The parent's retry may be delivered twice. Its `why` identifies it, so a duplicate does not reopen the run.
         if self.run_options.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature)
         {
@@ -336,11 +336,11 @@ fn as_answer(choice: Choice, value: Option<Json>) -> Option<Json> {
     }
 }
 
-impl Signature {
+impl Attribution {
     const PARENT: &str = "its parent";
 
-    pub fn of_parent() -> Signature {
-        Signature::automatic(Signature::PARENT)
+    pub fn of_parent() -> Attribution {
+        Attribution::automatic(Attribution::PARENT)
     }
 
     pub(crate) fn describe(&self) -> String {

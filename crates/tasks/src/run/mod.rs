@@ -25,8 +25,8 @@ use tidegate_policy::Time;
 pub use view::{ClosedItem, StepView};
 
 use crate::{
-    AttemptOutcome, Command, Delta, Entry, Error, Event, FailureKind, Item, Job, Json, Kind, Name, Outcome, ParkCause,
-    Reason, RunOptions, Signature, State, StepOptions, Undo,
+    AttemptOutcome, AttemptSpec, Attribution, Command, Delta, Entry, Error, Event, FailureKind, Item, Json, Kind, Name,
+    Outcome, ParkCause, Reason, RunOptions, State, StepOptions, Undo,
 };
 
 /// A run is parked after losing this many workers with no progress in between, since its code may be crashing them.
@@ -45,8 +45,8 @@ pub enum Action {
     /// Stops the task's code. Anything that it does afterwards is ignored.
     Drop,
     /// Runs an attempt, but only after the next commit is stored.
-    Execute(Box<Job>),
-    /// Interrupts the job whose [`Job::entry`] this is. The job must still be reported as ended.
+    Execute(Box<AttemptSpec>),
+    /// Interrupts the job whose [`AttemptSpec::entry`] this is. The job must still be reported as ended.
     Interrupt(u64),
 }
 
@@ -215,7 +215,7 @@ pub struct Run {
     has_mismatch: bool,
     closing: Option<Closing>,
     recoveries_in_a_row: u32,
-    reopened_by: Option<Signature>,
+    reopened_by: Option<Attribution>,
     has_called_a_model: bool,
     mode: WorkerMode,
     /// The limit on concurrent attempts. Calls over it wait in `over_capacity`.

@@ -3,7 +3,7 @@
 use tidegate_policy::Time;
 
 use super::{Run, truncate_error, truncate_traceback};
-use crate::{Choice, Event, Item, Name, ParkCause, Reason, Signature, State};
+use crate::{Attribution, Choice, Event, Item, Name, ParkCause, Reason, State};
 
 pub(super) struct Parking {
     pub entry: u64,
@@ -75,7 +75,7 @@ impl Run {
         self.commit.items.push((Name::default(), Some(Item { choices, traceback, diff, warning, ..item })));
     }
 
-    pub(super) fn decide_parking(&mut self, choice: Choice, signature: Signature) {
+    pub(super) fn decide_parking(&mut self, choice: Choice, signature: Attribution) {
         self.record(Event::Answered { step: Name::default(), choice, signature: signature.clone() });
         // Once its code is dropped, the run is unloaded and then replayed from its journal.
         self.drop_execution();

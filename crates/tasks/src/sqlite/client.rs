@@ -8,7 +8,7 @@ use tidegate_policy::Time;
 use super::journal::{Change, Journal, Row, Store, deliver_mail};
 use super::membership;
 use crate::command::DELIVERY_TIMEOUT;
-use crate::{Choice, Command, Error, Receipt, RunView, Signature};
+use crate::{Attribution, Choice, Command, Error, Receipt, RunView};
 
 #[derive(Clone)]
 pub struct SqliteClient {
@@ -24,7 +24,7 @@ fn apply(journal: &Journal, row: &Row, mut command: Command, now: Time) -> Resul
         let RunView { id, state, .. } = &row.view;
         return Err(Error::Conflict(format!("the run {id:?} ended as {state}, and has been pruned")));
     }
-    let mut run = match (journal.load(row.number, &row.view.id), command.cancel_signature()) {
+    let mut run = match (journal.load(row.number, &row.view.id), command.cancel_attribution()) {
         (Err(Error::Damaged(_)), Some(signature)) if row.owner.is_none() && !row.view.state.is_final() => {
             return journal.cancel_damaged(row, signature, now).map(|()| (None, false));
         }
@@ -35,19 +35,19 @@ fn apply(journal: &Journal, row: &Row, mut command: Command, now: Time) -> Resul
         match &command {
             Command::Retry(_) => return Ok((None, false)),
             Command::Answer(answer) if answer.choice == Choice::Retry => return Ok((None, false)),
-            _ => command = command.cancel_signature().cloned().map_or(command, Command::Cancel),
+            _ => command = command.cancel_attribution().cloned().map_or(command, Command::Cancel),
         }
     }
     let mail_position = deliver_mail(&mut run, journal.mail(row.number)?, now);
     let early_before = run.early_answer_count();
     run.command(command.clone(), now)?;
-    let queued_at = row.owner.map(|_| journal.post(row.number, &command.accepted())).transpose()?;
-    if queued_at.is_none() {
+    let queue_position = row.owner.map(|_| journal.post(row.number, &command.accepted())).transpose()?;
+    if queue_position.is_none() {
         let mut change = Change::take_unowned(row.number, &mut run);
         change.mail_position = mail_position;
-        journal.write_keeping_loss(&change, now)?;
+        journal.write_keeping_worker_loss(&change, now)?;
     }
-    Ok((queued_at, run.early_answer_count() > early_before))
+    Ok((queue_position, run.early_answer_count() > early_before))
 }
 
 impl SqliteClient {
@@ -62,7 +62,7 @@ impl SqliteClient {
     /// Sends a command, or fails if the run's state does not allow it. It is applied exactly once: now, or when the
     /// run's worker reads it.
     pub fn command(&self, id: &str, command: Command) -> Result<Receipt, Error> {
-        let (queued_at, early) = self.store.with_journal(|journal| {
+        let (queue_position, early) = self.store.with_journal(|journal| {
             let tx = journal.begin_write()?;
             membership::free_dead_workers_runs(&tx, &self.data_dir)?;
             let applied = apply(&tx, &tx.get(id)?, command, (self.clock)())?;
@@ -70,7 +70,7 @@ impl SqliteClient {
             Ok(applied)
         })?;
         let deadline = Instant::now() + DELIVERY_TIMEOUT;
-        while Instant::now() < deadline && self.store.with_journal(|journal| journal.is_queued(queued_at))? {
+        while Instant::now() < deadline && self.store.with_journal(|journal| journal.is_queued(queue_position))? {
             std::thread::sleep(Duration::from_millis(5));
         }
         let RunView { id, state, waiting_for_worker, .. } = self.store.read(|journal| self.view_of(journal, id))?;
@@ -78,7 +78,7 @@ impl SqliteClient {
     }
 
     /// Deletes the journals of the runs that ended over `age` seconds ago, and returns how many. Their ids are kept.
-    pub fn prune(&self, age: f64, signature: &Signature) -> Result<u64, Error> {
+    pub fn prune(&self, age: f64, signature: &Attribution) -> Result<u64, Error> {
         let (now, mut count, mut after) = ((self.clock)(), 0, 0);
         loop {
             let pruned =

@@ -13,7 +13,7 @@ use super::TemporalWorker;
 use super::blob_store::{BlobStore, MAX_CONCURRENT_REQUESTS, PAGE_BYTES};
 use super::messages::{ActivityInput, ActivityWork, BlobRef, to_json};
 use crate::host::INTERRUPT_TIMEOUT;
-use crate::{AttemptOutcome, AttemptReport, Error, HostCommand, Item, Job, Name, RunMessage};
+use crate::{AttemptOutcome, AttemptReport, AttemptSpec, Error, HostCommand, Item, Name, RunMessage};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
@@ -110,12 +110,14 @@ impl TemporalWorker {
         }
     }
 
-    async fn attempt(&self, job: Job, stop: impl Future<Output = ()>) -> AttemptReport {
+    async fn attempt(&self, job: AttemptSpec, stop: impl Future<Output = ()>) -> AttemptReport {
         let ((sender, mut report), entry, timeout_secs) = (oneshot::channel(), job.entry, job.timeout);
         let slot = self.with_cache(|cache| {
             let slot = cache.new_slot();
             cache.attempts.insert(slot, sender);
-            cache.commands.push(HostCommand::Execute { slot, job: Box::new(Job { may_change_worker: true, ..job }) });
+            cache
+                .commands
+                .push(HostCommand::Execute { slot, job: Box::new(AttemptSpec { may_change_worker: true, ..job }) });
             slot
         });
         // Enforce the timeout here, since the run's cancellation would arrive only with the next heartbeat.
@@ -184,9 +186,9 @@ impl Drop for InterruptOnDrop<'_> {
 }
 
 /// Loads a job. Store errors are retried, since a failure here would put the step in doubt although it never started.
-async fn load_job(job: &BlobRef, input: &BlobRef, blobs: &mut BlobStore) -> Result<Job, Error> {
+async fn load_job(job: &BlobRef, input: &BlobRef, blobs: &mut BlobStore) -> Result<AttemptSpec, Error> {
     loop {
-        match async { Ok(Job { input: blobs.unpack(input).await?, ..blobs.unpack(job).await? }) }.await {
+        match async { Ok(AttemptSpec { input: blobs.unpack(input).await?, ..blobs.unpack(job).await? }) }.await {
             Err(Error::Store(_)) => sleep(RETRY_DELAY).await,
             fetched => return fetched,
         }

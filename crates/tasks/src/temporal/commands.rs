@@ -8,7 +8,7 @@ use super::client::RunHistory;
 use super::messages::{InitialState, JournalSegment, Mail, WorkflowInput, to_json};
 use super::{Status, TemporalClient};
 use crate::command::DELIVERY_TIMEOUT;
-use crate::{Command, Error, Name, Outcome, Receipt, RunMessage, RunView, Signature, Start, Until};
+use crate::{Attribution, Command, Error, Name, Outcome, Receipt, RunMessage, RunView, Start, Until};
 
 /// Kept small, because thousands of children may report into one history.
 const INLINE_MAIL_BYTES: usize = 2 << 10;
@@ -128,7 +128,7 @@ impl TemporalClient {
                 (_, Some(result)) => Ok(Some(Outcome::Done(result))),
                 (view, _) if !view.state.is_final() => Ok(None),
                 _ if let Some(entry) = retry_entry => {
-                    let signature = Signature { why: Some(format!("its entry {entry}")), ..Signature::of_parent() };
+                    let signature = Attribution { why: Some(format!("its entry {entry}")), ..Attribution::of_parent() };
                     self.command(&id, Command::Retry(signature)).await.map(|_| None)
                 }
                 (view, _) => Ok(Some(Outcome::Failed(view.error.unwrap_or_default()))),

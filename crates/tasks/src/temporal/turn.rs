@@ -10,7 +10,7 @@ use super::messages::{JournalSegment, Mail, TurnInput, TurnOutput, WorkflowInput
 use super::turn_output::TurnDecision;
 use super::worker::{BetweenTurns, CachedRun, TemporalWorker};
 use crate::{
-    AttemptOutcome, AttemptReport, Command, Error, Event, HostCommand, Signature, Slot, Transition, WorkerLoss,
+    AttemptOutcome, AttemptReport, Attribution, Command, Error, Event, HostCommand, Slot, Transition, WorkerLoss,
 };
 
 /// Well below Temporal's limit of 2,000 pending activities for each workflow.
@@ -115,8 +115,9 @@ impl TemporalWorker {
         for mail in mail {
             commands.extend(blobs.command(&mail).await?.map(|command| (mail.id, command)));
         }
-        commands
-            .extend(turn_input.cancelled.then(|| (0, Command::Cancel(Signature::automatic("a request to Temporal")))));
+        commands.extend(
+            turn_input.cancelled.then(|| (0, Command::Cancel(Attribution::automatic("a request to Temporal")))),
+        );
         let now = (self.client.clock)();
         let processed_mail = self.with_cached(slot, |cached| {
             let run = &mut cached.run;

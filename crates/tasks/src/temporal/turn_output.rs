@@ -9,7 +9,7 @@ use super::messages::{
     TurnOutput, WorkflowInput, summary, to_json,
 };
 use super::worker::{BetweenTurns, CachedRun, TemporalWorker};
-use crate::{Commit, Effect, Error, Event, Job, Name, Outcome, RunView, State};
+use crate::{AttemptSpec, Commit, Effect, Error, Event, Name, Outcome, RunView, State};
 
 /// Bytes kept inline in the history for a turn's journal segment, for all its steps' inputs, and for any other activity
 /// payload. The rest goes to blob pages.
@@ -27,7 +27,7 @@ const MAX_TIMER_SECS: f64 = 365.0 * 86_400.0;
 
 pub(super) struct TurnDecision {
     pub commit: Commit,
-    jobs: Vec<Job>,
+    jobs: Vec<AttemptSpec>,
     interrupts: Vec<u64>,
     pub view: RunView,
     outcome: Option<Outcome>,

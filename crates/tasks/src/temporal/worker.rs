@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::TemporalClient;
 use super::blob_store::BlobStore;
 use crate::chain::Head;
-use crate::{Action, AttemptReport, Error, HostCommand, Item, Job, Name, Run, Slot, Transition, WorkerHandle};
+use crate::{Action, AttemptReport, AttemptSpec, Error, HostCommand, Item, Name, Run, Slot, Transition, WorkerHandle};
 
 /// How many transitions are kept for subscribers. One that falls further behind gets an error.
 const MAX_TRANSITIONS: usize = 100_000;
@@ -42,7 +42,7 @@ pub(super) struct CachedRun {
     pub run: Run,
     /// Set to `None` during a turn, so that a failed turn forces a reload from the history.
     pub between_turns: Option<BetweenTurns>,
-    pub jobs: Vec<Job>,
+    pub jobs: Vec<AttemptSpec>,
     pub interrupts: Vec<u64>,
     pub probing: bool,
     /// The code is blocked until it gets another outcome.

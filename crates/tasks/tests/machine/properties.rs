@@ -66,7 +66,7 @@ impl World {
         }
     }
 
-    fn apply_effect(&mut self, job: &Job) {
+    fn apply_effect(&mut self, job: &AttemptSpec) {
         let count = self.effects.entry(job.step.to_string()).or_default();
         *count += 1;
         assert!(*count == 1 || job.effect != Effect::AtMostOnce, "{job:?}");
@@ -128,7 +128,7 @@ impl World {
         self.rig.report_blocked();
         match random.u8(..40) {
             _ if self.rig.run.state().is_final() => {}
-            0 => self.rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap(),
+            0 => self.rig.command(Command::Cancel(Attribution::new("test", None).unwrap())).unwrap(),
             1..5 if self.rig.run.next_timer().is_some() => drop(self.rig.wait()),
             5..10 if self.rig.run.is_idle() => self.restart(WorkerLoss::None, random),
             _ if !self.rig.jobs.is_empty() => self.end_a_job(random),

@@ -37,7 +37,7 @@ pub fn answer(step: &str, choice: Choice) -> Command {
         entry: None,
         choice,
         value,
-        signature: Signature::new("test", None).unwrap(),
+        signature: Attribution::new("test", None).unwrap(),
     })
 }
 
@@ -49,8 +49,8 @@ pub struct Rig {
     head: Head,
     pub inbox: BTreeMap<String, Item>,
     /// Jobs whose intent is not committed yet, and those that have started.
-    after_commit: Vec<Job>,
-    pub jobs: Vec<Job>,
+    after_commit: Vec<AttemptSpec>,
+    pub jobs: Vec<AttemptSpec>,
     pub interrupted: Vec<u64>,
     pub resolved: Vec<(String, Outcome)>,
     pub syncs: u32,
@@ -123,7 +123,7 @@ impl Rig {
     }
 
     /// Ends the oldest job.
-    pub fn end(&mut self, outcome: AttemptOutcome) -> Job {
+    pub fn end(&mut self, outcome: AttemptOutcome) -> AttemptSpec {
         let job = self.jobs.remove(0);
         self.apply(|run, now| run.report_attempt(job.entry, outcome.into(), now));
         job

@@ -56,7 +56,7 @@ fn a_failed_at_most_once_step_is_in_doubt_unless_it_refused() {
         rig.request(step("a", StepOptions { raises: true, ..options(Effect::AtMostOnce) }));
         rig.end(outcome);
         assert_eq!((rig.reasons(), rig.run.next_timer()), (vec![Reason::InDoubt], None));
-        assert!(rig.command(Command::Retry(Signature::new("test", None).unwrap())).is_err());
+        assert!(rig.command(Command::Retry(Attribution::new("test", None).unwrap())).is_err());
     }
 }
 
@@ -68,7 +68,7 @@ fn a_tools_unkeyed_effect_puts_any_step_in_doubt() {
     rig.apply(|run, now| run.report_attempt(entry, AttemptReport { acted: true, ..failure().into() }, now));
     assert_eq!(rig.reasons(), [Reason::InDoubt]);
     rig.command(answer("a", Choice::Abort)).unwrap();
-    rig.command(Command::Retry(Signature::new("test", None).unwrap())).unwrap();
+    rig.command(Command::Retry(Attribution::new("test", None).unwrap())).unwrap();
     rig.restart(WorkerLoss::None);
     rig.jobs.clear();
     rig.request(step("a", options(Effect::None)));
@@ -86,7 +86,7 @@ fn an_undo_follows_any_attempt_that_may_have_acted_but_does_not_overtake_one() {
         });
         rig.end(failure());
         rig.wait();
-        rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap();
+        rig.command(Command::Cancel(Attribution::new("test", None).unwrap())).unwrap();
         rig.end(if lingering {
             AttemptOutcome::Interrupted { lingering }
         } else {
@@ -146,7 +146,7 @@ fn cancelling_interrupts_a_read_at_once_and_an_effect_only_after_a_grace() {
     let mut rig = Rig::default();
     rig.request(step("read", options(Effect::None)));
     rig.request(step("pay", options(Effect::AtMostOnce)));
-    rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap();
+    rig.command(Command::Cancel(Attribution::new("test", None).unwrap())).unwrap();
     let read = rig.end(AttemptOutcome::Interrupted { lingering: false });
     assert_eq!(rig.interrupted, [read.entry]);
     assert_eq!((rig.run.state(), rig.wait(), rig.interrupted.len()), (State::Compensating, 30.0, 2));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tidegate_engine::MAX_NAME_BYTES;
 use tidegate_policy::Class;
 use tidegate_tasks::chain::sha256;
-use tidegate_tasks::{AttemptOutcome, AttemptReport, Job, Slot};
+use tidegate_tasks::{AttemptOutcome, AttemptReport, AttemptSpec, Slot};
 
 use crate::retry_class::RetryClass;
 use crate::{Need, Reservation, Scope};
@@ -21,7 +21,7 @@ pub struct Attempt(Scope);
 impl Attempt {
     /// Creates the scope for `job`, with the run's id as its task name. An id that is too long is cut, and ends in
     /// `#` and 16 digits of its hash. If the task reserves capacity, the run's first model call makes the reservation.
-    pub fn begin(job: &Job, slot: Slot, reservations: &mut Reservations) -> Attempt {
+    pub fn begin(job: &AttemptSpec, slot: Slot, reservations: &mut Reservations) -> Attempt {
         let task = match job.run.len() > MAX_NAME_BYTES {
             true => {
                 let prefix = &job.run[..job.run.floor_char_boundary(MAX_NAME_BYTES - 17)];

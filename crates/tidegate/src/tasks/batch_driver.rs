@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use tidegate_tasks::{
-    Command, Json, KeyCounter, Name, Progress, RunOptions, RunWithResult, Signature, Start, State, Until, batch_run_id,
-    checked_name,
+    Attribution, Command, Json, KeyCounter, Name, Progress, RunOptions, RunWithResult, Start, State, Until,
+    batch_run_id, checked_name,
 };
 use tokio::task::JoinSet;
 
@@ -59,7 +59,7 @@ async fn run_until_halted(backend: Arc<dyn TaskBackend>, start: Start, retry_fai
         let has_failed = matches!(existing.state, State::Failed | State::Cancelled | State::NeedsPerson);
         let retried = retry_failed
             && has_failed
-            && match backend.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await {
+            && match backend.command(id.clone(), Command::Retry(Attribution::new("batch", None)?)).await {
                 Err(TasksError::Conflict(_)) => false,
                 sent => sent.map(|_| true)?,
             };

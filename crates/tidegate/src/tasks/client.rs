@@ -10,8 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_engine::config::Webhook;
 use tidegate_tasks::{
-    Answer, Choice, Command, Filter, Item, ItemFilter, Json, Name, Receipt, RunDetail, RunView, RunWithResult,
-    Signature, Start, State, Transition, Until, checked_run_id,
+    Answer, Attribution, Choice, Command, Filter, Item, ItemFilter, Json, Name, Receipt, RunDetail, RunView,
+    RunWithResult, Start, State, Transition, Until, checked_run_id,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -152,8 +152,8 @@ impl Decision {
         Decision { why: Some(why.into()), ..self }
     }
 
-    fn signature(self) -> Result<Signature, TasksError> {
-        Signature::new(&self.by, self.why)
+    fn signature(self) -> Result<Attribution, TasksError> {
+        Attribution::new(&self.by, self.why)
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidegate_tasks::{AttemptOutcome, AttemptReport, Effect, Job, Json, Name, RunOptions, StepOptions};
+use tidegate_tasks::{AttemptOutcome, AttemptReport, AttemptSpec, Effect, Json, Name, RunOptions, StepOptions};
 
 use super::panics::{self, Bug};
 use super::{Ctx, TasksError};
@@ -17,7 +17,7 @@ use crate::hub::FOREVER;
 use crate::retry_class::FinalMarker;
 use crate::{Error, Need, RetryPolicy};
 
-type StepFn = Arc<dyn Fn(&Job) -> Pin<Box<dyn Future<Output = AttemptReport> + Send>> + Send + Sync>;
+type StepFn = Arc<dyn Fn(&AttemptSpec) -> Pin<Box<dyn Future<Output = AttemptReport> + Send>> + Send + Sync>;
 type TaskFn = Arc<dyn Fn(Ctx, Json) -> Pin<Box<dyn Future<Output = TaskOutcome>>> + Send + Sync>;
 
 /// What a task's code returned. The inner `Err` fails the run. The outer is a bug, which parks it with nothing undone.
@@ -280,7 +280,7 @@ impl Program {
     }
 
     /// Runs one attempt at a step, or at its `reconcile` function.
-    pub async fn execute(&self, job: &Job) -> AttemptReport {
+    pub async fn execute(&self, job: &AttemptSpec) -> AttemptReport {
         let functions = self.steps.get(&job.function);
         match functions.and_then(|(step, reconcile)| if job.reconcile { reconcile.as_ref() } else { Some(step) }) {
             Some(function) => panics::catch("it", async { function(job).await })

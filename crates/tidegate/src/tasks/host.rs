@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tidegate_tasks::{
-    AttemptOutcome, AttemptReport, HostCommand, Job, Json, Name, Outcome, Slot, SpinWait, WorkerHandle,
+    AttemptOutcome, AttemptReport, AttemptSpec, HostCommand, Json, Name, Outcome, Slot, SpinWait, WorkerHandle,
 };
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
@@ -88,7 +88,7 @@ impl Host {
         }
     }
 
-    fn execute(&mut self, slot: Slot, job: Box<Job>) {
+    fn execute(&mut self, slot: Slot, job: Box<AttemptSpec>) {
         let ((interrupt, interrupted), program) = (oneshot::channel::<()>(), self.program.clone());
         self.interrupts.lock().insert((slot, job.entry), interrupt);
         let attempt = Attempt::begin(&job, slot, &mut self.reservations);

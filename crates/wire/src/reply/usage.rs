@@ -232,18 +232,18 @@ impl UsageFields<'_> {
 
     /// The model and usage of each pass in Anthropic's `iterations`. One call can take several passes, and the
     /// top-level counts omit those that compact the history, consult an advisor model or end in a fallback.
-    fn passes(&self, total: Usage) -> Option<Vec<(Option<String>, Usage)>> {
+    fn usage_by_model(&self, total: Usage) -> Option<Vec<(Option<String>, Usage)>> {
         let iterations = parse::<Vec<UsageFields>>(self.iterations).filter(|iterations| !iterations.is_empty())?;
         let extras = Extras { is_regional: total.extras.is_regional, ..Extras::default() };
         let base = Usage { tier: total.tier, extras, ..Usage::default() };
-        let mut passes: Vec<_> = iterations.iter().map(|pass| (parse(pass.model), pass.usage(base))).collect();
+        let mut usage_by_model: Vec<_> = iterations.iter().map(|pass| (parse(pass.model), pass.usage(base))).collect();
         let is_answer_pass = |pass: &UsageFields| matches!(parse(pass.kind), Some("message" | "fallback_message"));
         if iterations.iter().any(is_answer_pass) {
-            passes[0].1.extras.searches = total.extras.searches;
+            usage_by_model[0].1.extras.searches = total.extras.searches;
         } else {
-            passes.push((None, total));
+            usage_by_model.push((None, total));
         }
-        Some(passes)
+        Some(usage_by_model)
     }
 }
 
@@ -293,12 +293,12 @@ pub(super) fn read_usage(json: &RawValue, context: UsageContext, previous: Optio
     let with_images = || images.map(|images| vec![(None, usage), (Some(context.image_model()), images)]);
     let report = UsageReport {
         usage,
-        passes: fields.passes(usage).or_else(with_images).unwrap_or(old.passes),
+        usage_by_model: fields.usage_by_model(usage).or_else(with_images).unwrap_or(old.usage_by_model),
         stated_usd: fields.stated_usd().or(old.stated_usd),
         model: old.model.or_else(|| parse(context.model)),
         is_estimate: images.is_some() && reported.is_none(),
     };
     // Servers that do not count tokens send zeros.
     let has_counts = usage.input > 0 || usage.output > 0 || usage.extras.seconds > 0;
-    (has_counts || !report.passes.is_empty() || report.stated_usd > Some(0.0)).then_some(report)
+    (has_counts || !report.usage_by_model.is_empty() || report.stated_usd > Some(0.0)).then_some(report)
 }

@@ -24,7 +24,7 @@ pub struct PassThroughEstimate {
     /// A deliberately high estimate. `None` if the body gives nothing to estimate from.
     pub usage: Option<Usage>,
     /// The request only interrupts or cancels a session of an agent that the provider hosts.
-    pub only_stops: bool,
+    pub only_interrupts_session: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -97,7 +97,9 @@ impl PassThroughEstimate {
         };
         let is_stop = |event: &SessionEvent| event.kind.ends_with(".interrupt") || event.kind.ends_with(".cancel");
         PassThroughEstimate {
-            only_stops: product == Product::Session && !fields.events.is_empty() && fields.events.iter().all(is_stop),
+            only_interrupts_session: product == Product::Session
+                && !fields.events.is_empty()
+                && fields.events.iter().all(is_stop),
             model: fields.model.as_str().map(str::to_owned),
             usage: estimate.map(|(input, output, extras)| Usage { input, output, extras, ..Usage::default() }),
         }

@@ -4,14 +4,15 @@ use rusqlite::params;
 use tidegate_policy::Time;
 
 use super::{Journal, Row};
-use crate::{Choice, Command, Entry, Error, Event, Item, Outcome, Reason, Run, Signature, State};
+use crate::{Attribution, Choice, Command, Entry, Error, Event, Item, Outcome, Reason, Run, State};
 
 impl Journal<'_> {
-    /// Marks a run as damaged and opens an item for it, unless a cancel is queued. The run's other items are hidden
+    /// If a cancel is queued, cancels the run. Otherwise marks it as damaged and opens an inbox item for it.
+    /// The run's other items are hidden
     /// but kept, in case the run is repaired.
     pub fn mark_damaged(&self, row: &Row, cause: &str, now: Time) -> Result<Option<Item>, Error> {
         let mail = self.mail(row.number).unwrap_or_default();
-        if let Some(signature) = mail.iter().find_map(|(_, command)| command.cancel_signature()) {
+        if let Some(signature) = mail.iter().find_map(|(_, command)| command.cancel_attribution()) {
             return self.cancel_damaged(row, signature, now).map(|()| None);
         }
         let (message, entries) = (format!("its journal is damaged: {cause}"), self.head(row.number)?.entries);
@@ -30,7 +31,7 @@ impl Journal<'_> {
     }
 
     /// Ends the run with nothing undone, stops its children and tells its parent.
-    pub fn cancel_damaged(&self, row: &Row, signature: &Signature, now: Time) -> Result<(), Error> {
+    pub fn cancel_damaged(&self, row: &Row, signature: &Attribution, now: Time) -> Result<(), Error> {
         let Row { number, view, .. } = row;
         let error =
             format!("cancelled by {}; nothing was undone, because its journal is damaged", signature.describe());
@@ -46,7 +47,7 @@ impl Journal<'_> {
         self.0.execute("DELETE FROM mail WHERE run = ?1", [number])?;
         for child in self.0.prepare("SELECT id FROM runs WHERE parent = ?1")?.query_map([&view.id], |row| row.get(0))? {
             let child: String = child?;
-            self.post_if_active(&child, &Command::Cancel(Signature::of_parent()))?;
+            self.post_if_active(&child, &Command::Cancel(Attribution::of_parent()))?;
         }
         let Some(parent) = &view.parent else { return Ok(()) };
         let step = view.id.get(parent.len() + 1..).unwrap_or_default().into();

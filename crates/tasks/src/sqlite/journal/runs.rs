@@ -7,7 +7,7 @@ use super::Journal;
 use crate::chain::Head;
 use crate::view::DEFAULT_PAGE_SIZE;
 use crate::{
-    Command, Commit, Entry, Error, Event, Filter, Name, Outcome, Run, RunMessage, RunView, Signature, Start, State,
+    Attribution, Command, Commit, Entry, Error, Event, Filter, Name, Outcome, Run, RunMessage, RunView, Start, State,
 };
 
 const COLUMNS: &str = "number, id, task, state, parent, created, updated, error, pruned, digest, owner, wake";
@@ -139,7 +139,7 @@ impl Journal<'_> {
     }
 
     /// Stores the changes of a run that no worker owns, and keeps the record of how its last worker was lost.
-    pub fn write_keeping_loss(&self, change: &Change, now: Time) -> Result<(), Error> {
+    pub fn write_keeping_worker_loss(&self, change: &Change, now: Time) -> Result<(), Error> {
         let number = change.number;
         let loss: u8 = self.0.query_row("SELECT loss FROM runs WHERE number = ?1", [number], |row| row.get(0))?;
         self.write(change, &mut self.head(number)?, now)?;
@@ -190,7 +190,7 @@ impl Journal<'_> {
             State::Completed => Ok(self.with_result(row)?.1.map(Outcome::Done)),
             State::Failed | State::Cancelled => {
                 let mut run = self.load(row.number, &row.view.id)?;
-                run.command(Command::Retry(Signature::of_parent()), now)?;
+                run.command(Command::Retry(Attribution::of_parent()), now)?;
                 self.write(&Change::take_unowned(row.number, &mut run), &mut self.head(row.number)?, now).map(|()| None)
             }
             _ => Ok(None),
@@ -198,7 +198,7 @@ impl Journal<'_> {
     }
 
     /// In one transaction, prunes and returns a batch of the runs that ended by `cutoff` and are numbered over `after`.
-    pub fn prune_batch(&self, after: i64, cutoff: Time, signature: &Signature, now: Time) -> Result<Vec<Row>, Error> {
+    pub fn prune_batch(&self, after: i64, cutoff: Time, signature: &Attribution, now: Time) -> Result<Vec<Row>, Error> {
         self.0.pragma_update(None, "secure_delete", true)?;
         let tx = self.begin_write()?;
         let select = format!(
@@ -214,7 +214,7 @@ impl Journal<'_> {
         Ok(rows)
     }
 
-    fn prune(&self, Row { number, view, .. }: &Row, signature: &Signature, now: Time) -> Result<(), Error> {
+    fn prune(&self, Row { number, view, .. }: &Row, signature: &Attribution, now: Time) -> Result<(), Error> {
         let mut head = self.head(*number)?;
         let event = Event::Pruned { after: head.hash.clone(), signature: signature.clone() };
         // Append before deleting, so that SQLite never reuses a position.
