@@ -154,7 +154,7 @@ impl CommitState {
             }
             match self.spin_wait.should_spin() {
                 true => MutexGuard::unlocked(&mut shared, std::thread::yield_now),
-                false => _ = inner.wakeup.wait_until(&mut shared, due),
+                false => MutexGuard::unlocked(&mut shared, || std::thread::park_timeout(due - now)),
             }
         }
         self.spin_wait.end_wait();

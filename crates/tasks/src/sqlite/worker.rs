@@ -4,9 +4,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use tidegate_policy::Time;
 use tokio::sync::{oneshot, watch};
 
@@ -49,7 +50,6 @@ pub(super) struct WorkerState {
 #[derive(Default)]
 pub(super) struct WorkerInner {
     pub state: Mutex<WorkerState>,
-    pub wakeup: Condvar,
     /// Set when the committer has stopped, with its error if it had one.
     pub exit_result: watch::Sender<Option<Result<(), Error>>>,
 }
@@ -58,6 +58,9 @@ pub(super) struct WorkerInner {
 #[derive(Clone)]
 pub struct Worker {
     inner: Arc<WorkerInner>,
+    /// It waits with `park`. A thread that waits in `parking_lot` stays in that library's global table, which a forked
+    /// child inherits and can then deadlock on.
+    committer: Thread,
     clock: fn() -> Time,
     process_id: u32,
 }
@@ -68,8 +71,8 @@ impl Worker {
         let inner = Arc::<WorkerInner>::default();
         let (clock, committer) = (settings.clock, Committer::open(settings, inner.clone())?);
         let thread = std::thread::Builder::new().name("tidegate-store".into()).spawn(|| committer.run());
-        thread.map_err(|error| Error::Store(format!("cannot start the store's thread: {error}")))?;
-        Ok(Worker { inner, clock, process_id: std::process::id() })
+        let thread = thread.map_err(|error| Error::Store(format!("cannot start the store's thread: {error}")))?;
+        Ok(Worker { inner, committer: thread.thread().clone(), clock, process_id: std::process::id() })
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut RunCache, Time) -> T) -> T {
@@ -82,7 +85,7 @@ impl Worker {
         let host_waker = shared.host_waker.take_if(|_| has_commands);
         drop(shared);
         if wakes_committer {
-            self.inner.wakeup.notify_one();
+            self.committer.unpark();
         }
         host_waker.into_iter().for_each(Waker::wake);
         value
@@ -100,7 +103,7 @@ impl Worker {
                 return Err(error.clone());
             }
             enqueue(&mut shared, reply);
-            self.inner.wakeup.notify_one();
+            self.committer.unpark();
         }
         receiver.await.unwrap_or(Err(CLOSED))
     }
@@ -161,7 +164,7 @@ impl WorkerHandle for Worker {
             (shared.closing, shared.wake_requested) = (shared.closing.into_iter().chain([deadline]).min(), true);
             drop(shared);
             self.change(RunCache::wind_down);
-            self.inner.wakeup.notify_one();
+            self.committer.unpark();
         }
     }
 
