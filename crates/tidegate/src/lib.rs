@@ -69,6 +69,6 @@ pub mod binding {
     pub use crate::hub::HubState;
     pub use crate::retry::NodeRetries;
     pub use crate::retry_class::RetryClass;
-    pub use crate::runtime::{ForkGuard, Task, before_fork, spawn};
+    pub use crate::runtime::{ForkGuard, Task, before_fork, fork_count, spawn};
     pub use crate::service::ToolRun;
 }

@@ -22,7 +22,7 @@ static FORKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
 /// How many forks led to this process. An engine or task that was created at a lower count must be neither used nor
 /// dropped, since its sockets still belong to the parent process.
-pub(crate) fn fork_count() -> u64 {
+pub fn fork_count() -> u64 {
     FORK_COUNT.load(Relaxed)
 }
 

@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use tidegate::binding::fork_count;
 use tidegate::tasks::binding::{Attempt, Reservations};
 use tidegate_tasks::{HostCommand, Slot, WorkerHandle};
 
 use super::{AttemptReport, Job, Runner};
-use crate::fork::fork_depth;
 use crate::loop_waker::LoopWaker;
 
 struct CommandWaker {
@@ -35,7 +35,8 @@ pub struct Worker {
     worker: Arc<dyn WorkerHandle>,
     command_waker: Arc<CommandWaker>,
     reservations: Mutex<Reservations>,
-    fork_depth: u32,
+    /// Detects a forked child more cheaply than the process id does.
+    fork_count: u64,
 }
 
 fn find_runner<'py>(host: &Bound<'py, PyAny>, slot: Slot) -> PyResult<Option<Bound<'py, Runner>>> {
@@ -46,7 +47,7 @@ fn find_runner<'py>(host: &Bound<'py, PyAny>, slot: Slot) -> PyResult<Option<Bou
 impl Worker {
     pub fn new(worker: Arc<dyn WorkerHandle>) -> std::io::Result<Worker> {
         let command_waker = Arc::new(CommandWaker { loop_waker: LoopWaker::new()?, is_muted: AtomicBool::new(false) });
-        Ok(Worker { worker, command_waker, reservations: Mutex::default(), fork_depth: fork_depth() })
+        Ok(Worker { worker, command_waker, reservations: Mutex::default(), fork_count: fork_count() })
     }
 
     fn execute(&self, host: &Bound<PyAny>, command: HostCommand) -> PyResult<()> {
@@ -91,7 +92,7 @@ impl Worker {
 
     /// Runs `tell` on the worker, then executes the commands that are ready. Does nothing in a forked child.
     pub(super) fn report(&self, host: &Bound<PyAny>, tell: impl FnOnce(&Arc<dyn WorkerHandle>)) -> PyResult<()> {
-        if self.fork_depth != fork_depth() {
+        if self.fork_count != fork_count() {
             return Ok(());
         }
         self.command_waker.is_muted.store(true, SeqCst);
