@@ -138,6 +138,9 @@ class Task(Generic[In, Out]):
         self.function = function
         self._run_options = _native.RunOptions(fields | {"name": name})
         self._input, self._result = _codecs("function", function, "`ctx` and one input")
+        inner = inspect.unwrap(function)
+        module_variables = getattr(inner, "__globals__", {})
+        self._latest_definition = functools.partial(module_variables.get, getattr(inner, "__qualname__", None))
 
     if TYPE_CHECKING:
 
@@ -256,8 +259,7 @@ class Program:
 
     def find_task(self, name: str) -> Task[Any, Any]:
         """Looks up a task, preferring a newer definition in its module, as when a notebook cell is run again."""
-        function = inspect.unwrap(self.tasks[name].function)
-        latest = getattr(function, "__globals__", {}).get(getattr(function, "__qualname__", None))
+        latest = self.tasks[name]._latest_definition()
         if isinstance(latest, Task) and latest.name == name:
             self.tasks[name] = latest
         return self.tasks[name]

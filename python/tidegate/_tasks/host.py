@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
-from collections.abc import Coroutine
-from typing import Any
 
 from .. import _native
 from .attempts import attempt
@@ -30,7 +28,7 @@ class Host:
         self.executions: dict[int, Execution] = {}
         self._attempts: dict[tuple[int, int], asyncio.Task[None]] = {}
         self.shutdown: asyncio.Future[None] = self.loop.create_future()
-        self._shutdown_task = self._spawn(self._stop_on_shutdown())
+        self._shutdown_task = asyncio.Task(self._stop_on_shutdown(), loop=self.loop)
         self.loop.add_reader(worker.fileno(), worker.execute_commands, self)
         worker.execute_commands(self)
 
@@ -52,10 +50,6 @@ class Host:
         finally:
             self.loop.remove_reader(self.worker.fileno())
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
-        return self.context_vars.run(asyncio.Task, work, loop=self.loop)
-
     # The worker calls the methods below to execute its commands.
 
     def start_run(self, slot: int, run: str, task: str, input: str) -> None:
@@ -67,7 +61,8 @@ class Host:
             execution.drop()
 
     def start_attempt(self, id: tuple[int, int], job: _native.Job) -> None:
-        self._attempts[id] = self._spawn(self._run_attempt(id, job))
+        # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
+        self._attempts[id] = self.context_vars.run(asyncio.Task, self._run_attempt(id, job), loop=self.loop)
 
     async def _run_attempt(self, id: tuple[int, int], job: _native.Job) -> None:
         report = _INTERRUPTED
