@@ -1,0 +1,1 @@
+"""Mock vendors that reject what the real ones are known to reject."""
