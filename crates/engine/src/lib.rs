@@ -13,6 +13,7 @@ mod budget_text;
 mod cache;
 mod call;
 mod caller;
+mod carried;
 mod clock;
 mod codec;
 pub mod config;

@@ -8,15 +8,24 @@ use bytes::Bytes;
 use http::Response;
 use parking_lot::{Mutex, RwLock};
 use tidegate_policy::{Account, CircuitId, PoolId, Time};
+use tidegate_wire::{Api, Repairs};
 
 use crate::route::Target;
 
 const MAX_EXHAUSTED_ACCOUNTS: usize = 1000;
 const MAX_FAILED_REQUESTS: usize = 10_000;
 const FAILED_REQUEST_TTL_SECS: f64 = 60.0;
+const MAX_REPAIRED_TARGETS: usize = 10_000;
+/// After this long, a target gets an unrepaired request again, in case it has come to accept it.
+const REPAIRS_TTL_SECS: f64 = 60.0;
+
+/// A target, a tenant, and the API that the tenant calls.
+type RepairsKey = (u64, u64, Api);
 
 #[derive(Default)]
 pub(crate) struct Quirks {
+    /// The changes after which a target accepted a request that it had rejected, and when it did.
+    repairs: RwLock<HashMap<RepairsKey, (Repairs, Time)>>,
     /// The indexes of the providers that reject `stream_options`, the field that asks for a stream's usage.
     rejects_stream_options: RwLock<BTreeSet<usize>>,
     /// The provider's latest "quota used up" reply for each API key and model. Callers get it while the pool is parked.
@@ -63,6 +72,18 @@ impl Quirks {
         }
         failed.insert((target.circuit, fingerprint), now);
         *self.latest_failure_at.lock() = Some(now);
+    }
+
+    pub fn repairs(&self, key: RepairsKey, now: Time) -> Option<Repairs> {
+        self.repairs.read().get(&key).filter(|(_, at)| now - *at < REPAIRS_TTL_SECS).map(|(repairs, _)| repairs.clone())
+    }
+
+    pub fn note_repairs(&self, key: RepairsKey, repairs: Repairs, now: Time) {
+        let mut all = self.repairs.write();
+        if all.len() >= MAX_REPAIRED_TARGETS {
+            all.clear();
+        }
+        all.insert(key, (repairs, now));
     }
 
     pub fn finish_reasons(&self, target: &Target) -> FinishReasons {

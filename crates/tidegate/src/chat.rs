@@ -102,7 +102,7 @@ impl Call {
         tracker: CallTracker,
         on_texts: impl FnMut(Vec<String>),
     ) -> Result<Reply, Error> {
-        let Call { resolved, scope, mut head, encoded: EncodedRequest { body, dropped, translator }, .. } = self;
+        let Call { resolved, scope, mut head, encoded: EncodedRequest { body, dropped, translator, .. }, .. } = self;
         let reservation = scope.unsent_reservation(Some(&resolved));
         head.headers.extend(reservation.map(ReservationState::header));
         head.extensions.insert(tracker.clone());

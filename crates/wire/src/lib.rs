@@ -5,24 +5,31 @@
 //!
 //! Start with [`Endpoint`], which identifies the API that a request is for, and [`scan`], which reads its body.
 //! [`read_reply`] and [`StreamInspector`] read the provider's reply, [`classify`] classifies its errors, and
-//! [`translate()`] converts a call to another dialect. The code specific to each API is in `apis/`.
+//! [`translate()`] converts a call to another dialect. [`adapt()`] fits a call to another target in its own dialect.
+//! The code specific to each API is in `apis/`.
 
 #[macro_use]
 mod json;
 
+mod adapt;
 mod apis;
 mod endpoint;
 mod error;
 pub mod neutral;
 mod reply;
 mod request;
+mod rules;
 mod tier;
 mod translate;
 
+pub use adapt::{
+    Binding, Rejection, Repairs, adapt, binding_of, needs_translation, stored_messages, without_reasoning,
+};
 pub use apis::{ANTHROPIC_VERSION, Api, Dialect, Translation};
 pub use endpoint::{Endpoint, Operation, Product};
 pub use error::{error_body, error_event, keep_alive, status_of};
 pub use json::TranslateError;
+pub use neutral::Carried;
 pub use reply::{
     Event, Framer, Outcome, ProviderError, ReplySummary, Signal, StreamInspector, UsageSeen, WorkState, classify,
     is_event_stream, looks_like_events, read_limits, read_reply, seconds_in, wait_in,
@@ -31,7 +38,8 @@ pub use request::{
     BatchInput, Edits, ExactCounter, History, PassThroughEstimate, Scan, ScanError, answer_digest, prompt_digest,
     reference_hash, scan, scan_batch_call,
 };
+pub use rules::{Rule, TargetRules};
 pub use translate::{
-    Binding, LastText, ResponseTranslator, StreamTranslator, Translated, binding_of, direct, is_plain_answer,
-    last_user_text, translate, without_reasoning,
+    LastText, ResponseTranslator, StreamTranslator, Translated, carried_ids, direct, is_plain_answer, last_user_text,
+    translate,
 };

@@ -1,5 +1,7 @@
 //! Dialect-neutral types for a conversation, an answer and stream events.
 
+use std::collections::HashMap;
+
 pub use crate::json::Json;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,6 +16,15 @@ pub struct Conversation {
     pub top_p: Option<f64>,
     /// The output cap, in tokens.
     pub max_output: Option<u64>,
+    pub effort: Option<Effort>,
+    /// The prompt should be cached, because later calls will start with it.
+    pub wants_cache: bool,
+    /// The call only fills the prompt cache, and asks for no answer.
+    pub is_prewarm: bool,
+    /// The deferred tools that the model has loaded.
+    pub loaded_tools: Vec<String>,
+    /// How the caller declared each tool that was not a plain function, by its name in `tools`.
+    pub caller_tools: HashMap<String, CallerTool>,
 }
 
 impl Conversation {
@@ -29,6 +40,43 @@ impl Conversation {
 
     pub fn parts(&self) -> impl DoubleEndedIterator<Item = &Part> {
         self.turns.iter().flat_map(|turn| &turn.parts)
+    }
+}
+
+/// How much the model should reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effort {
+    Off,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    ExtraHigh,
+    Max,
+}
+
+impl Effort {
+    /// The name that all dialects use, though Gemini writes it in capitals.
+    pub fn name(self) -> &'static str {
+        ["none", "minimal", "low", "medium", "high", "xhigh", "max"][self as usize]
+    }
+
+    pub fn named(name: &str) -> Option<Effort> {
+        use Effort::*;
+        [Off, Minimal, Low, Medium, High, ExtraHigh, Max]
+            .into_iter()
+            .find(|effort| name.eq_ignore_ascii_case(effort.name()))
+    }
+
+    /// The nearest effort to a budget of reasoning tokens. A negative budget lets the model decide.
+    pub fn of_budget(tokens: i64) -> Option<Effort> {
+        Some(match tokens {
+            ..0 => return None,
+            0 => Effort::Off,
+            1..4096 => Effort::Low,
+            4096..16_384 => Effort::Medium,
+            _ => Effort::High,
+        })
     }
 }
 
@@ -48,9 +96,11 @@ pub struct Turn {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Part {
     Text(String),
-    Image(Image),
+    Media(Media),
     Call(ToolCall),
     Result(ToolResult),
+    /// The target's own reasoning from an earlier turn, as the fields that `ReasoningBuffer` writes.
+    Reasoning(Json),
     /// Content that is already in the target API's format.
     Native(Json),
 }
@@ -63,12 +113,33 @@ impl Part {
     pub fn text(&self) -> Option<&str> {
         if let Part::Text(text) = self { Some(text) } else { None }
     }
+
+    pub fn call(&self) -> Option<&ToolCall> {
+        if let Part::Call(call) = self { Some(call) } else { None }
+    }
 }
 
+/// An image or a PDF.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Image {
+pub enum Media {
     Inline { media_type: String, base64: String },
     Url { url: String, media_type: Option<String> },
+}
+
+pub const PDF: &str = "application/pdf";
+
+impl Media {
+    pub fn is_pdf(&self) -> bool {
+        matches!(self, Media::Inline { media_type, .. } | Media::Url { media_type: Some(media_type), .. } if media_type == PDF)
+    }
+
+    /// The address, which is a `data:` URL for inline media.
+    pub fn url(&self) -> String {
+        match self {
+            Media::Inline { media_type, base64 } => format!("data:{media_type};base64,{base64}"),
+            Media::Url { url, .. } => url.clone(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -92,7 +163,7 @@ impl ToolCall {
 pub struct ToolResult {
     pub call_id: String,
     pub name: String,
-    /// Text and images.
+    /// Text and media.
     pub content: Vec<Part>,
     pub is_error: bool,
 }
@@ -110,6 +181,24 @@ pub struct Tool {
     /// A JSON Schema.
     pub parameters: Option<Json>,
     pub strict: bool,
+    /// The caller asked that the model see the tool only once it has been loaded.
+    pub is_deferred: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CallerTool {
+    pub name: String,
+    pub namespace: Option<String>,
+    pub kind: ToolKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToolKind {
+    Function,
+    /// A tool whose input is free text.
+    Custom,
+    /// A search for deferred tools, which the client runs.
+    Search,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -242,3 +331,6 @@ impl Answer {
         }
     }
 }
+
+/// Values that are stored between a conversation's turns, by the id under which a later request refers to each.
+pub type Carried = HashMap<String, String>;

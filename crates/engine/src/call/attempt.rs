@@ -11,7 +11,7 @@ use http::{HeaderValue, Response};
 use http_body_util::{BodyExt, Limited};
 use tidegate_policy::{CounterReading, ProviderFeedback, Time, Verdict};
 use tidegate_wire::{
-    Edits, Outcome, ReplySummary, UsageSeen, is_event_stream, looks_like_events, read_limits, read_reply,
+    Carried, Edits, Outcome, ReplySummary, UsageSeen, is_event_stream, looks_like_events, read_limits, read_reply,
 };
 use tokio::time::timeout_at;
 
@@ -128,22 +128,33 @@ impl Attempt<'_, '_> {
         let (head, readings, body) =
             exchanged.map_err(|_| AttemptError::timed_out("no reply within", reply_timeout))??;
         match body {
-            ReplyBody::Whole(body) => self.classify_reply(head, body, readings),
+            ReplyBody::Whole(body) => self.classify_reply(head, body, readings).await,
             ReplyBody::Events(download, start) => self.open_stream(head, download, start, readings).await,
         }
     }
 
-    fn classify_reply(&self, mut head: Parts, body: Bytes, readings: Vec<CounterReading>) -> AttemptResult {
+    /// Stores what later turns need from the caller's `reply`, before the caller can send one.
+    async fn save_for_later_turns(&self, reasoning: Carried, reply: &[u8]) {
+        if let Some(saving) = self.upstream.stores.as_ref().and_then(|stores| stores.save(reasoning, Some(reply))) {
+            saving.await;
+        }
+    }
+
+    async fn classify_reply(&self, mut head: Parts, body: Bytes, readings: Vec<CounterReading>) -> AttemptResult {
         let (upstream, engine) = (self.upstream, self.call.engine);
         let (raw_body, has_ok_status) = (body.clone(), head.status.is_success());
         let attempt_error = match read_reply(upstream.api, head.status, &head.headers, &body, engine.clock.now()) {
             Outcome::Answer { seen: usage, blocked: is_filtered } => {
                 match upstream.translator.as_ref().map(|translator| translator.reply(&body, engine.limiter.now())) {
-                    None => return Ok((head, Success::Whole { body, usage: usage.into(), is_filtered, readings })),
+                    None => {
+                        self.save_for_later_turns(Carried::new(), &body).await;
+                        return Ok((head, Success::Whole { body, usage: usage.into(), is_filtered, readings }));
+                    }
                     Some(Ok(_)) if upstream.scan.demand.streamed => {
                         AttemptError::broken("the provider did not stream its answer".into())
                     }
-                    Some(Ok(body)) => {
+                    Some(Ok((body, reasoning))) => {
+                        self.save_for_later_turns(reasoning, &body).await;
                         head.headers.remove(CONTENT_LENGTH);
                         return Ok((head, Success::Whole { body, usage: usage.into(), is_filtered, readings }));
                     }

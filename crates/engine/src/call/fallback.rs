@@ -7,11 +7,13 @@ use std::cmp::Ordering;
 use std::pin::Pin;
 
 use http::HeaderValue;
+use http::header::CONTENT_TYPE;
 use http::request::Parts;
-use tidegate_policy::{Affinity, Class, LimiterState};
-use tidegate_wire::{Binding, History, binding_of};
+use tidegate_policy::{Class, LimiterState};
+use tidegate_wire::{Binding, ResponseTranslator};
 
 use super::admission::TargetLimits;
+use super::conversation::Conversation;
 use super::reporter::CallReporter;
 use super::retry::{TargetError, TargetResponse};
 use super::stall::Fallbacks;
@@ -20,8 +22,8 @@ use super::{Call, CallOutcome, invalid, list_header};
 use crate::cache::CacheKey;
 use crate::config::{Route, RouteTarget};
 use crate::hash::short_hash;
-use crate::reply::{SHOULD_RETRY, TRIED};
-use crate::{Event, Observer, Refusal};
+use crate::reply::{DROPPED, SHOULD_RETRY, TRIED};
+use crate::{Event, Observer, Payload, Refusal, Reply};
 
 /// Seconds for which providers keep a prompt cache that is not used.
 const PROMPT_CACHE_TTL_SECS: f64 = 300.0;
@@ -40,13 +42,23 @@ pub(super) struct RoutePlan<'s, 'a> {
     pub route: &'a Route,
     pub head: &'s Parts,
     pub ranked: Vec<&'a RouteTarget>,
-    /// What ties the call to the target that served its earlier turns, such as stored ids or signed reasoning.
-    pub binding: Binding,
-    /// An earlier turn of the conversation had its signed reasoning dropped.
-    reasoning_dropped: bool,
-    /// The hash under which the conversation's later turns look up their affinity (the target that served it last).
-    conversation_key: Option<u64>,
+    pub conversation: Conversation,
     cache_key: Option<CacheKey>,
+}
+
+/// Whether a conversation can go only to the target that holds its state or signed its reasoning.
+fn is_bound(route: &Route, conversation: &Conversation) -> bool {
+    match conversation.binding {
+        Binding::Free => false,
+        Binding::Reasoning => !route.drop_reasoning,
+        Binding::Account(_) => true,
+    }
+}
+
+impl RoutePlan<'_, '_> {
+    pub fn is_bound(&self) -> bool {
+        is_bound(self.route, &self.conversation)
+    }
 }
 
 impl<'a> VisitedTarget<'a> {
@@ -69,50 +81,31 @@ impl<'a> VisitedTarget<'a> {
     }
 }
 
-fn target_id(label: &str) -> u64 {
-    short_hash([label.as_bytes()])
-}
-
 impl<'a> Call<'a> {
     pub(super) fn label(&self, entry: &RouteTarget) -> String {
         format!("{}/{}", self.engine.settings.providers[entry.provider].name, entry.model)
     }
 
-    fn affinity_key(&self, digest: &[u8]) -> u64 {
-        short_hash([[self.caller.tenant, self.caller.task_hash].map(u64::to_le_bytes).as_flattened(), digest])
-    }
-
-    /// Returns `RoutePlan::conversation_key`, and the target that served the conversation's previous turn.
-    fn conversation(&self) -> (Option<u64>, Option<Affinity>) {
-        let opening = History::of(self.api, &self.body, &self.scan, self.order.since).opening();
-        let conversation_key = opening.map(|(digest, _)| self.affinity_key(&digest.to_le_bytes()));
-        let previous = self.scan.previous_response.as_ref().map(|id| self.affinity_key(id.as_bytes()));
-        let lookup_key = previous.or(conversation_key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
-        (conversation_key, lookup_key.and_then(|key| self.engine.limiter.limiter_state().affinity(key)))
-    }
-
     /// The route's targets in the order in which to try them.
-    fn rank_targets(
-        &self,
-        head: &Parts,
-        route: &'a Route,
-        affinity: Option<Affinity>,
-        is_bound: bool,
-    ) -> Vec<&'a RouteTarget> {
-        let now = self.engine.limiter.now();
+    fn rank_targets(&self, head: &Parts, route: &'a Route, conversation: &Conversation) -> Vec<&'a RouteTarget> {
+        let (now, is_bound) = (self.engine.limiter.now(), is_bound(route, conversation));
         let rank = |entry: &'a RouteTarget| {
-            let affinity = affinity.filter(|affinity| affinity.target == target_id(&self.label(entry)));
+            let id = self.target_id(entry);
+            let affinity = conversation.affinity.filter(|affinity| affinity.target == id);
             let recent = affinity.filter(|affinity| now - affinity.at < PROMPT_CACHE_TTL_SECS);
-            // A tier is a group of targets of equal rank. In its tier, the target of a recent turn goes first. It also
-            // goes before earlier tiers if the call is bound to it, or the conversation recently used its prompt cache.
-            let outranks_tiers = (is_bound && affinity.is_some()) || recent.is_some_and(|affinity| affinity.cached);
+            let is_owner = conversation.binding != Binding::Free && conversation.owner.target == id;
+            // A tier is a group of targets of equal rank. In its tier, the target of a recent turn goes first, and then
+            // the one that signed the history. A target goes before earlier tiers if the call is bound to it, or if the
+            // conversation recently used its prompt cache. A conversation never stays at a translated target for that.
+            let has_warm_cache = recent.is_some_and(|affinity| affinity.cached) && self.speaks_callers_dialect(entry);
+            let outranks_tiers = if is_bound { is_owner && conversation.affinity.is_some() } else { has_warm_cache };
             let tier = (!outranks_tiers).then_some(entry.tier);
-            let mut target =
-                (route.targets.len() > 1 && !is_bound).then(|| self.route_target(head, route, entry).ok()).flatten();
-            target.iter_mut().for_each(|(target, _)| target.narrow_to(self.scan.demand.tier));
+            let resolve = || self.route_target(head, route, entry, self.api_at(head, entry)?);
+            let mut target = (route.targets.len() > 1 && !is_bound).then(|| resolve().ok()).flatten();
+            target.iter_mut().for_each(|target| target.narrow_to(self.scan.demand.tier));
             // A call that is bound to provider-held state is not load-balanced. If it has no affinity, that state is
             // assumed to be at the tier's first target.
-            let (demoted, headroom) = target.map_or((false, 0.0), |(target, _)| {
+            let (demoted, headroom) = target.map_or((false, 0.0), |target| {
                 let read_load = |state: &mut LimiterState, now| {
                     (state.is_demoted(target.circuit, now), state.headroom(target.pool, target.account, now))
                 };
@@ -121,7 +114,7 @@ impl<'a> Call<'a> {
                 (demoted, headroom + tie_breaker)
             });
             // The lowest tuple goes first. A target is demoted if it has stalled.
-            ((demoted, tier, recent.is_none(), -headroom), entry)
+            ((demoted, tier, recent.is_none(), !is_owner, -headroom), entry)
         };
         let mut ranked: Vec<_> = route.targets.iter().map(rank).collect();
         ranked.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
@@ -162,12 +155,8 @@ impl<'a> Call<'a> {
         head: &Parts,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
-        let has_fallbacks = route.targets.len() > 1;
-        let (conversation_key, affinity) = if has_fallbacks { self.conversation() } else { (None, None) };
-        let binding = if has_fallbacks { binding_of(self.api, &self.body) } else { Binding::Free };
-        // If an earlier turn dropped reasoning, the history may mix several targets' reasoning, so it binds to none.
-        let reasoning_dropped = affinity.is_some_and(|affinity| affinity.stripped) && binding == Binding::Reasoning;
-        let ranked = self.rank_targets(head, route, affinity, binding != Binding::Free && !reasoning_dropped);
+        let conversation = self.conversation(route).await;
+        let ranked = self.rank_targets(head, route, &conversation);
         let cache_key = route.cache.filter(|_| self.scan.replayable && self.api.can_be_translated()).map(|mode| {
             let scope = short_hash([&self.caller.tenant.to_le_bytes(), name.as_bytes(), head.uri.path().as_bytes()]);
             CacheKey { mode, api: self.api, streamed: self.scan.demand.streamed, scope, body: self.body.clone() }
@@ -175,7 +164,7 @@ impl<'a> Call<'a> {
         reporter.cache = cache_key.clone().map(|cache_key| (self.engine.shared.cache.writer.clone(), cache_key));
         let allowance = &mut self.retries.allowance;
         allowance.grant_attempts((ranked.len() as u32).saturating_sub(allowance.attempts_left()));
-        let plan = RoutePlan { name, route, head, ranked, binding, reasoning_dropped, conversation_key, cache_key };
+        let plan = RoutePlan { name, route, head, ranked, conversation, cache_key };
         self.try_targets(&plan, 0, Vec::new(), reporter).await
     }
 
@@ -197,14 +186,12 @@ impl<'a> Call<'a> {
         mut visited: Vec<VisitedTarget<'a>>,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
-        let RoutePlan { name, route, head, ref ranked, ref cache_key, .. } = *plan;
+        let RoutePlan { name, route, ref ranked, ref cache_key, .. } = *plan;
         let fallback_after = (ranked.len() > 1 || cache_key.is_some()).then_some(route.fallback_after.as_secs_f64());
         for (index, &entry) in ranked.iter().enumerate().skip(from) {
-            // The first target is assumed to hold whatever the call is bound to.
-            let binding = if index == 0 && !plan.reasoning_dropped { Binding::Free } else { plan.binding };
             let built = match self.skip_reason(entry, visited.first().map(|visit| visit.entry), &visited) {
                 Some(refusal) => Err(refusal),
-                None => self.route_request(head, route, entry, binding).await,
+                None => self.route_request(plan, entry).await,
             };
             let fallbacks = Fallbacks { plan, next: index + 1 };
             let stop_waiting_at = fallback_after.map(|wait| self.retries.allowance.waited + wait);
@@ -213,11 +200,16 @@ impl<'a> Call<'a> {
             self.tried = tried_header(&visited);
             let (upstream, error) = match built {
                 Err(refusal) => (None, self.refused(&refusal)),
-                Ok(mut upstream) => match self.try_target(&mut upstream, limits, Some(fallbacks), reporter).await {
-                    Ok(answered) => return self.accept_answer(upstream, entry, answered, plan),
-                    Err(error) if !error.can_fall_back => return CallOutcome::Failed(error),
-                    Err(error) => (fallback_after.map(|_| upstream), error),
-                },
+                Ok(UpstreamRequest { is_prewarm: true, translator: Some(translator), .. }) => {
+                    return self.prewarm_reply(&translator);
+                }
+                Ok(mut upstream) => {
+                    match self.try_route_target(plan, (entry, &mut upstream), limits, Some(fallbacks), reporter).await {
+                        Ok(answered) => return self.accept_answer(upstream, entry, answered, plan).await,
+                        Err(error) if !error.can_fall_back => return CallOutcome::Failed(error),
+                        Err(error) => (fallback_after.map(|_| upstream), error),
+                    }
+                }
             };
             let (label, class) = (self.label(entry), error.class);
             reporter.observers.observe(&Event::PassedOver { route: name, target: &label, class, why: &error.why });
@@ -263,8 +255,9 @@ impl<'a> Call<'a> {
                 continue;
             }
             let limits = TargetLimits { is_revisit: true, ..TargetLimits::default() };
-            let error = match self.try_target(&mut upstream, limits, None, reporter).await {
-                Ok(answered) => return Some(self.accept_answer(upstream, visited[index].entry, answered, plan)),
+            let entry = visited[index].entry;
+            let error = match self.try_route_target(plan, (entry, &mut upstream), limits, None, reporter).await {
+                Ok(answered) => return Some(self.accept_answer(upstream, entry, answered, plan).await),
                 Err(error) if !error.can_fall_back => return Some(CallOutcome::Failed(error)),
                 Err(error) => error,
             };
@@ -279,20 +272,24 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Records which target answered, so that the conversation's later turns prefer it.
-    fn accept_answer(
+    async fn accept_answer(
         &self,
         upstream: UpstreamRequest<'a>,
         entry: &RouteTarget,
         mut answered: TargetResponse,
-        plan: &RoutePlan,
+        plan: &RoutePlan<'_, 'a>,
     ) -> CallOutcome<'a> {
-        let stored_answer_key = answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes()));
-        let keys = plan.conversation_key.into_iter().chain(stored_answer_key);
-        let target = target_id(&self.label(entry));
-        let affinity = Affinity { target, stripped: upstream.reasoning_dropped, ..Affinity::default() };
-        answered.lease.set_affinity(keys.collect(), affinity);
+        self.record_turn(&plan.conversation, plan.route, entry, &upstream, &mut answered).await;
         CallOutcome::Answered(Box::new((upstream, answered)))
+    }
+
+    fn prewarm_reply(&self, translator: &ResponseTranslator) -> CallOutcome<'a> {
+        let streamed = self.scan.demand.streamed;
+        let mut reply = Reply::new(Payload::Whole(translator.empty_reply(streamed, self.engine.limiter.now())));
+        let content_type = if streamed { "text/event-stream" } else { "application/json" };
+        reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        reply.headers_mut().insert(DROPPED, HeaderValue::from_static("prewarm"));
+        CallOutcome::Local(reply)
     }
 
     /// The error for a route on which no target answered.

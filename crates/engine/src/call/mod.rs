@@ -4,6 +4,7 @@ mod admission;
 mod attempt;
 mod attempt_error;
 mod cache_lookup;
+mod conversation;
 mod counted;
 mod early_reply;
 mod embedding;
@@ -18,6 +19,7 @@ mod reporter;
 mod results_url;
 mod retry;
 mod retry_state;
+mod route_request;
 mod stall;
 mod stream;
 mod tool;
@@ -81,6 +83,8 @@ struct Call<'a> {
 enum CallOutcome<'a> {
     Answered(Box<(UpstreamRequest<'a>, TargetResponse)>),
     Cached(Reply),
+    /// A reply that needed no provider.
+    Local(Reply),
     Failed(Box<TargetError>),
 }
 
@@ -268,6 +272,10 @@ impl Call<'_> {
                 set_cost(reply.headers_mut(), reporter.finish(None, waited));
                 self.status.store_response.confirm();
                 reply.extensions_mut().insert(self.status.store_response.clone());
+                reply
+            }
+            CallOutcome::Local(mut reply) => {
+                set_cost(reply.headers_mut(), reporter.finish(None, waited));
                 reply
             }
             CallOutcome::Failed(error) => {

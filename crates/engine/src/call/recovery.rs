@@ -154,13 +154,16 @@ impl Call<'_> {
             attempt_error.is_retry_useful(true) && !attempt_error.is_retry_useful(self.scan.replayable);
         let can_fall_back = match class {
             _ if may_have_acted => false,
-            // If the request was translated, the translation may be at fault.
-            Class::InvalidRequest => upstream.translator.is_some(),
+            Class::InvalidRequest => upstream.is_fallback,
             Class::ContentFilter => false,
-            Class::Auth => upstream.target.provider.key.is_some() || !upstream.target.secrets.any(),
+            Class::Auth => {
+                upstream.is_fallback || upstream.target.provider.key.is_some() || !upstream.target.secrets.any()
+            }
             _ => true,
         };
         let (why, worth_waiting) = (attempt_error.summary(), retry_in.is_some());
+        let is_rejection = matches!(class, Class::InvalidRequest | Class::NotFound);
+        let rejection = attempt_error.provider_reply().filter(|_| is_rejection).map(|reply| reply.body().clone());
         let retry_in = retry_in.or(attempt_error.failure.wait);
         if upstream.is_key_rejected(&attempt_error) && !self.status.is_in_process {
             attempt_error.cause.insert_str(0, &format!("Tidegate: {}. ", key_rejected_text(&upstream.target.label)));
@@ -174,6 +177,6 @@ impl Call<'_> {
         if may_have_acted || matches!(class, Class::InvalidRequest | Class::ContextLength | Class::ContentFilter) {
             StoreResponse::mark(&mut reply);
         }
-        Box::new(TargetError { class, why, retry_in, worth_waiting, can_fall_back, reply })
+        Box::new(TargetError { class, why, retry_in, worth_waiting, can_fall_back, rejection, reply })
     }
 }

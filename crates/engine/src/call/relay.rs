@@ -1,7 +1,7 @@
 //! Relays a stream to the caller once it can no longer be retried. A failure becomes an error event.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,6 +17,7 @@ use super::reporter::CallReporter;
 use super::retry_state::RetryState;
 use super::stream::{End, Stream};
 use crate::Clock;
+use crate::carried::Saving;
 use crate::limiter::Lease;
 
 /// Seconds between a stream's lease renewals, and between its stall checks.
@@ -34,6 +35,8 @@ pub(super) struct Relay {
     stream: Box<Stream>,
     /// Taken when the call is settled.
     unsettled: Option<(Lease, CallReporter)>,
+    /// The buffered events wait for this, so that the caller's next turn finds what they refer to.
+    saving: Option<Saving>,
     store_response: StoreResponse,
     retries: RetryState,
     api: Api,
@@ -49,6 +52,7 @@ impl Relay {
         Relay {
             stream,
             unsettled: Some((lease, reporter)),
+            saving: None,
             store_response: call.status.store_response.clone(),
             retries: call.retries,
             api: call.api,
@@ -107,7 +111,16 @@ impl Body for Relay {
             return Poll::Ready(None);
         }
         let now = this.clock.now();
-        this.stream.read_available(cx, now);
+        if this.saving.is_none() {
+            this.stream.read_available(cx, now);
+            this.saving = this.stream.save_for_later_turns();
+        }
+        if let Some(saving) = &mut this.saving {
+            ready!(saving.as_mut().poll(cx));
+            this.saving = None;
+            // A wake-up for more data may have been used up while this waited.
+            cx.waker().wake_by_ref();
+        }
         match this.stream.end.take() {
             Some(End::Complete) => this.complete(),
             Some(End::Failed(attempt_error, streamed)) => this.fail(&attempt_error, streamed),

@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::Bytes;
 use http::response::Parts;
 use tidegate_policy::{BreakerError, Class, Denial, Priority, Request, Time};
 use tidegate_wire::Api;
@@ -37,6 +38,8 @@ pub(super) struct TargetError {
     pub worth_waiting: bool,
     /// The call may go on to another target.
     pub can_fall_back: bool,
+    /// The target's own error body, if it says that the request was invalid or named something unknown.
+    pub rejection: Option<Bytes>,
     /// The reply that the caller gets if no other target answers.
     pub reply: Reply,
 }
@@ -160,6 +163,7 @@ impl<'a> Call<'a> {
             retry_in,
             worth_waiting: matches!(class, Class::Deadline | Class::CircuitOpen | Class::Throttled),
             can_fall_back: true,
+            rejection: None,
             reply: refusal.reply(self.api.dialect()),
         })
     }

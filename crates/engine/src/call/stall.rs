@@ -111,9 +111,9 @@ impl<'a> Call<'a> {
     }
 
     async fn has_available_fallback(&self, Fallbacks { plan, next }: Fallbacks<'_, 'a>) -> bool {
-        let RoutePlan { head, route, binding, ranked, .. } = plan;
+        let ranked = &plan.ranked;
         for entry in ranked[next..].iter().filter(|entry| self.skip_reason(entry, Some(ranked[0]), &[]).is_none()) {
-            let Ok(upstream) = self.route_request(head, route, entry, *binding).await else { continue };
+            let Ok(upstream) = self.route_request(plan, entry).await else { continue };
             let Target { pool, account, circuit, .. } = upstream.target;
             if self.engine.limiter.with_state(|state, now| state.is_available(pool, account, circuit, now)) {
                 return true;

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, Response};
 use http_body::Body;
 use tidegate_policy::Time;
-use tidegate_wire::{Event, Framer, Signal, StreamInspector, StreamTranslator, TranslateError, classify};
+use tidegate_wire::{Carried, Event, Framer, Signal, StreamInspector, StreamTranslator, TranslateError, classify};
 use tokio::task::coop::unconstrained;
 use tokio::time::{Sleep, sleep_until};
 
@@ -15,6 +15,7 @@ use super::attempt::Attempt;
 use super::attempt_error::{AttemptError, Delivery, StreamedError};
 use super::upstream_request::AskUsage;
 use crate::Clock;
+use crate::carried::{ReplyStores, Saving};
 use crate::config::Deadlines;
 use crate::credentials::Secrets;
 use crate::quirks::FinishReasons;
@@ -48,6 +49,9 @@ pub(super) struct Stream {
     translator: Option<StreamTranslator>,
     /// The translator has written its final event, so later provider events are dropped.
     translation_done: bool,
+    stores: Option<ReplyStores>,
+    /// Reasoning that has not been stored yet.
+    reasoning: Carried,
     secrets: Secrets,
     deadlines: Deadlines,
     clock: Clock,
@@ -72,9 +76,13 @@ impl Stream {
             end: None,
             has_content: false,
             has_last_event: false,
-            hide_usage: upstream.ask_usage == AskUsage::Yes && !call.status.is_in_process,
+            hide_usage: upstream.ask_usage == AskUsage::Yes
+                && upstream.translator.is_none()
+                && !call.status.is_in_process,
             translator: upstream.translator.as_ref().map(|translator| translator.stream(engine.limiter.now())),
             translation_done: false,
+            stores: upstream.stores.clone(),
+            reasoning: Carried::new(),
             secrets: upstream.target.secrets.clone(),
             deadlines,
             clock,
@@ -89,6 +97,15 @@ impl Stream {
             stream.push_bytes(&start, clock.now());
         }
         stream
+    }
+
+    /// Starts to store what later turns need from the events in `ready`. Those should be sent once that is done.
+    pub fn save_for_later_turns(&mut self) -> Option<Saving> {
+        let is_complete = self.has_last_event || self.translation_done;
+        let stores = self.stores.as_ref().filter(|_| is_complete || !self.reasoning.is_empty())?;
+        let last_data = self.ready.rsplit(|byte| *byte == b'\n').find(|line| line.starts_with(b"data: {"));
+        let json = last_data.filter(|_| is_complete).map(|line| &line[b"data: ".len()..]);
+        stores.save(std::mem::take(&mut self.reasoning), json)
     }
 
     pub fn is_full(&self) -> bool {
@@ -216,6 +233,9 @@ impl Stream {
         }
         let Some(translator) = &mut self.translator else { return self.ready.unsplit(bytes) };
         let translated = translator.event(&event, &mut self.ready);
+        self.reasoning.extend(translator.take_carried());
+        // If the caller has been sent nothing, an answer that cannot be translated can still go to another target.
+        self.has_content &= translated.is_ok() || translator.has_begun();
         // Finish the translation at the last event, so that the caller need not wait for the provider to disconnect.
         if let Err(why) = translated.and_then(|()| if self.has_last_event { self.finish_translation() } else { Ok(()) })
         {
@@ -226,6 +246,6 @@ impl Stream {
     fn finish_translation(&mut self) -> Result<(), TranslateError> {
         let Some(mut translator) = self.translator.take() else { return Ok(()) };
         self.translation_done = true;
-        translator.finish(&mut self.ready)
+        translator.finish(&mut self.ready).inspect_err(|_| self.has_content &= translator.has_begun())
     }
 }

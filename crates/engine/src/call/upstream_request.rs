@@ -5,13 +5,11 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Request};
 use tidegate_policy::{Class, FailureHistory};
-use tidegate_wire::{
-    ANTHROPIC_VERSION, Api, Binding, Dialect, Endpoint, ExactCounter, ResponseTranslator, Scan, Translation, translate,
-    without_reasoning,
-};
+use tidegate_wire::{ANTHROPIC_VERSION, Api, Dialect, Endpoint, ExactCounter, Repairs, ResponseTranslator, Scan};
 
-use super::{Call, invalid, process_body, scan_body};
+use super::{Call, invalid};
 use crate::Refusal;
+use crate::carried::ReplyStores;
 use crate::config::{Deadlines, Kind, ModelPrice, Provider, Route, RouteTarget};
 use crate::credentials::{keep_only_protocol, strip_credentials};
 use crate::route::Target;
@@ -35,8 +33,17 @@ pub(super) struct UpstreamRequest<'a> {
     pub translator: Option<ResponseTranslator>,
     /// The fields that were dropped from the request for this target.
     pub dropped: Vec<String>,
-    /// Signed reasoning was dropped from the request.
-    pub reasoning_dropped: bool,
+    /// The call only fills a prompt cache, which a translated call cannot do, so it is answered without being sent.
+    pub is_prewarm: bool,
+    /// The caller did not choose this target first, so a rejection may not be the caller's mistake.
+    pub is_fallback: bool,
+    /// The request is as the caller wrote it, for the model that the caller had in mind.
+    pub is_as_intended: bool,
+    /// How many of the request's first messages came from other targets.
+    pub foreign_messages: usize,
+    pub repairs: Repairs,
+    /// `None` if no later turn needs anything from the reply.
+    pub stores: Option<ReplyStores>,
     pub price: ModelPrice,
     pub ask_usage: AskUsage,
     pub deadlines: Deadlines,
@@ -87,7 +94,7 @@ impl<'a> Call<'a> {
         self.build_request(target, self.api, self.body.clone(), self.scan.clone()).await
     }
 
-    async fn build_request(
+    pub(super) async fn build_request(
         &self,
         mut target: Target<'a>,
         api: Api,
@@ -120,7 +127,12 @@ impl<'a> Call<'a> {
             scan,
             translator: None,
             dropped: Vec::new(),
-            reasoning_dropped: false,
+            is_prewarm: false,
+            is_fallback: false,
+            is_as_intended: true,
+            foreign_messages: 0,
+            repairs: Repairs::default(),
+            stores: None,
             price,
             ask_usage,
             failures: FailureHistory::default(),
@@ -136,13 +148,8 @@ impl<'a> Call<'a> {
         providers.find(|provider| Some(provider.kind.dialect()) == self.endpoint.vendor)
     }
 
-    /// Resolves a route's target to the address and API for this call. `Err` says why the call cannot go there.
-    pub(super) fn route_target(
-        &self,
-        head: &Parts,
-        route: &Route,
-        entry: &RouteTarget,
-    ) -> Result<(Target<'a>, Api), Refusal> {
+    /// The API in which `entry` takes this call, unless its model needs another.
+    pub(super) fn api_at(&self, head: &Parts, entry: &RouteTarget) -> Result<Api, Refusal> {
         let provider = &self.engine.settings.providers[entry.provider];
         let is_untranslatable_path = head.uri.path().ends_with("/compact")
             || (self.endpoint.streamed && !head.uri.query().is_some_and(|query| query.contains("alt=sse")));
@@ -151,9 +158,21 @@ impl<'a> Call<'a> {
         let uses_compatible_path = is_same_vendor && self.endpoint.dialect != provider.kind.dialect();
         let api = if uses_compatible_path { Some(self.api) } else { equivalent_api(provider.kind, self.api) };
         let api = api.filter(|api| *api == self.api || !is_untranslatable_path);
-        let api = api.ok_or_else(|| {
+        api.ok_or_else(|| {
             invalid(format!("this operation has no counterpart at a `{}` provider", provider.kind.name()))
-        })?;
+        })
+    }
+
+    /// Resolves a route's target to its address for `api`. `Err` says why the call cannot go there.
+    pub(super) fn route_target(
+        &self,
+        head: &Parts,
+        route: &Route,
+        entry: &RouteTarget,
+        api: Api,
+    ) -> Result<Target<'a>, Refusal> {
+        let provider = &self.engine.settings.providers[entry.provider];
+        let is_same_vendor = self.endpoint.vendor == Some(provider.kind.dialect());
         let (mut head, mut endpoint) = (head.clone(), self.endpoint.clone());
         if api != self.api || !is_same_vendor || (endpoint.azure && provider.kind != Kind::Azure) {
             // The caller's path does not apply here. Keep only the API key, user agent and trace headers.
@@ -186,45 +205,6 @@ impl<'a> Call<'a> {
         let mut target = self.engine.router.target_at(entry.provider, &entry.model, &endpoint, head, credential)?;
         target.renamed = endpoint.model.is_none()
             || self.scan.model.is_some() && api == self.api && api.dialect() == Dialect::OpenAi;
-        Ok((target, api))
-    }
-
-    /// Builds the request for one target of a route. `binding` is whatever ties the call to a different target.
-    pub(super) async fn route_request(
-        &self,
-        head: &Parts,
-        route: &Route,
-        entry: &RouteTarget,
-        binding: Binding,
-    ) -> Result<UpstreamRequest<'a>, Refusal> {
-        let (target, api) = self.route_target(head, route, entry)?;
-        let (body, translator, dropped) = match binding {
-            Binding::Account(what) => {
-                return Err(invalid(format!("the call depends on what another target holds ({what})")));
-            }
-            Binding::Reasoning if !route.drop_reasoning => {
-                return Err(invalid("the call holds signed reasoning from another target"));
-            }
-            _ if api != self.api => {
-                let plan = Translation {
-                    to: api,
-                    streamed: self.scan.demand.streamed,
-                    drop_reasoning: route.drop_reasoning,
-                    ..self.engine.settings.translation_for(target.provider, &target.model, self.api)
-                };
-                let model = target.model.clone();
-                let translated =
-                    process_body(&self.body, move |body| translate(&Translation { model: &model, ..plan }, body))
-                        .await?;
-                (translated.body, Some(translated.translator), translated.dropped)
-            }
-            Binding::Reasoning => {
-                (without_reasoning(api, &self.body).map_err(invalid)?, None, vec!["reasoning".into()])
-            }
-            Binding::Free => return self.build_request(target, api, self.body.clone(), self.scan.clone()).await,
-        };
-        let scan = scan_body(api, &body).await?;
-        let upstream = self.build_request(target, api, body, scan).await?;
-        Ok(UpstreamRequest { translator, dropped, reasoning_dropped: binding == Binding::Reasoning, ..upstream })
+        Ok(target)
     }
 }

@@ -140,10 +140,11 @@ impl Settings {
             },
             model: "",
             streamed: false,
+            strict: true,
             drop_reasoning: false,
             default_max_tokens: DEFAULT_MAX_TOKENS,
             max_output: self.price_of(provider, model).max_output,
-            official_openai: matches!(provider.kind, Kind::Openai | Kind::Azure),
+            rules: provider.rules_for(model),
         }
     }
 }

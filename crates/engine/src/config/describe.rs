@@ -108,6 +108,7 @@ impl Settings {
             let reasoning =
                 if route.drop_reasoning { "is dropped so that a call can move" } else { "ties a call to its target" };
             writeln!(f, "  reasoning      {reasoning}")?;
+            writeln!(f, "  strict         {}", route.strict)?;
             let capacity = format!("{max_entries} answers for {ttl:?}");
             let cache = match route.cache {
                 None => "none".into(),

@@ -162,7 +162,8 @@ pub(super) struct Route {
     pub targets: Spanned<Vec<Spanned<toml::Value>>>,
     pub fallback_after: Option<Seconds>,
     #[serde(default)]
-    pub drop_reasoning: bool,
+    pub strict: bool,
+    pub drop_reasoning: Option<bool>,
     pub cache: Option<super::CacheMode>,
 }
 

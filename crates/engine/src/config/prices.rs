@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use jiff::civil::Date;
 use serde::Deserialize;
 use tidegate_policy::{FastHashMap, Price};
+use tidegate_wire::TargetRules;
 use wildmatch::WildMatch;
 
 use super::{Kind, Provider, Settings};
@@ -153,6 +154,10 @@ impl Provider {
     /// The model behind `name` if it is an Azure deployment, and otherwise `name` itself.
     pub(crate) fn model_of<'a>(&'a self, name: &'a str) -> &'a str {
         self.deployments.get(name).map_or(name, String::as_str)
+    }
+
+    pub(crate) fn rules_for(&self, name: &str) -> TargetRules {
+        TargetRules::of(self.kind.name(), self.model_of(name))
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Route {
     pub targets: Vec<RouteTarget>,
     /// How long a call waits for one target while there is another to try.
     pub fallback_after: Duration,
+    /// A target is skipped if the call would lose more than hints there.
+    pub strict: bool,
     /// A call may lose one target's signed reasoning in order to move to another target.
     pub drop_reasoning: bool,
     pub cache: Option<CacheMode>,
@@ -89,7 +91,8 @@ pub(super) fn route(raw: &file::Route, providers: &[Provider]) -> Result<Route, 
         return Err(error_at(&raw.targets, "a route needs a target"));
     }
     let fallback_after = raw.fallback_after.map_or(DEFAULT_FALLBACK_AFTER, |seconds| seconds.0);
-    Ok(Route { targets, fallback_after, drop_reasoning: raw.drop_reasoning, cache: raw.cache })
+    let drop_reasoning = raw.drop_reasoning.unwrap_or(!raw.strict);
+    Ok(Route { targets, fallback_after, strict: raw.strict, drop_reasoning, cache: raw.cache })
 }
 
 pub(super) fn cache(raw: &file::Cache, providers: &[Provider]) -> Result<CacheSettings, SpanError> {

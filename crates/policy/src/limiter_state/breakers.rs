@@ -16,9 +16,8 @@ pub struct Affinity {
     pub target: u64,
     /// The provider read or wrote its prompt cache for this conversation.
     pub cached: bool,
-    /// The conversation has changed target, and its reasoning blocks were removed because only the provider that signed
-    /// them accepts them. Its history may therefore hold reasoning from several targets.
-    pub stripped: bool,
+    /// The store has a record of which target's signed reasoning the conversation holds.
+    pub has_stored_owner: bool,
     pub at: Time,
 }
 

@@ -11,9 +11,10 @@ mod generate;
 mod interactions;
 mod messages;
 mod protocol;
-mod responses;
+pub(crate) mod responses;
 
 pub(crate) use common::DroppedFields;
+pub(crate) use generate::PLACEHOLDER_SIGNATURE;
 pub use messages::ANTHROPIC_VERSION;
 pub use protocol::Translation;
 pub(crate) use protocol::{
@@ -83,5 +84,10 @@ impl Api {
 
     pub fn can_be_translated(self) -> bool {
         self.protocol().read_request.is_some()
+    }
+
+    /// Whether calls can be translated to this API.
+    pub fn can_be_target(self) -> bool {
+        self.protocol().write_request.is_some()
     }
 }

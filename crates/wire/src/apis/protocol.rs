@@ -1,12 +1,15 @@
 //! The table that describes an API to the rest of the crate.
 
+use std::collections::HashMap;
+
 use bytes::{Bytes, BytesMut};
 use tidegate_policy::Class;
 
 use super::common::history::{BindingResult, Markers, to_object};
 use super::{Api, Dialect, DroppedFields, chat};
 use crate::json::{Fields, Json, Node, Result};
-use crate::neutral::{Answer, Conversation, StreamEvent};
+use crate::neutral::{Answer, CallerTool, Conversation, Format, StreamEvent};
+use crate::rules::TargetRules;
 
 type ReadRequest = fn(Fields, &mut DroppedFields) -> Result<Conversation>;
 type WriteRequest = fn(&Conversation, &Translation, &mut DroppedFields) -> Result<Json>;
@@ -39,8 +42,8 @@ pub(crate) struct Protocol {
     // Inspecting and editing a conversation. A binding is whatever ties it to the account or model that began it.
     pub binding_markers: &'static Markers,
     pub find_binding: fn(Fields) -> BindingResult,
-    /// Copies the request without its signed reasoning. Returns `None` if no message is left.
-    pub without_reasoning: fn(&Fields) -> Result<Option<Json>>,
+    /// Copies the request without the signed reasoning in its first so many messages. `None` if no message is left.
+    pub without_reasoning: fn(&Fields, usize) -> Result<Option<Json>>,
     pub last_user_text: fn(Fields) -> Option<Node>,
 
     // Translating from this API.
@@ -54,6 +57,9 @@ pub(crate) struct Protocol {
 
     // Translating to this API.
     pub write_request: Option<WriteRequest>,
+    pub check_stop_sequences: fn(&[String], &Translation) -> Result<()>,
+    /// Fails if the target cannot enforce the format of its answer.
+    pub check_format: fn(&Format, &Translation) -> Result<()>,
     /// The characters that a tool's name may have besides letters, digits, `_` and `-`.
     pub tool_name_punctuation: &'static [char],
     /// A tool's name must start with a letter or `_`.
@@ -79,13 +85,15 @@ impl Protocol {
             error_event: None,
             binding_markers: &NO_MARKERS,
             find_binding: |_| Ok(false),
-            without_reasoning: |request| Ok(Some(to_object(request))),
+            without_reasoning: |request, _| Ok(Some(to_object(request))),
             last_user_text: |_| None,
             read_request: None,
             output_cap_field: "max_tokens",
             echo: |_| object! {},
             reply_writer: chat::write_reply::writer,
             write_request: None,
+            check_stop_sequences: |_, _| Ok(()),
+            check_format: |_, _| Ok(()),
             tool_name_punctuation: &[],
             tool_name_starts_with_letter: false,
             reply_reader: || Box::new(chat::read_reply::Reader::default()),
@@ -144,14 +152,15 @@ pub struct Translation<'a> {
     /// The target's model.
     pub model: &'a str,
     pub streamed: bool,
+    /// Refuse a request that has unknown options or provider-run tools, or that the target can only approximate.
+    pub strict: bool,
     /// Leave out signed reasoning, instead of refusing to translate a request that has it.
     pub drop_reasoning: bool,
     /// The output cap to use if the request has none and the target is Anthropic, which requires one.
     pub default_max_tokens: u64,
     /// The highest output cap that the target accepts.
     pub max_output: Option<u64>,
-    /// The target follows OpenAI's own rules, such as `max_completion_tokens` in place of `max_tokens`.
-    pub official_openai: bool,
+    pub rules: TargetRules,
 }
 
 /// What the caller's request asks of a translated reply.
@@ -160,6 +169,7 @@ pub(crate) struct ReplyOptions {
     pub wants_usage: bool,
     /// The request's settings that the reply repeats.
     pub echo: Json,
+    pub caller_tools: HashMap<String, CallerTool>,
 }
 
 pub(crate) trait ReplyReader: Send {

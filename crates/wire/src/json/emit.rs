@@ -79,6 +79,12 @@ impl Json {
         self
     }
 
+    /// The items of the list in this object's field `name`.
+    pub(crate) fn list_at(&self, name: &str) -> Vec<Json> {
+        let fields = Node::parse(self.0.as_bytes()).and_then(Node::fields).unwrap_or_default();
+        fields.get(name).and_then(|list| list.list().ok()).into_iter().flatten().map(Json::verbatim).collect()
+    }
+
     /// Writes this value as a server-sent event.
     pub(crate) fn write_event(&self, name: Option<&str>, out: &mut BytesMut) {
         let name = name.map(|name| ["event: ", name, "\n"]);

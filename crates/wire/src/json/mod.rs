@@ -19,8 +19,15 @@ pub(crate) fn refuse<T>(reason: impl Into<String>) -> Result<T> {
     Err(TranslateError(reason.into()))
 }
 
+pub(crate) fn is_identifier(name: &str) -> bool {
+    (1..=48).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_')
+}
+
 /// Rejects an unsupported feature. `name` could be prompt text, so the error quotes it only if it is an identifier.
 pub(crate) fn unsupported<T>(feature: &str, name: &str) -> Result<T> {
-    let is_identifier = (1..=48).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
-    refuse(if is_identifier { format!("{feature} `{name}` has no equivalent") } else { format!("unknown {feature}") })
+    refuse(if is_identifier(name) {
+        format!("{feature} `{name}` has no equivalent")
+    } else {
+        format!("unknown {feature}")
+    })
 }

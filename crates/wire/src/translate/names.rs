@@ -3,32 +3,12 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use crate::apis::Protocol;
-use crate::apis::common::stable_hash;
+use crate::apis::common::ids::{hashed_name, is_safe, sanitize_id};
 use crate::json::{Result, refuse};
 use crate::neutral::{Conversation, Part, Role, ToolChoice};
+use crate::rules::TargetRules;
 
-/// OpenAI's limit, which is the strictest. It applies to every target, in case a later turn goes to OpenAI.
-const MAX_ID_BYTES: usize = 40;
 const MAX_NAME_BYTES: usize = 64;
-
-fn is_safe(c: char) -> bool {
-    c.is_ascii_alphanumeric() || c == '_' || c == '-'
-}
-
-fn hashed_name(readable: &str, unique: &str, max_bytes: usize) -> String {
-    let suffix = stable_hash(unique);
-    let safe = readable.chars().map(|c| if is_safe(c) { c } else { '_' });
-    format!("{}_{suffix}", safe.take(max_bytes - suffix.len() - 1).collect::<String>())
-}
-
-/// Makes a tool call id valid for every target. `earlier_uses` is how many earlier tool calls had this id. It keeps
-/// ids distinct, because some servers give every tool call the same id and Gemini may give none.
-pub(super) fn sanitize_id(id: &str, earlier_uses: usize) -> String {
-    if earlier_uses == 0 && (1..=MAX_ID_BYTES).contains(&id.len()) && id.chars().all(is_safe) {
-        return id.to_owned();
-    }
-    hashed_name(if id.is_empty() { "call" } else { id }, &format!("{earlier_uses}:{id}"), MAX_ID_BYTES)
-}
 
 struct PendingCall {
     id: String,
@@ -37,7 +17,7 @@ struct PendingCall {
 }
 
 /// Reorders each user turn to start with one result for each preceding tool call, in call order.
-pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
+pub(super) fn pair_calls(conversation: &mut Conversation, rules: TargetRules) -> Result<()> {
     let (mut uses, mut used_ids) = (HashMap::<String, usize>::new(), HashSet::new());
     let mut pending = Vec::<PendingCall>::new();
     for turn in &mut conversation.turns {
@@ -57,19 +37,19 @@ pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
         }
         for mut part in remaining {
             match (&mut part, turn.role) {
-                (Part::Text(_) | Part::Native(_), _) | (Part::Image(_), Role::User) => {}
+                (Part::Text(_) | Part::Native(_) | Part::Reasoning(_), _) | (Part::Media(_), Role::User) => {}
                 (Part::Call(call), Role::Assistant) => {
                     let earlier_uses = uses.entry(call.id.clone()).or_default();
-                    let mut sanitized = sanitize_id(&call.id, *earlier_uses);
+                    let mut sanitized = sanitize_id(&call.id, *earlier_uses, rules);
                     *earlier_uses += 1;
                     while !used_ids.insert(sanitized.clone()) {
-                        sanitized = sanitize_id(&sanitized, 1);
+                        sanitized = sanitize_id(&sanitized, 1, rules);
                     }
                     let id = std::mem::replace(&mut call.id, sanitized.clone());
                     pending.push(PendingCall { id, sanitized, name: call.name.clone() });
                 }
                 (Part::Result(_), _) => return refuse("a tool result has no call"),
-                _ => return refuse("an image or a tool call is in a role that cannot hold it"),
+                _ => return refuse("media or a tool call is in a role that cannot hold it"),
             }
             turn.parts.push(part);
         }

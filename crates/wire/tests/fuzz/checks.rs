@@ -8,14 +8,13 @@ use tidegate_policy::Time;
 use tidegate_wire::*;
 
 const NOW: Time = Time(1_800_000_000.0);
-const CALLERS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate];
-const TARGETS: [Api; 3] = [Api::Chat, Api::Messages, Api::Generate];
+const APIS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate];
 
 /// Reads `input` as a request, a reply, a stream, headers and a path.
 pub fn all(input: &[u8]) {
-    CALLERS.into_iter().chain([Api::Embeddings]).for_each(|api| check_request(api, input));
+    APIS.into_iter().chain([Api::Embeddings]).for_each(|api| check_request(api, input));
     let events = check_framing(input);
-    for target in TARGETS {
+    for target in APIS {
         check_reply(target, input);
         check_stream(target, &events);
     }
@@ -28,10 +27,11 @@ fn plan(from: Api, to: Api) -> Translation<'static> {
         to,
         model: "target",
         streamed: false,
+        strict: false,
         drop_reasoning: true,
         default_max_tokens: 4096,
         max_output: Some(8192),
-        official_openai: false,
+        rules: Default::default(),
     }
 }
 
@@ -79,11 +79,14 @@ fn check_request(api: Api, body: &[u8]) {
     if let Some(last) = last_user_text(api, body) {
         assert_eq!(serde_json::from_slice::<String>(&body[last.span]).unwrap(), last.text);
     }
-    if let Ok(stripped) = without_reasoning(api, body) {
+    if let Ok(stripped) = without_reasoning(api, body, usize::MAX) {
         assert_scans(api, &stripped);
     }
-    for to in TARGETS.into_iter().filter(|to| *to != api) {
-        if let Ok(output) = translate(&plan(api, to), body) {
+    if let Ok(Some(adapted)) = adapt(api, body, TargetRules::of("mistral", "m"), Some(9), &mut Vec::new()) {
+        assert!(is_json(&adapted));
+    }
+    for to in APIS {
+        if let Ok(output) = translate(&plan(api, to), body, &Carried::new(), 0) {
             assert_scans(to, &output.body);
         }
     }
@@ -91,13 +94,13 @@ fn check_request(api: Api, body: &[u8]) {
 
 /// A response translator from `target` to each other dialect.
 fn translators_from(target: Api) -> impl Iterator<Item = (Api, ResponseTranslator)> {
-    CALLERS.into_iter().filter(move |caller| *caller != target).map(move |caller| {
+    APIS.into_iter().filter(move |caller| *caller != target).map(move |caller| {
         let smallest = match caller {
             Api::Responses => r#"{"input":"Hi"}"#,
             Api::Generate => r#"{"contents":[{"parts":[{"text":"Hi"}]}]}"#,
             _ => r#"{"messages":[{"role":"user","content":"Hi"}]}"#,
         };
-        (caller, translate(&plan(caller, target), smallest.as_bytes()).unwrap().translator)
+        (caller, translate(&plan(caller, target), smallest.as_bytes(), &Carried::new(), 0).unwrap().translator)
     })
 }
 
@@ -115,7 +118,7 @@ fn check_reply(target: Api, body: &[u8]) {
         Outcome::Empty => {}
         Outcome::Answer { .. } => {
             for (caller, translator) in translators_from(target) {
-                if let Ok(output) = translator.reply(body, NOW) {
+                if let Ok((output, _)) = translator.reply(body, NOW) {
                     let read = read_reply(caller, StatusCode::OK, &HeaderMap::new(), &output, NOW);
                     assert!(matches!(read, Outcome::Answer { .. }), "{}", String::from_utf8_lossy(&output));
                 }

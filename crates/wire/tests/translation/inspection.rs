@@ -3,15 +3,17 @@ use tidegate_wire::{Binding, binding_of, last_user_text, without_reasoning};
 use super::*;
 
 #[test]
-fn state_files_and_hosted_tools_bind_a_call_to_its_account() {
+fn state_files_and_used_provider_tools_bind_a_call_to_its_account() {
     let file = json!([{"role": "user", "content": [{"type": "image", "source": {"type": "file", "file_id": "f"}}]}]);
     let lookalike = json!([{"name": "f", "input_schema": {"properties": {"file_id": {}, "container": {}}}}]);
     for (api, fields, binding) in [
         (Api::Chat, json!({}), Binding::Free),
         (Api::Responses, json!({"previous_response_id": null, "background": false}), Binding::Free),
         (Api::Responses, json!({"conversation": "c"}), Binding::Account("conversation")),
-        (Api::Responses, json!({"input": [{"type": "reasoning", "id": "rs"}]}), Binding::Account("a stored item")),
-        (Api::Responses, json!({"tools": [{"type": "mcp"}]}), Binding::Account("a provider-run tool")),
+        (Api::Responses, json!({"input": [{"type": "item_reference", "id": "rs_1"}]}), Binding::Reasoning),
+        (Api::Responses, json!({"input": [{"id": "fc_1"}]}), Binding::Account("a stored item")),
+        (Api::Responses, json!({"tools": [{"type": "mcp"}]}), Binding::Free),
+        (Api::Responses, json!({"input": [{"type": "mcp_call"}]}), Binding::Account("a provider-run tool")),
         (Api::Messages, json!({"messages": file}), Binding::Account("an uploaded file")),
         (Api::Messages, json!({"tools": lookalike}), Binding::Free),
         (Api::Generate, json!({"cached_content": "c"}), Binding::Account("cachedContent")),
@@ -46,7 +48,8 @@ fn signed_reasoning_is_found_and_removed() {
         ),
     ] {
         assert_eq!(binding_of(api, &bytes(&signed)), Binding::Reasoning);
-        assert_eq!(parse(&without_reasoning(api, &bytes(&signed)).unwrap()), bare);
+        assert_eq!(parse(&without_reasoning(api, &bytes(&signed), 2).unwrap()), bare);
+        assert_eq!(parse(&without_reasoning(api, &bytes(&signed), 0).unwrap()), signed);
     }
 }
 

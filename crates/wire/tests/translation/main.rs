@@ -1,14 +1,17 @@
 //! Translation between dialects, through the crate's public interface.
 
+mod agents;
 mod inspection;
 mod replies;
 mod requests;
 
 use serde_json::{Value, json};
-use tidegate_wire::{Api, Translated, Translation, translate};
+use tidegate_wire::{Api, Carried, TargetRules, TranslateError, Translated, Translation, translate};
 
 const CALLERS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate];
-const TARGETS: [Api; 3] = [Api::Chat, Api::Messages, Api::Generate];
+const TARGETS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate];
+
+const PLACEHOLDER: &str = "skip_thought_signature_validator";
 
 fn directions() -> impl Iterator<Item = (Api, Api)> {
     CALLERS.into_iter().flat_map(|from| TARGETS.map(|to| (from, to))).filter(|(from, to)| from != to)
@@ -20,10 +23,11 @@ fn plan(from: Api, to: Api) -> Translation<'static> {
         to,
         model: "target",
         streamed: false,
+        strict: false,
         drop_reasoning: false,
         default_max_tokens: 4096,
         max_output: None,
-        official_openai: false,
+        rules: TargetRules::default(),
     }
 }
 
@@ -35,8 +39,12 @@ fn parse(body: &[u8]) -> Value {
     serde_json::from_slice(body).unwrap()
 }
 
+fn try_translate(plan: &Translation, body: &Value) -> Result<Translated, TranslateError> {
+    translate(plan, &bytes(body), &Carried::new(), 7)
+}
+
 fn translate_json(from: Api, to: Api, body: &Value) -> Translated {
-    translate(&plan(from, to), &bytes(body)).unwrap_or_else(|error| panic!("{from:?} to {to:?}: {error}"))
+    try_translate(&plan(from, to), body).unwrap_or_else(|error| panic!("{from:?} to {to:?}: {error}"))
 }
 
 /// The smallest request, with `fields` added or replaced.

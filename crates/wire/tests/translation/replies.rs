@@ -43,12 +43,24 @@ fn whole(api: Api) -> Value {
                 {"type": "tool_use", "id": "a", "name": "f", "input": {"n": 1}},
                 {"type": "tool_use", "id": "b", "name": "g", "input": {}}]})
         }
+        Api::Responses => json!({"id": "r", "model": "real", "status": "completed", "usage": usage(api), "output": [
+            {"type": "message", "content": [{"type": "output_text", "text": "Hi"}]},
+            {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{\"n\":1}"},
+            {"type": "function_call", "call_id": "b", "name": "g", "arguments": "{}"}]}),
         _ => json!({"responseId": "r", "modelVersion": "real", "usageMetadata": usage(api),
             "candidates": [{"index": 0, "finishReason": "STOP", "content": {"role": "model", "parts": [
                 {"text": "Hi"},
                 {"functionCall": {"id": "a", "name": "f", "args": {"n": 1}}},
                 {"functionCall": {"id": "b", "name": "g", "args": {}}}]}}]}),
     }
+}
+
+/// The same answer as a caller gets it.
+fn as_received(api: Api) -> Value {
+    let mut reply = whole(api);
+    let parts = reply.pointer_mut("/candidates/0/content/parts").and_then(Value::as_array_mut);
+    parts.into_iter().flatten().skip(1).for_each(|call| call["thoughtSignature"] = json!(PLACEHOLDER));
+    reply
 }
 
 /// The same answer as a stream. The chat calls interleave.
@@ -81,6 +93,19 @@ fn chunks(api: Api) -> Vec<Value> {
             json!({"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": {"output_tokens": 30}}),
             json!({"type": "message_stop"}),
         ],
+        Api::Responses => {
+            let item = |kind: &str, index: usize| json!({"type": format!("response.output_item.{kind}"), "output_index": index, "item": whole(api)["output"][index]});
+            vec![
+                json!({"type": "response.created", "response": {"id": "r", "model": "real"}}),
+                json!({"type": "response.output_text.delta", "output_index": 0, "delta": "Hi"}),
+                item("done", 0),
+                item("added", 1),
+                json!({"type": "response.function_call_arguments.delta", "output_index": 1, "delta": "{\"n\":1}"}),
+                item("done", 1),
+                item("done", 2),
+                json!({"type": "response.completed", "response": whole(api)}),
+            ]
+        }
         _ => vec![whole(api)],
     }
 }
@@ -109,14 +134,14 @@ fn inspect_stream(api: Api, stream: &[u8]) -> (StreamInspector, Vec<Value>) {
 #[test]
 fn non_streamed_replies_translate_in_every_direction() {
     for (caller, target) in directions() {
-        let reply = parse(&translator_for(caller, target).reply(&bytes(&whole(target)), NOW).unwrap());
+        let reply = parse(&translator_for(caller, target).reply(&bytes(&whole(target)), NOW).unwrap().0);
         if caller == Api::Responses {
             assert_eq!([&reply["usage"], &reply["model"]], [&usage(caller), &json!("real")]);
             let output = &reply["output"];
             let actual = [&output[0]["content"][0]["text"], &output[1]["arguments"], &output[2]["call_id"]];
             assert_eq!(actual, ["Hi", "{\"n\":1}", "b"]);
         } else {
-            assert_eq!(reply, whole(caller), "{caller:?} from {target:?}");
+            assert_eq!(reply, as_received(caller), "{caller:?} from {target:?}");
         }
     }
 }
@@ -133,7 +158,7 @@ fn streams_translate_in_every_direction_without_interleaving_calls() {
             Api::Messages => ("/index", "/delta/partial_json", 1),
             _ => {
                 let parts: Vec<_> = events.iter().map(|event| &event["candidates"][0]["content"]["parts"][0]).collect();
-                assert_eq!(json!(parts[..3]), whole(caller)["candidates"][0]["content"]["parts"]);
+                assert_eq!(json!(parts[..3]), as_received(caller)["candidates"][0]["content"]["parts"]);
                 continue;
             }
         };
@@ -168,7 +193,10 @@ fn only_text_that_stopped_naturally_is_plain() {
             } else {
                 json!({"content": [{"type": "text", "text": "Hi"}], "stop_reason": anthropic})
             };
-            assert_eq!(is_plain_answer(caller, &translator.reply(&bytes(&reply), NOW).unwrap(), false), chat == "stop");
+            assert_eq!(
+                is_plain_answer(caller, &translator.reply(&bytes(&reply), NOW).unwrap().0, false),
+                chat == "stop"
+            );
             let chunk = if target == Api::Chat { reply } else { json!({"type": "message_start", "message": reply}) };
             let stream = translate_stream(&translator, caller, &[chunk]);
             assert_eq!(is_plain_answer(caller, &stream, true), chat == "stop");
@@ -183,6 +211,6 @@ fn invalid_arguments_fail_unless_the_answer_was_truncated() {
     reply["choices"][0]["message"]["tool_calls"][1]["function"]["arguments"] = json!("{\"n");
     assert!(translator.reply(&bytes(&reply), NOW).is_err());
     reply["choices"][0]["finish_reason"] = json!("length");
-    let cut = parse(&translator.reply(&bytes(&reply), NOW).unwrap());
+    let cut = parse(&translator.reply(&bytes(&reply), NOW).unwrap().0);
     assert_eq!((cut["stop_reason"].as_str(), cut["content"].as_array().unwrap().len()), (Some("max_tokens"), 2));
 }

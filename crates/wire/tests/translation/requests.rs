@@ -56,21 +56,46 @@ fn conversation(api: Api) -> Value {
     }
 }
 
+/// The conversation with what a translation adds for the target.
+fn as_sent(api: Api) -> Value {
+    let (mut request, mark) = (conversation(api), json!({"type": "ephemeral"}));
+    match api {
+        Api::Messages => {
+            request["system"] = json!([{"type": "text", "text": "Be brief", "cache_control": mark}]);
+            for block in ["/tools/0", "/messages/0/content/1", "/messages/2/content/1"] {
+                request.pointer_mut(block).unwrap()["cache_control"] = mark.clone();
+            }
+        }
+        Api::Responses => {
+            let instructions = request.as_object_mut().unwrap().remove("instructions");
+            request["input"][0]["content"][1]["detail"] = json!("auto");
+            request["input"][1].as_object_mut().unwrap().remove("id");
+            request["input"][3]["content"] = json!([{"type": "input_text", "text": "More"}]);
+            request["input"].as_array_mut().unwrap().insert(0, json!({"role": "developer", "content": instructions}));
+            request["tools"][0]["strict"] = json!(false);
+            (request["model"], request["store"]) = (json!("target"), json!(false));
+        }
+        Api::Generate => request["contents"][1]["parts"][0]["thoughtSignature"] = json!(PLACEHOLDER),
+        _ => {}
+    }
+    request
+}
+
 fn refusal(from: Api, to: Api, body: &Value) -> String {
-    translate(&plan(from, to), &bytes(body)).unwrap_err().to_string()
+    try_translate(&Translation { strict: true, ..plan(from, to) }, body).unwrap_err().to_string()
 }
 
 #[test]
 fn a_conversation_translates_in_every_direction() {
     for (from, to) in directions() {
         let translated = translate_json(from, to, &conversation(from));
-        assert_eq!(parse(&translated.body), conversation(to), "{from:?} to {to:?}");
+        assert_eq!(parse(&translated.body), as_sent(to), "{from:?} to {to:?}");
         assert_eq!(translated.dropped, [""; 0]);
     }
 }
 
 #[test]
-fn untranslatable_requests_are_refused_with_a_reason() {
+fn a_strict_translation_refuses_with_a_reason() {
     let (chat, messages, gemini) = (Api::Chat, Api::Messages, Api::Generate);
     let prefill = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]);
     let audio = json!([{"role": "user", "content": [{"type": "input_audio"}]}]);
@@ -81,18 +106,16 @@ fn untranslatable_requests_are_refused_with_a_reason() {
         (chat, messages, json!({"a private thought": 1}), "unknown field"),
         (chat, messages, json!({"messages": audio}), "`input_audio`"),
         (chat, messages, json!({"response_format": {"type": "json_object"}}), "JSON mode"),
-        (chat, gemini, json!({"tools": [{"function": {"name": "f"}}], "parallel_tool_calls": false}), "parallel"),
         (messages, chat, json!({"messages": prefill}), "prefilled"),
-        (messages, chat, json!({"stop_sequences": ["a", "b", "c", "d", "e"]}), "stop sequences"),
         (Api::Responses, chat, json!({"previous_response_id": "resp_1"}), "previous_response_id"),
         (gemini, chat, json!({"tools": [{"google_search": {}}]}), "provider-run"),
     ] {
         let given = refusal(from, to, &minimal_request(from, fields));
         assert!(given.contains(reason), "{given}");
     }
-    let mut mid_turn = conversation(chat);
-    mid_turn["messages"].as_array_mut().unwrap().pop();
-    assert!(refusal(chat, gemini, &mid_turn).contains("signatures"));
+    for fields in [json!({"n": 2}), json!({"logprobs": true}), json!({"provider": {"zdr": true}})] {
+        assert!(try_translate(&plan(chat, messages), &minimal_request(chat, fields)).is_err());
+    }
 }
 
 #[test]
@@ -102,14 +125,13 @@ fn dropped_and_clamped_fields_are_reported() {
     let plan = Translation {
         max_output: Some(100),
         streamed: true,
-        official_openai: true,
+        rules: TargetRules::of("openai", "o3"),
         model: "o3",
         ..plan(Api::Messages, Api::Chat)
     };
-    let translated = translate(&plan, &bytes(&body)).unwrap();
+    let translated = try_translate(&plan, &body).unwrap();
     assert_eq!(translated.dropped, ["metadata", "max_tokens", "temperature"]);
-    let added =
-        json!({"model": "o3", "max_completion_tokens": 100, "stream": true, "stream_options": {"include_usage": true}});
+    let added = json!({"model": "o3", "max_completion_tokens": 100, "stream": true});
     assert_eq!(parse(&translated.body), minimal_request(Api::Chat, added));
 }
 
@@ -120,7 +142,7 @@ fn signed_reasoning_translates_only_if_it_may_be_dropped() {
     body["messages"][1]["content"].as_array_mut().unwrap().insert(0, thinking);
     assert_eq!(refusal(Api::Messages, Api::Chat, &body), "the history holds signed reasoning");
     let translated =
-        translate(&Translation { drop_reasoning: true, ..plan(Api::Messages, Api::Chat) }, &bytes(&body)).unwrap();
+        try_translate(&Translation { drop_reasoning: true, ..plan(Api::Messages, Api::Chat) }, &body).unwrap();
     assert_eq!((parse(&translated.body), translated.dropped), (conversation(Api::Chat), vec!["thinking".into()]));
 }
 
@@ -139,7 +161,10 @@ fn key_order_and_half_surrogates_survive() {
     let tools = format!(r#"[{{"function":{{"name":"f","parameters":{schema}}}}}]"#);
     let body = format!(r#"{{"messages":[{{"role":"user","content":"a\ud83db"}}],"tools":{tools}}}"#);
     for to in [Api::Messages, Api::Generate] {
-        let sent = String::from_utf8(translate(&plan(Api::Chat, to), body.as_bytes()).unwrap().body.into()).unwrap();
+        let sent = String::from_utf8(
+            translate(&plan(Api::Chat, to), body.as_bytes(), &Carried::new(), 0).unwrap().body.into(),
+        )
+        .unwrap();
         assert!(sent.contains(schema) && sent.contains("a\u{FFFD}b"), "{sent}");
     }
 }
@@ -165,7 +190,7 @@ fn tool_names_and_ids_map_consistently_and_are_restored() {
     assert_eq!(later[2], json!({"role": "tool", "tool_call_id": calls[0]["id"], "content": "{\"n\":1}"}));
     assert_eq!(later[3], json!({"role": "tool", "tool_call_id": calls[1]["id"], "content": "Error: No"}));
     let reply = json!({"choices": [{"message": later[1], "finish_reason": "tool_calls"}]});
-    let restored = parse(&first.translator.reply(&bytes(&reply), Default::default()).unwrap());
+    let restored = parse(&first.translator.reply(&bytes(&reply), Default::default()).unwrap().0);
     assert_eq!(restored["candidates"][0]["content"]["parts"][1]["functionCall"]["name"], "a:b");
 }
 
@@ -183,13 +208,4 @@ fn gemini_schemas_become_enforced_json_schemas() {
         let sent = String::from_utf8(translate_json(Api::Generate, to, &body).body.into()).unwrap();
         assert!(sent.contains(expected), "{sent}");
     }
-}
-
-#[test]
-fn an_image_in_a_tool_result_translates_where_supported() {
-    let mut body = conversation(Api::Messages);
-    body["messages"][2]["content"][0]["content"] = body["messages"][0]["content"].clone();
-    let sent = parse(&translate_json(Api::Messages, Api::Generate, &body).body);
-    assert_eq!(sent["contents"][2]["parts"][0]["functionResponse"]["parts"][0]["inlineData"]["data"], "AA+/");
-    assert_eq!(refusal(Api::Messages, Api::Chat, &body), "the target takes only text in a tool result");
 }

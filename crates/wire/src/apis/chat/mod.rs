@@ -2,8 +2,9 @@
 
 pub(crate) mod read_reply;
 pub(crate) mod read_request;
+pub(super) mod tools;
 pub(super) mod write_reply;
-mod write_request;
+pub(super) mod write_request;
 
 use super::common::history::*;
 use super::{AnswerField, Dialect, Protocol, StreamFormat};
@@ -18,6 +19,8 @@ pub(super) static PROTOCOL: Protocol = Protocol {
     last_user_text: |request| last_message_text(request.get("messages")?),
     read_request: Some(read_request::read),
     write_request: Some(write_request::write),
+    check_stop_sequences: write_request::check_stop_sequences,
+    check_format: write_request::check_format,
     ..Protocol::new(Dialect::OpenAi, AnswerField::Choices)
 };
 
@@ -38,10 +41,13 @@ fn find_binding(request: Fields) -> BindingResult {
     Ok(signed)
 }
 
-fn without_reasoning(request: &Fields) -> Result<Option<Json>> {
-    filter_map_list(request, "messages", |mut message| {
+fn without_reasoning(request: &Fields, messages: usize) -> Result<Option<Json>> {
+    filter_map_list(request, "messages", |index, mut message| {
+        if index >= messages {
+            return Ok(Some(to_object(&message)));
+        }
         message.skip(&SIGNATURE_FIELDS);
-        filter_map_list(&message, "tool_calls", |mut call| {
+        filter_map_list(&message, "tool_calls", |_, mut call| {
             call.skip(&SIGNATURE_FIELDS);
             Ok(Some(to_object(&call)))
         })

@@ -1,12 +1,15 @@
-//! Reads a chat request. The Responses reader reuses its parsers for roles, images, tools and formats.
+//! Reads a chat request. The Responses reader reuses its parsers for roles, media, settings and formats.
 
+use std::collections::HashSet;
+
+use super::tools::{add_tools, custom_arguments, qualified_name, typed_fields};
 use super::{SIGNATURE_FIELDS, signature_in};
 use crate::Api;
 use crate::apis::DroppedFields;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
-use crate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, ToolCall, ToolChoice, ToolResult};
 
-/// Fields that a translation may leave out. An unknown field makes it fail instead.
+/// Fields that even a strict translation may leave out.
 pub const DROPPABLE: &[&str] = &[
     "frequency_penalty",
     "metadata",
@@ -15,8 +18,6 @@ pub const DROPPABLE: &[&str] = &[
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
-    "reasoning",
-    "reasoning_effort",
     "safety_identifier",
     "seed",
     "service_tier",
@@ -26,7 +27,10 @@ pub const DROPPABLE: &[&str] = &[
     "user",
     "verbosity",
 ];
-const DROPPABLE_IN_PART: &[&str] = &["annotations", "cache_control", "detail", "logprobs", "prompt_cache_breakpoint"];
+const DROPPABLE_IN_PART: &[&str] =
+    &["annotations", "cache_control", "detail", "filename", "logprobs", "prompt_cache_breakpoint"];
+/// `%PDF-`, with which every PDF starts.
+const BASE64_PDF_START: &str = "JVBERi";
 
 pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream", "stream_options"]);
@@ -51,51 +55,59 @@ pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversa
     Ok(conversation)
 }
 
-/// Reads the tool and sampling settings.
+/// Reads the tool, reasoning and sampling settings.
 pub fn read_settings(request: &mut Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.require_default("top_logprobs", "0")?;
-    let tool_choice = match request.take("tool_choice") {
-        None => ToolChoice::Auto,
-        Some(node) if node.is_text() => match node.text()?.as_str() {
-            "auto" => ToolChoice::Auto,
-            "none" => ToolChoice::None,
-            "required" => ToolChoice::Required,
-            other => return unsupported("tool choice", other),
-        },
-        Some(node) => ToolChoice::Named(function_fields(node, "tool choice")?.take_required("name")?),
-    };
-    Ok(Conversation {
-        tools: request.take_list("tools")?.into_iter().map(|node| read_tool(node, dropped)).collect::<Result<_>>()?,
-        tool_choice,
+    let mut reasoning = request.take_object("reasoning")?;
+    let effort = reasoning.take_string("effort")?.or(request.take_string("reasoning_effort")?);
+    if !reasoning.0.is_empty() {
+        dropped.add("reasoning");
+    }
+    let mut conversation = Conversation {
         forbids_parallel_calls: request.take_scalar("parallel_tool_calls")? == Some(false),
         temperature: request.take_scalar("temperature")?,
         top_p: request.take_scalar("top_p")?,
+        effort: effort.and_then(|effort| Effort::named(&effort)),
+        wants_cache: request.has("prompt_cache_key"),
+        is_prewarm: request.at(&["prompt_cache_options", "prewarm"]).is_some_and(Node::is_true),
         ..Conversation::default()
-    })
-}
-
-/// A function's fields. Chat nests them under `function`, and Responses has them at the top level.
-fn function_fields<'a>(node: Node<'a>, feature: &str) -> Result<Fields<'a>> {
-    let mut fields = node.fields()?;
-    if let Some(kind) = fields.take_string("type")?.filter(|kind| kind != "function") {
-        return unsupported(feature, &kind);
-    }
-    let nested = fields.take_object("function")?;
-    fields.0.extend(nested.0);
-    Ok(fields)
-}
-
-fn read_tool(node: Node, dropped: &mut DroppedFields) -> Result<Tool> {
-    let mut fields = function_fields(node, "tool")?;
-    fields.require_default("allowed_callers", r#"["direct"]"#)?;
-    let tool = Tool {
-        name: fields.take_required("name")?,
-        description: fields.take_string("description")?,
-        parameters: fields.take("parameters").map(Json::of),
-        strict: fields.take_scalar("strict")? == Some(true),
     };
-    fields.finish(&["cache_control", "output_schema"], dropped)?;
-    Ok(tool)
+    add_tools(request.take_list("tools")?, None, &mut conversation, dropped)?;
+    if let Some(choice) = request.take("tool_choice") {
+        conversation.tool_choice = read_tool_choice(choice, &mut conversation)?;
+    }
+    Ok(conversation)
+}
+
+/// The name of the function or custom tool that `node` refers to.
+fn read_tool_name(node: Node) -> Result<String> {
+    match typed_fields(node)? {
+        (kind, _) if kind != "function" && kind != "custom" => unsupported("tool choice", &kind),
+        (_, mut fields) => {
+            Ok(qualified_name(fields.take_string("namespace")?.as_deref(), &fields.take_required("name")?))
+        }
+    }
+}
+
+/// If the choice allows only some tools, removes the others from `conversation`.
+fn read_tool_choice(node: Node, conversation: &mut Conversation) -> Result<ToolChoice> {
+    let mode = if node.is_text() {
+        node.text()?
+    } else if let (kind, mut fields) = typed_fields(node)?
+        && kind == "allowed_tools"
+    {
+        let allowed: HashSet<_> = fields.take_list("tools")?.into_iter().flat_map(read_tool_name).collect();
+        conversation.tools.retain(|tool| allowed.contains(&tool.name));
+        fields.take_required("mode")?
+    } else {
+        return read_tool_name(node).map(ToolChoice::Named);
+    };
+    match mode.as_str() {
+        "auto" => Ok(ToolChoice::Auto),
+        "none" => Ok(ToolChoice::None),
+        "required" => Ok(ToolChoice::Required),
+        other => unsupported("tool choice", other),
+    }
 }
 
 pub fn read_format(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Format> {
@@ -137,8 +149,12 @@ fn read_message(mut message: Fields, dropped: &mut DroppedFields) -> Result<(Rol
     }
     parts.extend(message.take_string("refusal")?.map(Part::Text));
     for node in message.take_list("tool_calls")? {
-        let mut call = function_fields(node, "tool call")?;
-        let arguments = call.take_string("arguments")?.unwrap_or_default();
+        let (kind, mut call) = typed_fields(node)?;
+        let arguments = match kind.as_str() {
+            "function" => call.take_string("arguments")?.unwrap_or_default(),
+            "custom" => custom_arguments(&call.take_required("input")?),
+            other => return unsupported("tool call", other),
+        };
         let signature = signature_in(&call).filter(|_| dropped.native_api == Some(Api::Generate));
         if signature.is_some() {
             call.skip(&["extra_content"]);
@@ -191,11 +207,25 @@ fn read_part(node: Node, dropped: &mut DroppedFields) -> Result<Part> {
     let part = match fields.take_required("type")?.as_str() {
         "text" | "input_text" | "output_text" => Part::Text(fields.take_required("text")?),
         "refusal" => Part::Text(fields.take_required("refusal")?),
-        "input_image" => read_image(fields.take_required("image_url")?)?,
+        "input_image" => read_media(fields.take_required("image_url")?)?,
         "image_url" => {
             let nested = fields.take_object("image_url")?;
             fields.0.extend(nested.0);
-            read_image(fields.take_required("url")?)?
+            read_media(fields.take_required("url")?)?
+        }
+        "input_file" if fields.has("file_url") => {
+            Part::Media(Media::Url { url: fields.take_required("file_url")?, media_type: Some(PDF.into()) })
+        }
+        "file" | "input_file" => {
+            let nested = fields.take_object("file")?;
+            fields.0.extend(nested.0);
+            match fields.take_required("file_data")? {
+                url if url.starts_with("data:") => read_media(url)?,
+                base64 if base64.starts_with(BASE64_PDF_START) => {
+                    Part::Media(Media::Inline { media_type: PDF.into(), base64 })
+                }
+                _ => return refuse("a file has no media type"),
+            }
         }
         other => return unsupported("content", other),
     };
@@ -204,10 +234,10 @@ fn read_part(node: Node, dropped: &mut DroppedFields) -> Result<Part> {
     Ok(part)
 }
 
-fn read_image(mut url: String) -> Result<Part> {
-    let Some(inline) = url.strip_prefix("data:") else { return Ok(Part::Image(Image::Url { url, media_type: None })) };
-    let Some((head, base64)) = inline.split_once(";base64,") else { return refuse("an inline image is not base64") };
+fn read_media(mut url: String) -> Result<Part> {
+    let Some(inline) = url.strip_prefix("data:") else { return Ok(Part::Media(Media::Url { url, media_type: None })) };
+    let Some((head, base64)) = inline.split_once(";base64,") else { return refuse("inline media is not base64") };
     let media_type = head.split(';').next().unwrap_or_default().to_ascii_lowercase().replace("/jpg", "/jpeg");
     url.drain(..url.len() - base64.len());
-    Ok(Part::Image(Image::Inline { media_type, base64: url }))
+    Ok(Part::Media(Media::Inline { media_type, base64: url }))
 }

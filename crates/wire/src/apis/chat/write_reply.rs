@@ -1,18 +1,19 @@
 use bytes::BytesMut;
 
 use super::tool_call;
+use super::tools::custom_input;
 use crate::apis::{ReplyOptions, ReplyWriter, Step};
 use crate::json::{Json, non_empty};
-use crate::neutral::{Answer, Output, Stop, Tokens};
+use crate::neutral::{Answer, Output, Stop, Tokens, ToolCall};
 
 struct Writer {
     created: u64,
-    wants_usage: bool,
+    options: ReplyOptions,
     tool_call_index: usize,
 }
 
 pub fn writer(options: &ReplyOptions, created: u64) -> Box<dyn ReplyWriter> {
-    Box::new(Writer { created, wants_usage: options.wants_usage, tool_call_index: 0 })
+    Box::new(Writer { created, options: options.clone(), tool_call_index: 0 })
 }
 
 fn finish_reason(stop: Stop) -> &'static str {
@@ -44,6 +45,17 @@ impl Writer {
         self.envelope("chat.completion.chunk", answer, &[choice]).write_event(None, out);
     }
 
+    fn is_custom(&self, output: &Output) -> bool {
+        matches!(output, Output::Call(call) if self.options.caller_tools.contains_key(&call.name))
+    }
+
+    fn whole_call(&self, call: &ToolCall) -> Json {
+        if !self.options.caller_tools.contains_key(&call.name) {
+            return tool_call(call, &call.arguments);
+        }
+        object! {"id": call.id, "type": "custom", "custom": object! {"name": call.name, "input": custom_input(call)}}
+    }
+
     fn call_delta(&self, fields: Json) -> Json {
         object! {"tool_calls": [object! {"index": self.tool_call_index}.and(&fields)]}
     }
@@ -52,7 +64,7 @@ impl Writer {
 impl ReplyWriter for Writer {
     fn unstreamed(&self, answer: &Answer) -> Json {
         let text = answer.text();
-        let calls: Vec<_> = answer.calls().map(|call| tool_call(call, &call.arguments)).collect();
+        let calls: Vec<_> = answer.calls().map(|call| self.whole_call(call)).collect();
         let content = Json::of(Some(text).filter(|text| !text.is_empty() || calls.is_empty()));
         let message =
             object! {"role": "assistant", "content": content, "refusal": Json::null(), "tool_calls": non_empty(&calls)};
@@ -64,6 +76,8 @@ impl ReplyWriter for Writer {
     fn step(&mut self, step: Step, answer: &Answer, out: &mut BytesMut) {
         match step {
             Step::Begin => self.send(answer, object! {"role": "assistant", "content": ""}, None, out),
+            // A custom tool's input is known only once the call is complete.
+            Step::Open(index) | Step::Extend(index, _) if self.is_custom(&answer.outputs[index]) => {}
             Step::Open(index) => {
                 if let Output::Call(call) = &answer.outputs[index] {
                     self.send(answer, self.call_delta(tool_call(call, "")), None, out);
@@ -76,10 +90,16 @@ impl ReplyWriter for Writer {
                 };
                 self.send(answer, delta, None, out);
             }
-            Step::Close(index) => self.tool_call_index += usize::from(matches!(answer.outputs[index], Output::Call(_))),
+            Step::Close(index) => {
+                let Output::Call(call) = &answer.outputs[index] else { return };
+                if self.is_custom(&answer.outputs[index]) {
+                    self.send(answer, self.call_delta(self.whole_call(call)), None, out);
+                }
+                self.tool_call_index += 1;
+            }
             Step::End => {
                 self.send(answer, object! {}, Some(finish_reason(answer.stop)), out);
-                if self.wants_usage {
+                if self.options.wants_usage {
                     let chunk = self.envelope("chat.completion.chunk", answer, &[]);
                     chunk.with("usage", usage(answer.tokens)).write_event(None, out);
                 }

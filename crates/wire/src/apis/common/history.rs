@@ -38,24 +38,25 @@ pub(crate) fn has_type_prefix(fields: &Fields, prefixes: &[&str]) -> bool {
 }
 
 pub(crate) fn to_object(fields: &Fields) -> Json {
-    fields.0.iter().fold(object! {}, |object, (key, value)| object.with(key, value))
+    fields.0.iter().fold(object! {}, |object, (key, value)| object.with(key, Json::verbatim(*value)))
 }
 
 /// Copies `parent`, with `edit` replacing or removing each object in its list `name`. `None` if that empties the list.
+/// `edit` also gets the object's index.
 pub(crate) fn filter_map_list(
     parent: &Fields,
     name: &str,
-    mut edit: impl FnMut(Fields) -> Result<Option<Json>>,
+    mut edit: impl FnMut(usize, Fields) -> Result<Option<Json>>,
 ) -> Result<Option<Json>> {
     let mut object = object! {};
     for (key, value) in &parent.0 {
         if key != name || !value.is_list() || value.is_blank() {
-            object = object.with(key, value);
+            object = object.with(key, Json::verbatim(*value));
             continue;
         }
         let mut kept = Vec::new();
-        for item in value.list()? {
-            kept.extend(edit(item.fields()?)?);
+        for (index, item) in value.list()?.into_iter().enumerate() {
+            kept.extend(edit(index, item.fields()?)?);
         }
         if kept.is_empty() {
             return Ok(None);

@@ -2,17 +2,17 @@
 
 use crate::apis::DroppedFields;
 use crate::json::{Json, Result, TranslateError, refuse};
-use crate::neutral::{Conversation, Image, Part, Role, ToolCall, ToolChoice};
+use crate::neutral::{Conversation, Media, PDF, Part, Role, ToolCall, ToolChoice};
 
-/// The image types that OpenAI and Anthropic accept.
-pub(crate) const COMMON_IMAGES: &[&str] = &["image/jpeg", "image/png", "image/gif", "image/webp"];
+/// The media types that OpenAI and Anthropic accept.
+pub(crate) const COMMON_MEDIA_TYPES: &[&str] = &["image/jpeg", "image/png", "image/gif", "image/webp", PDF];
 
-pub(crate) fn check_image(image: &Image, media_types: &[&str]) -> Result<()> {
-    match image {
-        Image::Url { url, .. } if !url.starts_with("https://") && !url.starts_with("http://") => {
-            refuse("the target cannot fetch an image's address")
+pub(crate) fn check_media(media: &Media, media_types: &[&str]) -> Result<()> {
+    match media {
+        Media::Url { url, .. } if !url.starts_with("https://") && !url.starts_with("http://") => {
+            refuse("the target cannot fetch the address of an image or document")
         }
-        Image::Inline { media_type, .. } | Image::Url { media_type: Some(media_type), .. }
+        Media::Inline { media_type, .. } | Media::Url { media_type: Some(media_type), .. }
             if !media_types.contains(&media_type.as_str()) =>
         {
             refuse("the target does not take this media type")

@@ -7,7 +7,7 @@ mod write_request;
 
 use super::common::history::*;
 use super::{AnswerField, Dialect, Protocol, StreamFormat};
-use crate::json::{Fields, Json, Node, Result, refuse};
+use crate::json::{Fields, Json, Node, Result};
 use crate::neutral::ToolCall;
 
 pub(super) static PROTOCOL: Protocol = Protocol {
@@ -19,6 +19,7 @@ pub(super) static PROTOCOL: Protocol = Protocol {
     last_user_text,
     read_request: Some(read_request::read),
     write_request: Some(write_request::write),
+    check_stop_sequences: write_request::check_stop_sequences,
     output_cap_field: "maxOutputTokens",
     tool_name_punctuation: &['.', ':'],
     tool_name_starts_with_letter: true,
@@ -27,29 +28,26 @@ pub(super) static PROTOCOL: Protocol = Protocol {
     ..Protocol::new(Dialect::Gemini, AnswerField::Candidates)
 };
 
-const HOSTED_TOOLS: &[&str] = &[
-    "googleSearch",
-    "googleSearchRetrieval",
-    "googleMaps",
-    "codeExecution",
-    "urlContext",
-    "fileSearch",
-    "retrieval",
-    "mcpServers",
+/// Google publishes this for tool calls that Gemini did not make, and so did not sign.
+pub(crate) const PLACEHOLDER_SIGNATURE: &str = "skip_thought_signature_validator";
+/// The placeholders that clients send, as they are and in base64.
+const PLACEHOLDERS: [&str; 4] = [
+    PLACEHOLDER_SIGNATURE,
+    "c2tpcF90aG91Z2h0X3NpZ25hdHVyZV92YWxpZGF0b3I=",
+    "context_engineering_is_the_way_to_go",
+    "Y29udGV4dF9lbmdpbmVlcmluZ19pc190aGVfd2F5X3RvX2dv",
 ];
-static BINDING_MARKERS: Markers = Markers::new(|| {
-    finders(
-        &[&["retrieval", "codeExecution", "code_execution"]],
-        &["cached", "file", "google", "url", "mcp", "thought"],
-    )
-});
+const HOSTED_TOOL_PARTS: [&str; 4] = ["executableCode", "codeExecutionResult", "toolCall", "toolResponse"];
+static BINDING_MARKERS: Markers =
+    Markers::new(|| finders(&[&["toolCall", "tool_call"]], &["cached", "file", "executable", "thought"]));
+
+fn is_signed(part: &Fields) -> bool {
+    part.has("thoughtSignature") && !PLACEHOLDERS.contains(&part.str_or_empty("thoughtSignature").as_str())
+}
 
 fn find_binding(request: Fields) -> BindingResult {
     let mut request = request.camel_cased();
     bound_if_any_field(&request, &["cachedContent"])?;
-    for tool in take_objects(&mut request, "tools").unwrap_or_default() {
-        bound_if(HOSTED_TOOLS.iter().any(|name| tool.has(name)), HOSTED_TOOL)?;
-    }
     let is_upload = |part: &Fields| {
         let uri = part.clone().take_object("fileData").unwrap_or_default().camel_cased().str_or_empty("fileUri");
         !uri.is_empty() && (!uri.starts_with("http") || uri.contains("generativelanguage.googleapis.com"))
@@ -59,29 +57,25 @@ fn find_binding(request: Fields) -> BindingResult {
         for mut content in take_objects(&mut request, name).unwrap_or_default() {
             for part in take_objects(&mut content, "parts").unwrap_or_default() {
                 bound_if(is_upload(&part), FILE)?;
-                signed |= part.has("thoughtSignature");
+                bound_if(HOSTED_TOOL_PARTS.iter().any(|name| part.has(name)), HOSTED_TOOL)?;
+                signed |= is_signed(&part);
             }
         }
     }
     Ok(signed)
 }
 
-fn without_reasoning(request: &Fields) -> Result<Option<Json>> {
-    for mut content in take_objects(&mut request.clone(), "contents")?.into_iter().rev() {
-        let parts = take_objects(&mut content, "parts")?;
-        if content.str_or_empty("role") != "model" && !parts.iter().any(|part| part.has("functionResponse")) {
-            break;
-        } else if parts.iter().any(|part| part.has("functionCall") && part.has("thoughtSignature")) {
-            return refuse("Gemini needs the signatures on the tool calls of the current turn");
-        }
-    }
-    filter_map_list(request, "contents", |content| {
-        filter_map_list(&content, "parts", |mut part| {
-            let field_count = part.0.len();
+fn without_reasoning(request: &Fields, contents: usize) -> Result<Option<Json>> {
+    filter_map_list(request, "contents", |index, content| {
+        filter_map_list(&content, "parts", |_, mut part| {
+            let canonical = part.clone().camel_cased();
+            if index >= contents || !is_signed(&canonical) {
+                return Ok(Some(to_object(&part)));
+            }
             part.skip(&["thoughtSignature", "thought_signature"]);
             let only_reasoning = part.has("thought") || part.0.iter().all(|(_, value)| value.is_blank());
-            let was_signed = part.0.len() < field_count;
-            Ok((!was_signed || !only_reasoning).then(|| to_object(&part)))
+            let placeholder = canonical.has("functionCall").then_some(PLACEHOLDER_SIGNATURE);
+            Ok((!only_reasoning).then(|| to_object(&part).with("thoughtSignature", placeholder)))
         })
     })
 }

@@ -1,11 +1,10 @@
-use super::take_objects;
+use super::{is_signed, take_objects};
 use crate::apis::DroppedFields;
 use crate::apis::common::schema::rewrite_subschemas;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
-use crate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
 
-const DROPPABLE_IN_CONFIG: &[&str] =
-    &["frequencyPenalty", "mediaResolution", "presencePenalty", "seed", "thinkingConfig", "topK"];
+const DROPPABLE_IN_CONFIG: &[&str] = &["frequencyPenalty", "mediaResolution", "presencePenalty", "seed", "topK"];
 
 pub fn read(request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     let mut request = request.camel_cased();
@@ -13,7 +12,10 @@ pub fn read(request: Fields, dropped: &mut DroppedFields) -> Result<Conversation
     let mut config = request.take_object("generationConfig")?.camel_cased();
     config.require_default("candidateCount", "1")?;
     config.require_default("responseModalities", r#"["text"]"#)?;
+    let mut thinking = config.take_object("thinkingConfig")?.camel_cased();
+    let budget = thinking.take_scalar("thinkingBudget")?.and_then(Effort::of_budget);
     let mut conversation = Conversation {
+        effort: Effort::named(&thinking.str_or_empty("thinkingLevel")).or(budget),
         format: take_format(&mut config)?,
         stop_sequences: config.take_strings("stopSequences")?,
         temperature: config.take_scalar("temperature")?,
@@ -26,7 +28,12 @@ pub fn read(request: Fields, dropped: &mut DroppedFields) -> Result<Conversation
         for declaration in take_objects(&mut group, "functionDeclarations")? {
             conversation.tools.push(read_tool(declaration, dropped)?);
         }
-        group.finish(&[], dropped)?;
+        for (name, _) in group.0.iter().filter(|(_, value)| !value.is_blank()) {
+            if name == "computerUse" {
+                return unsupported("tool", name);
+            }
+            dropped.drop_provider_tool(name)?;
+        }
     }
     choose_tools(request.take_object("toolConfig")?.camel_cased(), &mut conversation, dropped)?;
     conversation.push(Role::System, take_parts(&mut request.take_object("systemInstruction")?, dropped)?);
@@ -45,7 +52,20 @@ pub fn read(request: Fields, dropped: &mut DroppedFields) -> Result<Conversation
 
 fn take_schema(parent: &mut Fields, openapi_key: &str, json_schema_key: &str) -> Result<Option<Json>> {
     let converted = parent.take(openapi_key).map(|node| from_openapi(node, 0)).transpose()?;
-    Ok(parent.take(json_schema_key).map(Json::of).or(converted))
+    Ok(parent.take(json_schema_key).map(|node| with_lowercase_types(node, 0)).transpose()?.or(converted))
+}
+
+/// Gemini also accepts a JSON Schema whose types are in capitals.
+fn with_lowercase_types(node: Node, depth: usize) -> Result<Json> {
+    if !["\"OBJECT\"", "\"ARRAY\"", "\"STRING\""].iter().any(|name| node.raw().contains(name)) && depth == 0 {
+        return Ok(Json::of(node));
+    }
+    node.fields()?.0.iter().try_fold(object! {}, |schema, (key, value)| {
+        Ok(match key == "type" && value.is_text() {
+            true => schema.with(key, value.text()?.to_ascii_lowercase()),
+            false => schema.with(key, rewrite_subschemas(key, *value, depth, with_lowercase_types)?),
+        })
+    })
 }
 
 fn take_format(config: &mut Fields) -> Result<Format> {
@@ -66,6 +86,7 @@ fn read_tool(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Tool> {
         description: fields.take_string("description")?,
         parameters: take_schema(&mut fields, "parameters", "parametersJsonSchema")?,
         strict: false,
+        is_deferred: false,
     };
     fields.finish(&["response", "responseJsonSchema"], dropped)?;
     Ok(tool)
@@ -95,15 +116,17 @@ fn choose_tools(mut config: Fields, conversation: &mut Conversation, dropped: &m
 fn take_parts(content: &mut Fields, dropped: &mut DroppedFields) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
     for mut part in take_objects(content, "parts")? {
-        if part.take("thoughtSignature").is_some_and(|signature| !signature.is_blank()) {
+        if is_signed(&part) {
             dropped.drop_signed_reasoning("thoughtSignature")?;
         }
+        part.skip(&["thoughtSignature"]);
+        let count = parts.len();
         if part.take("thought").is_some_and(Node::is_true) {
             dropped.add("thought");
             continue;
         }
         parts.extend(part.take_string("text")?.map(Part::Text));
-        parts.extend(take_image(&mut part)?);
+        parts.extend(take_media(&mut part)?);
         if let Some(node) = part.take("functionCall") {
             let mut fields = node.fields()?;
             parts.push(Part::Call(take_call(&mut fields)?));
@@ -111,6 +134,10 @@ fn take_parts(content: &mut Fields, dropped: &mut DroppedFields) -> Result<Vec<P
         }
         if let Some(node) = part.take("functionResponse") {
             parts.push(Part::Result(read_result(node.fields()?, dropped)?));
+        }
+        // In a part with nothing else, an unknown field is content and not an option.
+        if let Some((name, _)) = part.0.iter().find(|(_, value)| parts.len() == count && !value.is_blank()) {
+            return unsupported("content", name);
         }
         part.finish(&["mediaResolution", "partMetadata"], dropped)?;
     }
@@ -127,20 +154,20 @@ pub fn take_call(fields: &mut Fields) -> Result<ToolCall> {
     })
 }
 
-fn take_image(part: &mut Fields) -> Result<Option<Part>> {
-    let image = if let Some(node) = part.take("inlineData") {
+fn take_media(part: &mut Fields) -> Result<Option<Part>> {
+    let media = if let Some(node) = part.take("inlineData") {
         let mut blob = node.fields()?.camel_cased();
         // Google's SDK writes URL-safe base64, which the other vendors reject.
         let mut base64 = blob.take_required("data")?.replace('-', "+").replace('_', "/");
         base64.push_str(&"=".repeat(base64.len().next_multiple_of(4) - base64.len()));
-        Image::Inline { media_type: blob.take_required("mimeType")?, base64 }
+        Media::Inline { media_type: blob.take_required("mimeType")?, base64 }
     } else if let Some(node) = part.take("fileData") {
         let mut file = node.fields()?.camel_cased();
-        Image::Url { url: file.take_required("fileUri")?, media_type: Some(file.take_required("mimeType")?) }
+        Media::Url { url: file.take_required("fileUri")?, media_type: Some(file.take_required("mimeType")?) }
     } else {
         return Ok(None);
     };
-    Ok(Some(Part::Image(image)))
+    Ok(Some(Part::Media(media)))
 }
 
 fn read_result(mut fields: Fields, dropped: &mut DroppedFields) -> Result<ToolResult> {
@@ -148,12 +175,14 @@ fn read_result(mut fields: Fields, dropped: &mut DroppedFields) -> Result<ToolRe
     // By convention, a response with the single key `output`, `result` or `error` wraps the real value.
     let (value, is_error) = match response.fields()?.0.as_slice() {
         [(key, value)] if key == "output" || key == "result" => (*value, false),
+        // The AI SDK's form.
+        [(first, _), (key, value)] if first == "name" && key == "content" => (*value, false),
         [(key, value)] if key == "error" && !value.is_blank() => (*value, true),
         _ => (response, false),
     };
     let mut content = vec![Part::Text(if value.is_text() { value.text()? } else { Json::of(value).as_str().into() })];
     for mut part in take_objects(&mut fields, "parts")? {
-        content.extend(take_image(&mut part)?);
+        content.extend(take_media(&mut part)?);
         part.finish(&[], dropped)?;
     }
     let (call_id, name) = (fields.take_string("id")?.unwrap_or_default(), fields.take_required("name")?);

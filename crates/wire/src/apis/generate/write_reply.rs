@@ -1,6 +1,6 @@
 use bytes::BytesMut;
 
-use super::function_call;
+use super::{PLACEHOLDER_SIGNATURE, function_call};
 use crate::apis::{ReplyWriter, Step};
 use crate::json::Json;
 use crate::neutral::{Answer, Output, Stop};
@@ -11,7 +11,9 @@ pub struct Writer;
 fn part(output: &Output) -> Option<Json> {
     match output {
         Output::Text(text) => Some(object! {"text": text}),
-        Output::Call(call) => Json::parse_object(&call.arguments).map(|args| function_call(call, args)),
+        // The placeholder lets Gemini accept the call if the conversation returns to it.
+        Output::Call(call) => Json::parse_object(&call.arguments)
+            .map(|args| function_call(call, args).with("thoughtSignature", PLACEHOLDER_SIGNATURE)),
     }
 }
 

@@ -27,16 +27,17 @@ pub(super) static PROTOCOL: Protocol = Protocol {
     last_user_text: |request| last_message_text(request.get("messages")?),
     read_request: Some(read_request::read),
     write_request: Some(write_request::write),
+    check_stop_sequences: write_request::check_stop_sequences,
+    check_format: write_request::check_format,
     reply_reader: || Box::new(read_reply::Reader::default()),
     reply_writer: |_, _| Box::new(write_reply::Writer),
     ..Protocol::new(Dialect::Anthropic, AnswerField::Content)
 };
 
 const STATE_FIELDS: &[&str] = &["container", "thread", "resumption", "fallback_credit_token", "mcp_servers"];
-const HOSTED_TOOLS: &[&str] = &["web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_"];
 static BINDING_MARKERS: Markers = Markers::new(|| {
     let blocks = ["file_id", "signature", "redacted_thinking", "compaction", "server_tool_use", "mcp_tool_use"];
-    finders(&[STATE_FIELDS, &blocks], HOSTED_TOOLS)
+    finders(&[STATE_FIELDS, &blocks], &[])
 });
 
 fn is_signed_block(block: &Fields) -> bool {
@@ -46,7 +47,6 @@ fn is_signed_block(block: &Fields) -> bool {
 
 fn find_binding(request: Fields) -> BindingResult {
     bound_if_any_field(&request, STATE_FIELDS)?;
-    bound_if(request.objects("tools").iter().any(|tool| has_type_prefix(tool, HOSTED_TOOLS)), HOSTED_TOOL)?;
     let is_file = |block: &Fields| block.has("file_id") || block.at(&["source", "file_id"]).is_some();
     let mut signed = false;
     for block in request.objects("messages").iter().flat_map(|message| message.objects("content")) {
@@ -58,9 +58,10 @@ fn find_binding(request: Fields) -> BindingResult {
     Ok(signed)
 }
 
-fn without_reasoning(request: &Fields) -> Result<Option<Json>> {
-    filter_map_list(request, "messages", |message| {
-        filter_map_list(&message, "content", |block| Ok((!is_signed_block(&block)).then(|| to_object(&block))))
+fn without_reasoning(request: &Fields, messages: usize) -> Result<Option<Json>> {
+    filter_map_list(request, "messages", |index, message| {
+        let is_kept = |block: &Fields| index >= messages || !is_signed_block(block);
+        filter_map_list(&message, "content", |_, block| Ok(is_kept(&block).then(|| to_object(&block))))
     })
 }
 

@@ -1,6 +1,6 @@
 use crate::apis::DroppedFields;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
-use crate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
 
 const DROPPABLE: &[&str] = &[
     "cache_control",
@@ -9,11 +9,14 @@ const DROPPABLE: &[&str] = &[
     "metadata",
     "service_tier",
     "speed",
-    "thinking",
     "top_k",
     "user_profile_id",
     "workspace_id",
 ];
+/// Tools that the client runs, and whose parameters only Claude knows.
+const CLIENT_TOOLS: &[&str] = &["bash_", "browser_", "computer_", "memory_", "text_editor_"];
+/// Claude Code starts its system prompt with this line for Anthropic's billing. The line can differ in each call.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream"]);
@@ -21,12 +24,6 @@ pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversa
     let mut output = request.take_object("output_config")?;
     let mut choice = request.take_object("tool_choice")?;
     let mut conversation = Conversation {
-        turns: Vec::new(),
-        tools: request
-            .take_list("tools")?
-            .into_iter()
-            .map(|node| read_tool(node.fields()?, dropped))
-            .collect::<Result<_>>()?,
         tool_choice: match choice.take_string("type")?.as_deref() {
             None | Some("auto") => ToolChoice::Auto,
             Some("none") => ToolChoice::None,
@@ -40,19 +37,41 @@ pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversa
         temperature: request.take_scalar("temperature")?,
         top_p: request.take_scalar("top_p")?,
         max_output: request.take_scalar("max_tokens")?,
+        effort: read_effort(&mut output, request.take_object("thinking")?)?,
+        wants_cache: request.has("cache_control")
+            || request.objects("system").iter().any(|block| block.has("cache_control")),
+        ..Conversation::default()
     };
+    conversation.is_prewarm = conversation.max_output == Some(0);
+    for tool in request.take_list("tools")? {
+        add_tool(tool.fields()?, &mut conversation, dropped)?;
+    }
     choice.finish(&[], dropped)?;
-    output.finish(&["effort"], dropped)?;
-    conversation.push(Role::System, read_content(request.take("system"), false, dropped)?);
-    for message in request.take_list("messages")? {
-        let mut message = message.fields()?;
+    output.finish(&[], dropped)?;
+    let mut system = read_content(request.take("system"), false, &mut conversation, dropped)?;
+    if let Some(Part::Text(text)) = system.first_mut()
+        && text.starts_with(BILLING_HEADER)
+    {
+        text.drain(..text.find('\n').map_or(text.len(), |end| end + 1));
+    }
+    conversation.push(Role::System, system);
+    let messages = request.take_list("messages")?.into_iter().map(Node::fields).collect::<Result<Vec<_>>>()?;
+    let last_user = messages.iter().rposition(|message| message.str_or_empty("role") == "user");
+    for (index, mut message) in messages.into_iter().enumerate() {
         let role = match message.take_required("role")?.as_str() {
             "system" => Role::System,
             "user" => Role::User,
             "assistant" => Role::Assistant,
             other => return unsupported("role", other),
         };
-        conversation.push(role, read_content(message.take("content"), false, dropped)?);
+        let mut output = message.take_object("output_config")?;
+        conversation.effort = read_effort(&mut output, Fields::default())?.or(conversation.effort);
+        output.finish(&[], dropped)?;
+        let is_cleared = message.take_string("clear_at")?.is_some_and(|at| at == "next_user_message");
+        let parts = read_content(message.take("content"), false, &mut conversation, dropped)?;
+        if !is_cleared || Some(index) > last_user {
+            conversation.push(role, parts);
+        }
         message.finish(&["cache_control"], dropped)?;
     }
     request.finish(DROPPABLE, dropped)?;
@@ -67,36 +86,78 @@ fn read_format(node: Option<Node>, dropped: &mut DroppedFields) -> Result<Format
     Ok(Format::Schema { schema: Json::of(schema), strict: true })
 }
 
-fn read_tool(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Tool> {
-    if let Some(kind) = fields.take_string("type")?.filter(|kind| kind != "custom") {
-        return unsupported("tool", &kind);
+fn read_effort(output: &mut Fields, mut thinking: Fields) -> Result<Option<Effort>> {
+    let effort = output.take_string("effort")?.and_then(|effort| Effort::named(&effort));
+    let budget = thinking.take_scalar("budget_tokens")?.and_then(Effort::of_budget);
+    Ok(if thinking.str_or_empty("type") == "disabled" { Some(Effort::Off) } else { effort.or(budget) })
+}
+
+fn add_tool(mut fields: Fields, conversation: &mut Conversation, dropped: &mut DroppedFields) -> Result<()> {
+    match fields.take_string("type")?.filter(|kind| kind != "custom") {
+        Some(kind) if CLIENT_TOOLS.iter().any(|tool| kind.starts_with(tool)) => return unsupported("tool", &kind),
+        Some(kind) => return dropped.drop_provider_tool(&kind),
+        None => {}
     }
-    fields.require_default("allowed_callers", r#"["direct"]"#)?;
     let tool = Tool {
         name: fields.take_required("name")?,
         description: fields.take_string("description")?,
         parameters: fields.take("input_schema").map(Json::of),
         strict: fields.take_scalar("strict")? == Some(true),
+        is_deferred: fields.take_scalar("defer_loading")? == Some(true),
     };
-    fields.finish(&["cache_control", "eager_input_streaming", "input_examples"], dropped)?;
-    Ok(tool)
+    if fields.take_allows_direct_calls(dropped)? {
+        conversation.tools.push(tool);
+    }
+    fields.finish(&["cache_control", "eager_input_streaming", "input_examples"], dropped)
 }
 
-fn read_content(node: Option<Node>, in_tool_result: bool, dropped: &mut DroppedFields) -> Result<Vec<Part>> {
+/// Reads content blocks. Those that add, load or remove a tool also change `conversation`.
+fn read_content(
+    node: Option<Node>,
+    in_tool_result: bool,
+    conversation: &mut Conversation,
+    dropped: &mut DroppedFields,
+) -> Result<Vec<Part>> {
     match node {
         None => Ok(Vec::new()),
         Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
         Some(node) => {
-            node.list()?.into_iter().filter_map(|node| read_block(node, in_tool_result, dropped).transpose()).collect()
+            let read = |node| read_block(node, in_tool_result, conversation, dropped).transpose();
+            node.list()?.into_iter().filter_map(read).collect()
         }
     }
 }
 
-fn read_block(node: Node, in_tool_result: bool, dropped: &mut DroppedFields) -> Result<Option<Part>> {
+fn load_tool(name: String, conversation: &mut Conversation) -> Part {
+    let text = format!("The tool `{name}` is now available.");
+    conversation.loaded_tools.push(name);
+    Part::Text(text)
+}
+
+fn read_block(
+    node: Node,
+    in_tool_result: bool,
+    conversation: &mut Conversation,
+    dropped: &mut DroppedFields,
+) -> Result<Option<Part>> {
     let mut block = node.fields()?;
     let part = match block.take_required("type")?.as_str() {
         "text" => Part::Text(block.take_required("text")?),
-        "image" => Part::Image(read_image(block.take_object("source")?)?),
+        "image" => read_source(block.take_object("source")?, None)?,
+        "document" => read_source(block.take_object("source")?, Some(PDF))?,
+        "tool_reference" => load_tool(block.take_required("tool_name")?, conversation),
+        "tool_addition" => {
+            let mut tool = block.take_object("tool")?;
+            if tool.has("definition") {
+                tool = tool.take_object("definition")?;
+                add_tool(tool.clone(), conversation, dropped)?;
+            }
+            load_tool(tool.take_required("name")?, conversation)
+        }
+        "tool_removal" => {
+            let name = block.take_object("tool")?.take_required("name")?;
+            Part::Text(format!("The tool `{name}` is no longer available. Do not call it."))
+        }
         "tool_use" if !in_tool_result => {
             block.require_default("caller", r#"{"type":"direct"}"#)?;
             let arguments = block.take("input").map_or(object! {}, Json::of).as_str().to_owned();
@@ -116,7 +177,7 @@ fn read_block(node: Node, in_tool_result: bool, dropped: &mut DroppedFields) -> 
             Part::Result(ToolResult {
                 call_id: block.take_required("tool_use_id")?,
                 name: String::new(),
-                content: read_content(block.take("content"), true, dropped)?,
+                content: read_content(block.take("content"), true, conversation, dropped)?,
                 is_error: block.take_scalar("is_error")? == Some(true) || failed,
             })
         }
@@ -128,16 +189,19 @@ fn read_block(node: Node, in_tool_result: bool, dropped: &mut DroppedFields) -> 
         other => return unsupported("content", other),
     };
     block.skip(&["parsed_output"]);
-    block.finish(&["cache_control", "citations"], dropped)?;
+    block.finish(&["cache_control", "citations", "context", "title"], dropped)?;
     Ok(Some(part))
 }
 
-fn read_image(mut source: Fields) -> Result<Image> {
-    match source.take_required("type")?.as_str() {
-        "base64" => {
-            Ok(Image::Inline { media_type: source.take_required("media_type")?, base64: source.take_required("data")? })
-        }
-        "url" => Ok(Image::Url { url: source.take_required("url")?, media_type: None }),
-        other => unsupported("image source", other),
-    }
+/// Reads an image or a document. `url_type` is the media type of one that is given by its address.
+fn read_source(mut source: Fields, url_type: Option<&str>) -> Result<Part> {
+    Ok(match source.take_required("type")?.as_str() {
+        "base64" => Part::Media(Media::Inline {
+            media_type: source.take_required("media_type")?,
+            base64: source.take_required("data")?,
+        }),
+        "url" => Part::Media(Media::Url { url: source.take_required("url")?, media_type: url_type.map(str::to_owned) }),
+        "text" => Part::Text(source.take_required("data")?),
+        other => return unsupported("source", other),
+    })
 }

@@ -1,29 +1,70 @@
 use crate::apis::common::schema::{self, forbid_extra_properties, parse_schema, reject_keywords};
-use crate::apis::common::target::{self, COMMON_IMAGES, check_image};
+use crate::apis::common::target::{self, COMMON_MEDIA_TYPES, check_media};
 use crate::apis::{DroppedFields, Translation};
 use crate::json::{Json, Node, Result, non_empty, refuse, unsupported};
-use crate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolChoice};
+use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Tool, ToolChoice};
+use crate::rules::Rule;
 
-pub fn write(conversation: &Conversation, plan: &Translation, dropped: &mut DroppedFields) -> Result<Json> {
-    if conversation.stop_sequences.iter().any(|sequence| sequence.trim().is_empty()) {
-        return refuse("the target cannot stop at white space");
+pub fn check_stop_sequences(sequences: &[String], _: &Translation) -> Result<()> {
+    let has_blank = sequences.iter().any(|sequence| sequence.trim().is_empty());
+    if has_blank { refuse("the target cannot stop at white space") } else { Ok(()) }
+}
+
+pub fn check_format(format: &Format, _: &Translation) -> Result<()> {
+    match format {
+        Format::Text => Ok(()),
+        Format::AnyJson => refuse("the target has no JSON mode without a schema"),
+        Format::Schema { schema, .. } => to_strict_schema(schema).map(drop),
     }
-    let system = target::system_parts(conversation, dropped);
-    let system = match system.iter().map(|part| part.text()).collect::<Option<Vec<_>>>() {
-        Some(texts) => non_empty(&texts).map(|texts| Json::of(texts.join("\n\n"))),
-        None => Some(Json::of(system.into_iter().map(block).collect::<Result<Vec<_>>>()?)),
-    };
+}
+
+/// Asks Anthropic to cache the prompt up to the last of `blocks`.
+fn mark_cache(blocks: &mut Vec<Json>) {
+    let marked = blocks.pop().map(|block| block.with("cache_control", object! {"type": "ephemeral"}));
+    blocks.extend(marked);
+}
+
+fn system(conversation: &Conversation, dropped: &mut DroppedFields) -> Result<Option<Json>> {
+    let parts = target::system_parts(conversation, dropped);
+    if let Some(texts) = parts.iter().map(|part| part.text()).collect::<Option<Vec<_>>>()
+        && (texts.is_empty() || !conversation.wants_cache)
+    {
+        return Ok(non_empty(&texts).map(|texts| Json::of(texts.join("\n\n"))));
+    }
+    let mut system = blocks(parts)?;
+    if conversation.wants_cache {
+        mark_cache(&mut system);
+    }
+    Ok(Some(Json::of(system)))
+}
+
+fn messages(conversation: &Conversation) -> Result<Vec<Json>> {
+    // The last user turn writes the cache. The one before is where the previous call wrote it, which Anthropic would
+    // not find by itself if the two are over 20 blocks apart.
+    let mut marks_left = if conversation.wants_cache { 2 } else { 0 };
     let mut messages = Vec::new();
-    for turn in conversation.turns.iter().filter(|turn| turn.role != Role::System) {
-        let content = blocks(&turn.parts)?;
+    for turn in conversation.turns.iter().rev().filter(|turn| turn.role != Role::System) {
+        let (mut content, is_user) = (blocks(&turn.parts)?, turn.role == Role::User);
+        if is_user && marks_left > 0 {
+            marks_left -= 1;
+            mark_cache(&mut content);
+        }
         if !content.is_empty() {
-            messages
-                .push(object! {"role": if turn.role == Role::User { "user" } else { "assistant" }, "content": content});
-        } else if turn.role == Role::User {
+            messages.push(object! {"role": if is_user { "user" } else { "assistant" }, "content": content});
+        } else if is_user {
             return refuse("the target does not take a blank message");
         }
     }
-    let tools = conversation.tools.iter().map(|tool| self::tool(tool, dropped)).collect::<Result<Vec<_>>>()?;
+    messages.reverse();
+    Ok(messages)
+}
+
+pub fn write(conversation: &Conversation, plan: &Translation, dropped: &mut DroppedFields) -> Result<Json> {
+    let system = system(conversation, dropped)?;
+    let mut tools = conversation.tools.iter().map(|tool| self::tool(tool, dropped)).collect::<Result<Vec<_>>>()?;
+    if conversation.wants_cache {
+        mark_cache(&mut tools);
+    }
     let no_parallel = object! {"disable_parallel_tool_use": conversation.forbids_parallel_calls.then_some(true)};
     let tool_choice = target::tool_choice_to_send(conversation)?.and_then(|choice| match choice {
         ToolChoice::Auto => conversation.forbids_parallel_calls.then(|| object! {"type": "auto"}.and(&no_parallel)),
@@ -32,11 +73,16 @@ pub fn write(conversation: &Conversation, plan: &Translation, dropped: &mut Drop
         ToolChoice::Named(name) => Some(object! {"type": "tool", "name": name}.and(&no_parallel)),
     });
     let format = match &conversation.format {
-        Format::Text => None,
-        Format::AnyJson => return refuse("the target has no JSON mode without a schema"),
         Format::Schema { schema, .. } => Some(object! {"type": "json_schema", "schema": to_strict_schema(schema)?}),
+        _ => None,
     };
-    let (temperature, top_p) = target::sampling(conversation, accepts_sampling(plan.model), dropped);
+    let output = object! {"effort": conversation.effort.map(Effort::name), "format": format};
+    // Thinking rules out a forced tool choice and sampling settings.
+    let thinks = conversation.effort.is_some()
+        && plan.rules.has(Rule::ThinksAdaptively)
+        && matches!(conversation.tool_choice, ToolChoice::Auto | ToolChoice::None);
+    let (temperature, top_p) =
+        target::sampling(conversation, !thinks && !plan.rules.has(Rule::RejectsSampling), dropped);
     // Anthropic's maximum temperature is 1, and it rejects `temperature` and `top_p` together.
     if temperature.is_some_and(|temperature| temperature > 1.0) {
         dropped.add("temperature");
@@ -49,10 +95,11 @@ pub fn write(conversation: &Conversation, plan: &Translation, dropped: &mut Drop
         "model": plan.model,
         "max_tokens": conversation.max_output.unwrap_or(default_cap),
         "system": system,
-        "messages": messages,
+        "messages": messages(conversation)?,
         "tools": non_empty(&tools),
         "tool_choice": tool_choice,
-        "output_config": format.map(|format| object! {"format": format}),
+        "output_config": Some(output).filter(|output| *output != object! {}),
+        "thinking": thinks.then(|| object! {"type": "adaptive"}),
         "stop_sequences": non_empty(&conversation.stop_sequences),
         "temperature": temperature.map(|temperature| temperature.min(1.0)),
         "top_p": top_p.filter(|_| temperature.is_none()),
@@ -61,22 +108,30 @@ pub fn write(conversation: &Conversation, plan: &Translation, dropped: &mut Drop
 }
 
 /// Blank text is left out, because Anthropic rejects it.
-fn blocks(parts: &[Part]) -> Result<Vec<Json>> {
-    parts.iter().filter(|part| !part.is_blank()).map(block).collect()
+fn blocks<'a>(parts: impl IntoIterator<Item = &'a Part>) -> Result<Vec<Json>> {
+    let mut blocks = Vec::new();
+    for part in parts.into_iter().filter(|part| !part.is_blank()) {
+        add_block(part, &mut blocks)?;
+    }
+    Ok(blocks)
 }
 
-fn block(part: &Part) -> Result<Json> {
-    Ok(match part {
+fn add_block(part: &Part, list: &mut Vec<Json>) -> Result<()> {
+    let block = match part {
+        Part::Reasoning(reasoning) => {
+            list.extend(reasoning.list_at("thinking_blocks"));
+            return Ok(());
+        }
         Part::Text(text) => object! {"type": "text", "text": text},
-        Part::Image(image) => {
-            check_image(image, COMMON_IMAGES)?;
-            let source = match image {
-                Image::Inline { media_type, base64 } => {
+        Part::Media(media) => {
+            check_media(media, COMMON_MEDIA_TYPES)?;
+            let source = match media {
+                Media::Inline { media_type, base64 } => {
                     object! {"type": "base64", "media_type": media_type, "data": base64}
                 }
-                Image::Url { url, .. } => object! {"type": "url", "url": url},
+                Media::Url { url, .. } => object! {"type": "url", "url": url},
             };
-            object! {"type": "image", "source": source}
+            object! {"type": if media.is_pdf() { "document" } else { "image" }, "source": source}
         }
         Part::Native(block) => block.clone(),
         Part::Call(call) => super::tool_use(call, target::tool_input(call)?),
@@ -89,7 +144,9 @@ fn block(part: &Part) -> Result<Json> {
                 "is_error": result.is_error.then_some(true),
             }
         }
-    })
+    };
+    list.push(block);
+    Ok(())
 }
 
 fn tool(tool: &Tool, dropped: &mut DroppedFields) -> Result<Json> {
@@ -118,10 +175,4 @@ fn to_strict_schema(schema: &Json) -> Result<Json> {
         forbid_extra_properties(&fields, depth, rewrite)
     }
     rewrite(parse_schema(schema)?, 0)
-}
-
-/// Anthropic removed sampling settings after Claude 4.6. Other vendors' models behind Anthropic's API still take them.
-fn accepts_sampling(model: &str) -> bool {
-    let older = ["claude-3", "-4-0", "-4-1", "-4-2025", "-4-5", "-4-6"];
-    !model.contains("claude") || older.iter().any(|version| model.contains(version))
 }

@@ -1,12 +1,13 @@
-//! OpenAI's Responses API. Calls are translated from it, but not to it.
+//! OpenAI's Responses API.
 
 mod read_reply;
 mod read_request;
 mod write_reply;
+mod write_request;
 
 use super::common::history::*;
-use super::{AnswerField, Dialect, EventTypes, Protocol, StreamFormat};
-use crate::json::{Fields, Json, Node, Result};
+use super::{AnswerField, Dialect, EventTypes, Protocol, StreamFormat, chat};
+use crate::json::{Fields, Json, Node, Result, refuse};
 
 pub(super) static PROTOCOL: Protocol = Protocol {
     stores_answers: true,
@@ -23,11 +24,18 @@ pub(super) static PROTOCOL: Protocol = Protocol {
     read_request: Some(read_request::read),
     output_cap_field: "max_output_tokens",
     echo: write_reply::echo,
-    reply_reader: || Box::new(read_reply::Reader),
+    write_request: Some(write_request::write),
+    check_stop_sequences: |sequences, _| {
+        if sequences.is_empty() { Ok(()) } else { refuse("the target has no stop sequences") }
+    },
+    check_format: chat::write_request::check_format,
+    reply_reader: || Box::new(read_reply::Reader::default()),
     reply_writer: write_reply::writer,
     ..Protocol::new(Dialect::OpenAi, AnswerField::Output)
 };
 
+/// How the id of a translated message starts. No provider stores such a message.
+pub(crate) const OWN_MESSAGE_PREFIX: &str = "msg_tg";
 const STATE_FIELDS: &[&str] = &["previous_response_id", "conversation", "prompt", "background"];
 const HOSTED_TOOLS: &[&str] = &["web_search", "file_search", "code_interpreter", "image_generation", "mcp"];
 static BINDING_MARKERS: Markers =
@@ -37,13 +45,16 @@ fn find_binding(request: Fields) -> BindingResult {
     bound_if_any_field(&request, STATE_FIELDS)?;
     for tool in request.objects("tools") {
         let in_container = tool.at(&["environment", "type"]).is_some_and(|kind| kind.raw().contains("container"));
-        bound_if(in_container || has_type_prefix(&tool, HOSTED_TOOLS), HOSTED_TOOL)?;
+        bound_if(in_container, HOSTED_TOOL)?;
     }
     let mut signed = false;
     for item in request.objects("input") {
         match item.str_or_empty("type").as_str() {
-            "reasoning" if item.has("encrypted_content") => signed = true,
-            "reasoning" | "item_reference" | "" => bound_if(item.has("id") && !item.has("role"), "a stored item")?,
+            "reasoning" => signed |= item.has("encrypted_content") || item.has("id"),
+            _ if let Some(id) = referenced_id(&item) => {
+                bound_if(!id.starts_with("rs_") && !id.starts_with("msg_"), "a stored item")?;
+                signed = true;
+            }
             "compaction" => return Err(COMPACTION),
             _ => bound_if(has_type_prefix(&item, HOSTED_TOOLS), HOSTED_TOOL)?,
         }
@@ -53,15 +64,21 @@ fn find_binding(request: Fields) -> BindingResult {
     Ok(signed)
 }
 
-fn without_reasoning(request: &Fields) -> Result<Option<Json>> {
+/// The id of the stored item that `item` stands for, if it is a reference.
+pub(crate) fn referenced_id(item: &Fields) -> Option<String> {
+    let is_reference = matches!(item.str_or_empty("type").as_str(), "item_reference" | "") && !item.has("role");
+    item.get("id").filter(|_| is_reference)?.text().ok()
+}
+
+fn without_reasoning(request: &Fields, items: usize) -> Result<Option<Json>> {
     let mut follows_reasoning = false;
-    filter_map_list(request, "input", |mut item| {
+    filter_map_list(request, "input", |index, mut item| {
         let (kind, role) = (item.str_or_empty("type"), item.str_or_empty("role"));
-        if kind == "reasoning" {
+        if index < items && (kind == "reasoning" || referenced_id(&item).is_some_and(|id| id.starts_with("rs_"))) {
             follows_reasoning = true;
             return Ok(None);
         }
-        follows_reasoning &= role == "assistant" || matches!(kind.as_str(), "function_call" | "custom_tool_call");
+        follows_reasoning &= role == "assistant" || kind.ends_with("_call");
         // OpenAI rejects an item's id without the reasoning that led to it.
         if follows_reasoning {
             item.skip(&["id"]);

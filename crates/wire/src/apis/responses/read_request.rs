@@ -1,7 +1,9 @@
+use super::referenced_id;
 use crate::apis::DroppedFields;
 use crate::apis::chat::read_request::{DROPPABLE, read_content, read_format, read_role, read_settings};
-use crate::json::{Fields, Result, unsupported};
-use crate::neutral::{Conversation, Part, Role, ToolCall, ToolResult};
+use crate::apis::chat::tools::{SEARCH_TOOL, add_tools, custom_arguments, qualified_name};
+use crate::json::{Fields, Json, Result, refuse, unsupported};
+use crate::neutral::{Conversation, Effort, Part, Role, ToolCall, ToolResult};
 
 pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream", "stream_options"]);
@@ -29,24 +31,70 @@ pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversa
 }
 
 fn add_item(mut item: Fields, conversation: &mut Conversation, dropped: &mut DroppedFields) -> Result<()> {
-    item.skip(&["id", "status", "parsed_arguments"]);
+    match referenced_id(&item) {
+        Some(id) if id.starts_with("rs_") => return dropped.drop_signed_reasoning("reasoning"),
+        Some(_) => return refuse("only the original provider can serve a stored item"),
+        None => item.skip(&["id", "status", "parsed_arguments"]),
+    }
     item.require_default("caller", r#"{"type":"direct"}"#)?;
+    let is_run_by_client = item.take_string("execution")?.is_some_and(|execution| execution == "client");
     match item.take_string("type")?.as_deref().unwrap_or("message") {
         "message" => {
             conversation.push(read_role(&item.take_required("role")?)?, read_content(item.take("content"), dropped)?)
         }
-        "function_call" => {
-            let (id, name) = (item.take_required("call_id")?, item.take_required("name")?);
-            let call = ToolCall { id, name, arguments: item.take_required("arguments")?, signature: None };
-            conversation.push(Role::Assistant, vec![Part::Call(call)]);
+        kind @ ("function_call" | "custom_tool_call") => {
+            let name = qualified_name(item.take_string("namespace")?.as_deref(), &item.take_required("name")?);
+            let arguments = match kind {
+                "function_call" => item.take_required("arguments")?,
+                _ => custom_arguments(&item.take_required("input")?),
+            };
+            add_call(&mut item, name, arguments, conversation)?;
         }
-        "function_call_output" => {
-            item.skip(&["name"]);
-            let (call_id, content) = (item.take_required("call_id")?, read_content(item.take("output"), dropped)?);
-            conversation.push(Role::User, vec![Part::Result(ToolResult { call_id, content, ..Default::default() })]);
+        "function_call_output" | "custom_tool_call_output" => {
+            item.skip(&["name", "namespace"]);
+            let content = read_content(item.take("output"), dropped)?;
+            add_result(&mut item, content, conversation)?;
+        }
+        "additional_tools" => {
+            item.skip(&["role"]);
+            add_tools(item.take_list("tools")?, None, conversation, dropped)?;
+        }
+        "tool_search_call" if is_run_by_client => {
+            let arguments = item.take("arguments").map_or(object! {}, Json::of).as_str().to_owned();
+            add_call(&mut item, SEARCH_TOOL.into(), arguments, conversation)?;
+        }
+        "tool_search_output" => {
+            let known = conversation.tools.len();
+            add_tools(item.take_list("tools")?, None, conversation, dropped)?;
+            let names: Vec<_> = conversation.tools[known..].iter().map(|tool| tool.name.clone()).collect();
+            if is_run_by_client {
+                let text = format!("These tools are now available: {}", Json::of(&names).as_str());
+                add_result(&mut item, vec![Part::Text(text)], conversation)?;
+            }
+            conversation.loaded_tools.extend(names);
+            item.skip(&["call_id"]);
+        }
+        "configuration_update" => {
+            conversation.effort =
+                Effort::named(&item.take_object("reasoning")?.str_or_empty("effort")).or(conversation.effort);
+        }
+        kind @ ("tool_search_call" | "reasoning_deadline" | "current_time_reminder") => {
+            return dropped.approximate(kind, format!("input item `{kind}` has no equivalent"));
         }
         "reasoning" => return dropped.drop_signed_reasoning("reasoning"),
         other => return unsupported("input item", other),
     }
     item.finish(&["phase"], dropped)
+}
+
+fn add_call(item: &mut Fields, name: String, arguments: String, conversation: &mut Conversation) -> Result<()> {
+    let call = ToolCall { id: item.take_required("call_id")?, name, arguments, signature: None };
+    conversation.push(Role::Assistant, vec![Part::Call(call)]);
+    Ok(())
+}
+
+fn add_result(item: &mut Fields, content: Vec<Part>, conversation: &mut Conversation) -> Result<()> {
+    let result = ToolResult { call_id: item.take_required("call_id")?, content, ..Default::default() };
+    conversation.push(Role::User, vec![Part::Result(result)]);
+    Ok(())
 }

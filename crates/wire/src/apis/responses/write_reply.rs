@@ -1,18 +1,20 @@
 use bytes::BytesMut;
 
+use super::OWN_MESSAGE_PREFIX;
+use crate::apis::chat::tools::custom_input;
 use crate::apis::common::stable_hash;
 use crate::apis::{ReplyOptions, ReplyWriter, Step};
 use crate::json::{Fields, Json, Node};
-use crate::neutral::{Answer, Output, Stop};
+use crate::neutral::{Answer, CallerTool, Output, Stop, ToolKind};
 
 struct Writer {
     created: u64,
-    echo: Json,
+    options: ReplyOptions,
     sequence: u64,
 }
 
 pub fn writer(options: &ReplyOptions, created: u64) -> Box<dyn ReplyWriter> {
-    Box::new(Writer { created, echo: options.echo.clone(), sequence: 0 })
+    Box::new(Writer { created, options: options.clone(), sequence: 0 })
 }
 
 /// The request settings that a reply echoes. `store` is always false, because a translated call is not stored.
@@ -39,33 +41,60 @@ fn status(stop: Stop) -> &'static str {
     if incomplete_reason(stop).is_some() { "incomplete" } else { "completed" }
 }
 
-fn item_id(answer: &Answer, index: usize) -> String {
-    let prefix = if matches!(answer.outputs[index], Output::Text(_)) { "msg" } else { "fc" };
-    format!("{prefix}_{}{index}", stable_hash(&answer.id))
-}
-
 fn text_part(text: &str) -> Json {
     object! {"type": "output_text", "text": text, "annotations": Json::empty_list(), "logprobs": Json::empty_list()}
 }
 
-fn item(answer: &Answer, index: usize, done: bool) -> Json {
-    let status = match done {
-        false => "in_progress",
-        true if index + 1 == answer.outputs.len() => status(answer.stop),
-        true => "completed",
-    };
-    object! {"id": item_id(answer, index), "status": status}.and(&match &answer.outputs[index] {
-        Output::Text(text) => {
-            object! {"type": "message", "role": "assistant", "content": done.then(|| text_part(text)).as_slice()}
-        }
-        Output::Call(call) => {
-            let arguments = if done { call.arguments.as_str() } else { "" };
-            object! {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
-        }
-    })
-}
-
 impl Writer {
+    fn caller_tool(&self, output: &Output) -> Option<&CallerTool> {
+        if let Output::Call(call) = output { self.options.caller_tools.get(&call.name) } else { None }
+    }
+
+    fn tool_kind(&self, output: &Output) -> ToolKind {
+        self.caller_tool(output).map_or(ToolKind::Function, |tool| tool.kind)
+    }
+
+    /// OpenAI checks the prefix of an item's id when the conversation returns to it.
+    fn item_id(&self, answer: &Answer, index: usize) -> String {
+        let prefix = match (&answer.outputs[index], self.tool_kind(&answer.outputs[index])) {
+            (Output::Text(_), _) => OWN_MESSAGE_PREFIX,
+            (_, ToolKind::Function) => "fc_",
+            (_, ToolKind::Custom) => "ctc_",
+            (_, ToolKind::Search) => "tsc_",
+        };
+        format!("{prefix}{}{index}", stable_hash(&answer.id))
+    }
+
+    fn item(&self, answer: &Answer, index: usize, done: bool) -> Json {
+        let status = match done {
+            false => "in_progress",
+            true if index + 1 == answer.outputs.len() => status(answer.stop),
+            true => "completed",
+        };
+        let (head, output) = (object! {"id": self.item_id(answer, index), "status": status}, &answer.outputs[index]);
+        let Output::Call(call) = output else {
+            let content = done.then(|| text_part(output.streamed()));
+            return head.and(&object! {"type": "message", "role": "assistant", "content": content.as_slice()});
+        };
+        let name = match self.caller_tool(output) {
+            Some(tool) => object! {"name": tool.name, "namespace": tool.namespace},
+            None => object! {"name": call.name},
+        };
+        head.with("call_id", &call.id).and(&match self.tool_kind(output) {
+            ToolKind::Function => {
+                object! {"type": "function_call", "arguments": if done { &call.arguments } else { "" }}.and(&name)
+            }
+            ToolKind::Custom => {
+                let input = if done { custom_input(call) } else { String::new() };
+                object! {"type": "custom_tool_call", "input": input}.and(&name)
+            }
+            ToolKind::Search => {
+                let arguments = call.input().filter(|_| done).unwrap_or(object! {});
+                object! {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+            }
+        })
+    }
+
     fn response(&self, answer: &Answer, status: &str, output: &[Json]) -> Json {
         let head = object! {
             "id": format!("resp_{}", stable_hash(&answer.id)),
@@ -76,19 +105,62 @@ impl Writer {
             "error": Json::null(),
             "output": output,
         };
-        head.and(&self.echo)
+        head.and(&self.options.echo)
     }
 
-    fn send(&mut self, kind: &str, fields: Json, out: &mut BytesMut) {
-        let kind = format!("response.{kind}");
-        object! {"type": kind, "sequence_number": self.sequence}.and(&fields).write_event(Some(&kind), out);
-        self.sequence += 1;
+    /// The type and fields of each event for `step`.
+    fn events(&self, step: Step, answer: &Answer) -> Vec<(&'static str, Json)> {
+        let item_ref = |index: usize| object! {"item_id": self.item_id(answer, index), "output_index": index};
+        let part_ref = |index: usize| item_ref(index).with("content_index", 0);
+        let text_ref = |index: usize| part_ref(index).with("logprobs", Json::empty_list());
+        let whole_item = |index: usize, done| object! {"output_index": index, "item": self.item(answer, index, done)};
+        let output = |index: usize| (&answer.outputs[index], self.tool_kind(&answer.outputs[index]));
+        match step {
+            Step::Begin => {
+                let fields = object! {"response": self.response(answer, "in_progress", &[])};
+                vec![("created", fields.clone()), ("in_progress", fields)]
+            }
+            Step::Open(index) => {
+                let mut events = vec![("output_item.added", whole_item(index, false))];
+                if let Output::Text(_) = answer.outputs[index] {
+                    events.push(("content_part.added", part_ref(index).with("part", text_part(""))));
+                }
+                events
+            }
+            Step::Extend(index, text) => match output(index) {
+                (Output::Text(_), _) => vec![("output_text.delta", text_ref(index).with("delta", text))],
+                (_, ToolKind::Function) => vec![("function_call_arguments.delta", item_ref(index).with("delta", text))],
+                // The input of other tools is known only once the call is complete.
+                _ => Vec::new(),
+            },
+            Step::Close(index) => {
+                let mut events = match output(index) {
+                    (Output::Text(text), _) => vec![
+                        ("output_text.done", text_ref(index).with("text", text)),
+                        ("content_part.done", part_ref(index).with("part", text_part(text))),
+                    ],
+                    (Output::Call(call), ToolKind::Function) => {
+                        let name = self.caller_tool(&answer.outputs[index]).map_or(&call.name, |tool| &tool.name);
+                        let done = item_ref(index).with("name", name).with("arguments", &call.arguments);
+                        vec![("function_call_arguments.done", done)]
+                    }
+                    (Output::Call(call), ToolKind::Custom) => vec![
+                        ("custom_tool_call_input.delta", item_ref(index).with("delta", custom_input(call))),
+                        ("custom_tool_call_input.done", item_ref(index).with("input", custom_input(call))),
+                    ],
+                    (_, ToolKind::Search) => Vec::new(),
+                };
+                events.push(("output_item.done", whole_item(index, true)));
+                events
+            }
+            Step::End => vec![(status(answer.stop), object! {"response": self.unstreamed(answer)})],
+        }
     }
 }
 
 impl ReplyWriter for Writer {
     fn unstreamed(&self, answer: &Answer) -> Json {
-        let output: Vec<_> = (0..answer.outputs.len()).map(|index| item(answer, index, true)).collect();
+        let output: Vec<_> = (0..answer.outputs.len()).map(|index| self.item(answer, index, true)).collect();
         let tokens = answer.tokens;
         let cached = object! {"cached_tokens": tokens.cache_read, "cache_write_tokens": tokens.cache_write};
         let usage = object! {
@@ -103,40 +175,10 @@ impl ReplyWriter for Writer {
     }
 
     fn step(&mut self, step: Step, answer: &Answer, out: &mut BytesMut) {
-        let item_ref = |index: usize| object! {"item_id": item_id(answer, index), "output_index": index};
-        let part_ref = |index: usize| item_ref(index).with("content_index", 0);
-        let text_ref = |index: usize| part_ref(index).with("logprobs", Json::empty_list());
-        let whole_item = |index: usize, done| object! {"output_index": index, "item": item(answer, index, done)};
-        match step {
-            Step::Begin => {
-                for kind in ["created", "in_progress"] {
-                    self.send(kind, object! {"response": self.response(answer, "in_progress", &[])}, out);
-                }
-            }
-            Step::Open(index) => {
-                self.send("output_item.added", whole_item(index, false), out);
-                if let Output::Text(_) = answer.outputs[index] {
-                    self.send("content_part.added", part_ref(index).with("part", text_part("")), out);
-                }
-            }
-            Step::Extend(index, text) => match answer.outputs[index] {
-                Output::Text(_) => self.send("output_text.delta", text_ref(index).with("delta", text), out),
-                Output::Call(_) => self.send("function_call_arguments.delta", item_ref(index).with("delta", text), out),
-            },
-            Step::Close(index) => {
-                match &answer.outputs[index] {
-                    Output::Text(text) => {
-                        self.send("output_text.done", text_ref(index).with("text", text), out);
-                        self.send("content_part.done", part_ref(index).with("part", text_part(text)), out);
-                    }
-                    Output::Call(call) => {
-                        let done = item_ref(index).with("name", &call.name).with("arguments", &call.arguments);
-                        self.send("function_call_arguments.done", done, out);
-                    }
-                }
-                self.send("output_item.done", whole_item(index, true), out);
-            }
-            Step::End => self.send(status(answer.stop), object! {"response": self.unstreamed(answer)}, out),
+        for (kind, fields) in self.events(step, answer) {
+            let kind = format!("response.{kind}");
+            object! {"type": kind, "sequence_number": self.sequence}.and(&fields).write_event(Some(&kind), out);
+            self.sequence += 1;
         }
     }
 }

@@ -5,7 +5,6 @@
 
 mod check;
 mod parse;
-mod reasoning;
 
 use std::collections::HashMap;
 
@@ -13,10 +12,12 @@ pub use check::ValidationError;
 pub use parse::{ParseResult, Reply, ReplyParser};
 
 pub use super::Translated as EncodedRequest;
+use super::prepare::ReplyEdits;
 use super::{ResponseTranslator, write};
 use crate::Api;
 use crate::apis::{DroppedFields, ReplyOptions, Translation, chat};
 use crate::json::{Fields, Json, Node, TranslateError};
+use crate::rules::Rule;
 
 /// The options that mean the same to every provider.
 const PORTABLE_OPTIONS: [&str; 9] = [
@@ -44,7 +45,8 @@ pub fn request(
     options.0.retain(|(_, value)| value.raw() != "null");
     check::messages(messages, plan.to)?;
     check::options(&options)?;
-    let dropped = &mut DroppedFields { may_drop_reasoning: true, native_api: Some(plan.to), fields: Vec::new() };
+    let dropped =
+        &mut DroppedFields { strict: true, may_drop_reasoning: true, native_api: Some(plan.to), fields: Vec::new() };
     let (body, names) = match plan.to {
         Api::Chat => (native_chat_body(plan, messages, options), HashMap::new()),
         _ => {
@@ -57,17 +59,24 @@ pub fn request(
             (merged(body, native), names)
         }
     };
-    let options = ReplyOptions { wants_usage: true, echo: object! {} };
+    let options = ReplyOptions { wants_usage: true, echo: object! {}, caller_tools: HashMap::new() };
+    let (model, edits) = (plan.model.to_owned(), ReplyEdits::default());
     let translator =
-        ResponseTranslator { caller: Api::Chat, target: plan.to, model: plan.model.to_owned(), names, options };
-    Ok(EncodedRequest { body: body.into(), dropped: std::mem::take(&mut dropped.fields), translator })
+        ResponseTranslator { caller: Api::Chat, target: plan.to, model, names, options, edits, random: None };
+    Ok(EncodedRequest {
+        body: body.into(),
+        dropped: std::mem::take(&mut dropped.fields),
+        translator,
+        is_prewarm: false,
+    })
 }
 
 fn native_chat_body(plan: &Translation, messages: &str, options: Fields) -> Json {
     let body = object! {"model": plan.model, "messages": Json::from_validated(messages), "stream": plan.streamed.then_some(true)};
     options.0.iter().fold(body, |body, (name, value)| {
         // OpenAI's reasoning models reject `max_tokens`.
-        let must_rename = plan.official_openai && name == "max_tokens" && !options.has("max_completion_tokens");
+        let must_rename =
+            plan.rules.has(Rule::RejectsMaxTokens) && name == "max_tokens" && !options.has("max_completion_tokens");
         body.with(if must_rename { "max_completion_tokens" } else { name }, Json::verbatim(*value))
     })
 }

@@ -2,11 +2,11 @@
 
 use tidegate_policy::{Class, Time};
 
-use super::reasoning::ReasoningBuffer;
 use crate::apis::chat;
 use crate::json::{Json, TranslateError, non_empty};
 use crate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
 use crate::translate::ResponseTranslator;
+use crate::translate::reasoning::ReasoningBuffer;
 use crate::translate::reply::AnswerBuilder;
 use crate::{Event, Framer, Signal, StreamInspector, classify};
 

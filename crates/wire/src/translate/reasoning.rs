@@ -19,13 +19,15 @@ pub(super) struct ReasoningBuffer {
     content: String,
     /// OpenRouter's `reasoning_details`.
     details: Vec<Json>,
+    /// The encrypted reasoning items of a Responses reply.
+    items: Vec<Json>,
 }
 
 impl ReasoningBuffer {
     /// Collects reasoning from a whole reply, or from one event of a stream.
     pub fn collect(&mut self, json: &[u8]) {
-        static MARKERS: LazyLock<[Finder; 3]> =
-            LazyLock::new(|| ["thinking\"", "\"signature\"", "\"reasoning_"].map(Finder::new));
+        static MARKERS: LazyLock<[Finder; 4]> =
+            LazyLock::new(|| ["thinking\"", "\"signature\"", "\"reasoning_", "\"encrypted_content"].map(Finder::new));
         if !MARKERS.iter().any(|marker| marker.find(json).is_some()) {
             return;
         }
@@ -34,6 +36,14 @@ impl ReasoningBuffer {
         let in_reply = reply.get("content").and_then(|content| content.list().ok()).unwrap_or_default();
         for block in in_event.chain(in_reply) {
             self.collect_block(block);
+        }
+        let finished_item = reply.get("item").filter(|_| reply.str_or_empty("type") == "response.output_item.done");
+        let output = reply.get("output").and_then(|output| output.list().ok()).unwrap_or_default();
+        for item in output.into_iter().chain(finished_item).flat_map(Node::fields) {
+            if item.str_or_empty("type") == "reasoning" && item.has("encrypted_content") {
+                let kept = ["type", "id", "summary", "encrypted_content"].into_iter();
+                self.items.push(kept.fold(object! {}, |kept, name| kept.with(name, item.get(name))));
+            }
         }
         for choice in reply.objects("choices") {
             for message in [choice.get("message"), choice.get("delta")].into_iter().flatten() {
@@ -75,6 +85,7 @@ impl ReasoningBuffer {
             "thinking_blocks": non_empty(&blocks),
             "reasoning_content": Some(&self.content).filter(|content| !content.is_empty()),
             "reasoning_details": non_empty(&self.details),
+            "reasoning_items": non_empty(&self.items),
         }
     }
 }

@@ -9,9 +9,9 @@ use crate::json::{Node, Result, refuse};
 pub enum Binding {
     /// Nothing binds the request.
     Free,
-    /// Stored ids, files, server state or provider-run tools, which only the original account can use.
+    /// Stored ids, files, server state or the results of provider-run tools, which only the original account can use.
     Account(&'static str),
-    /// Signed or encrypted reasoning.
+    /// Signed or encrypted reasoning, or references to stored messages. The request can move once these are replaced.
     Reasoning,
 }
 
@@ -27,8 +27,8 @@ pub fn binding_of(api: Api, body: &[u8]) -> Binding {
     }
 }
 
-/// Removes signed reasoning from a request without changing its dialect.
-pub fn without_reasoning(api: Api, body: &[u8]) -> Result<Bytes> {
-    let stripped = (api.protocol().without_reasoning)(&Node::parse(body)?.fields()?)?;
+/// Removes signed reasoning from a request's first `messages` messages, without changing its dialect.
+pub fn without_reasoning(api: Api, body: &[u8], messages: usize) -> Result<Bytes> {
+    let stripped = (api.protocol().without_reasoning)(&Node::parse(body)?.fields()?, messages)?;
     stripped.map_or_else(|| refuse("nothing is left without the reasoning"), |json| Ok(json.into()))
 }

@@ -1,0 +1,100 @@
+//! Stores what a route needs from a conversation's earlier turns, and the caller does not send back.
+//!
+//! A value can hold a model's reasoning or answer. So it is encrypted with a key that derives from the id under which
+//! the conversation refers to it, and the store has only a hash of that id.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
+use futures_util::future::join_all;
+use tidegate_store::CappedTable;
+use tidegate_wire::Carried;
+use tokio::time::timeout;
+
+use crate::records::Records;
+
+const TABLE: CappedTable = CappedTable { name: "carried", max_bytes: 128 << 20 };
+const TTL: Duration = Duration::from_secs(7 * 86_400);
+/// A call goes on without the store after this long.
+const STORE_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_IDS_PER_CALL: usize = 2000;
+
+/// The values of one tenant that belong to one scope, such as a target.
+#[derive(Clone)]
+pub(crate) struct CarriedStore {
+    records: Arc<Records>,
+    prefix: Vec<u8>,
+}
+
+impl CarriedStore {
+    pub fn new(records: &Arc<Records>, tenant: u64, scope: &str) -> CarriedStore {
+        CarriedStore { records: records.clone(), prefix: [&tenant.to_le_bytes(), scope.as_bytes(), b"\0"].concat() }
+    }
+
+    /// The store's key for `id`, and the key that encrypts its value.
+    fn keys(&self, id: &str) -> Option<(String, RandomizedNonceKey)> {
+        let material = [&self.prefix, id.as_bytes()].concat();
+        let name = const_hex::encode(&blake3::derive_key("tidegate carried name", &material)[..16]);
+        let cipher = RandomizedNonceKey::new(&AES_256_GCM, &blake3::derive_key("tidegate carried value", &material));
+        Some((name, cipher.ok()?))
+    }
+
+    async fn get(&self, id: &str) -> Option<String> {
+        let (name, cipher) = self.keys(id)?;
+        for store in [self.records.shared(), self.records.fallback_if_open()].into_iter().flatten() {
+            let Ok(Some(mut stored)) = store.get_capped(TABLE, &name).await else { continue };
+            let (sealed, nonce) = stored.split_last_chunk_mut::<NONCE_LEN>()?;
+            let value = cipher.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed).ok()?;
+            return String::from_utf8(value.to_vec()).ok();
+        }
+        None
+    }
+
+    async fn put(&self, id: String, value: String) -> Option<()> {
+        let ((name, cipher), mut sealed) = (self.keys(&id)?, value.into_bytes());
+        let nonce = cipher.seal_in_place_append_tag(Aad::empty(), &mut sealed).ok()?;
+        sealed.extend_from_slice(nonce.as_ref());
+        if let Some(shared) = self.records.shared()
+            && shared.put_capped(TABLE, &name, &sealed, TTL).await.is_ok()
+        {
+            return Some(());
+        }
+        self.records.fallback()?.put_capped(TABLE, &name, &sealed, TTL).await.ok()
+    }
+
+    /// The values that are stored for `ids`. Any that cannot be read in time is left out.
+    pub async fn load(&self, ids: impl IntoIterator<Item = String>) -> Carried {
+        let load = async |id: String| {
+            let value = timeout(STORE_TIMEOUT, self.get(&id)).await.ok()??;
+            Some((id, value))
+        };
+        let ids: Vec<_> = ids.into_iter().take(MAX_IDS_PER_CALL).collect();
+        join_all(ids.into_iter().map(load)).await.into_iter().flatten().collect()
+    }
+
+    pub async fn save(self, values: Carried) {
+        let _ = timeout(STORE_TIMEOUT, join_all(values.into_iter().map(|(id, value)| self.put(id, value)))).await;
+    }
+}
+
+/// Where one call's reply stores its reasoning and its messages.
+#[derive(Clone)]
+pub(crate) struct ReplyStores {
+    pub reasoning: CarriedStore,
+    /// `None` unless a later request may refer to the reply's messages by id.
+    pub messages: Option<CarriedStore>,
+}
+
+impl ReplyStores {
+    /// `reply` is the caller's whole reply, or the last event of its stream.
+    pub fn save(&self, reasoning: Carried, reply: Option<&[u8]>) -> Option<Saving> {
+        let messages = self.messages.clone().zip(reply);
+        let messages = messages.map(|(store, reply)| (store, tidegate_wire::stored_messages::in_reply(reply)));
+        let batches = messages.into_iter().chain((!reasoning.is_empty()).then(|| (self.reasoning.clone(), reasoning)));
+        let saves: Vec<_> = batches.map(|(store, values)| store.save(values)).collect();
+        (!saves.is_empty()).then(|| join_all(saves)).map(|saves| Box::pin(async { drop(saves.await) }) as Saving)
+    }
+}
+
+pub(crate) type Saving = futures_util::future::BoxFuture<'static, ()>;

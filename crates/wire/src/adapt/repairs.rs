@@ -1,0 +1,168 @@
+//! Works out from a target's error how to change a request so that the target accepts it.
+
+use std::collections::HashSet;
+
+use bytes::Bytes;
+
+use super::{Binding, binding_of};
+use crate::Api;
+use crate::apis::common::CHANGES_MEANING;
+use crate::json::{Fields, Json, Node, Result, is_identifier};
+use crate::rules::{Rule, TargetRules};
+
+/// Fields that hold further options.
+const OPTION_GROUPS: [&str; 4] = ["generationConfig", "generation_config", "output_config", "text"];
+/// Fields that are never left out, besides those in `CHANGES_MEANING`. Names are compared without case or `_`.
+const ESSENTIAL: &[&str] = &[
+    "background",
+    "cachedContent",
+    "candidateCount",
+    "container",
+    "contents",
+    "conversation",
+    "format",
+    "inference_geo",
+    "input",
+    "instructions",
+    "logit_bias",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "max_tokens",
+    "mcp_servers",
+    "messages",
+    "modalities",
+    "model",
+    "n",
+    "output_format",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "prompt",
+    "prompt_cache_options",
+    "response_format",
+    "responseJsonSchema",
+    "responseMimeType",
+    "responseModalities",
+    "responseSchema",
+    "stop",
+    "stop_sequences",
+    "stream",
+    "system",
+    "systemInstruction",
+    "thread",
+    "tool_choice",
+    "toolConfig",
+    "tools",
+    "top_logprobs",
+    "web_search_options",
+];
+
+/// A request that a target rejected with a 400, 404 or 422.
+pub struct Rejection<'a> {
+    pub api: Api,
+    pub request: &'a [u8],
+    /// The body of the error.
+    pub error: &'a [u8],
+    pub is_not_found: bool,
+    pub rules: TargetRules,
+    pub was_translated: bool,
+    /// The caller wrote the request for this target, so an error about its options is the caller's to see.
+    pub is_as_intended: bool,
+}
+
+/// Changes that a target has shown that it needs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Repairs {
+    /// Send none of the history's reasoning.
+    pub drops_reasoning: bool,
+    /// Options to leave out.
+    pub omitted: Vec<String>,
+    pub rules: Vec<Rule>,
+    /// Translate the request to this API, which may be its own. That leaves out all unknown fields.
+    pub translates_to: Option<Api>,
+}
+
+fn normalized(name: &str) -> String {
+    name.replace('_', "").to_ascii_lowercase()
+}
+
+/// The names of the request's options, including those inside `OPTION_GROUPS`.
+fn option_names(request: &Fields) -> Vec<String> {
+    let names = request.0.iter().flat_map(|(name, value)| match value.fields() {
+        Ok(group) if OPTION_GROUPS.contains(&name.as_str()) => group.0.into_iter().map(|(name, _)| name).collect(),
+        _ => vec![name.clone()],
+    });
+    let essential: HashSet<_> = ESSENTIAL.iter().chain(CHANGES_MEANING).map(|name| normalized(name)).collect();
+    names.filter(|name| is_identifier(name) && !essential.contains(&normalized(name))).collect()
+}
+
+impl Repairs {
+    /// These repairs and one more, or `None` if the error suggests no other.
+    pub fn after(&self, rejection: &Rejection) -> Option<Repairs> {
+        let Rejection { api, rules, is_not_found, was_translated, is_as_intended, .. } = *rejection;
+        let error = String::from_utf8_lossy(rejection.error).to_ascii_lowercase();
+        let words: HashSet<_> = error.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').map(normalized).collect();
+        let request = Node::parse(rejection.request).and_then(Node::fields).ok()?;
+        let is_named = |field: &str| request.get(field).is_some() && words.contains(&normalized(field));
+        let blames_reasoning =
+            ["signature", "encrypted", "thinking` block", "thinking block", "redacted_thinking", "'rs_", "'msg_"]
+                .iter()
+                .any(|phrase| error.contains(phrase));
+        let is_compatible_responses = api == Api::Responses && !rules.has(Rule::IsOpenAi);
+        let options = option_names(&request).into_iter();
+        // Gemini's errors call `thinkingConfig` a thinking level or a thinking budget.
+        let named_options: Vec<_> = options
+            .filter(|name| {
+                words.contains(&normalized(name)) || (name.starts_with("thinking") && error.contains("thinking"))
+            })
+            .collect();
+        let blamed_rule = [
+            ("tool_choice", Rule::RejectsForcedToolChoice),
+            ("stop", Rule::RejectsStopSequences),
+            ("response_format", Rule::RejectsJsonSchema),
+        ];
+        let blamed_rule = blamed_rule.into_iter().find(|(field, rule)| is_named(field) && !rules.has(*rule));
+
+        let mut next = self.clone();
+        if blames_reasoning && !self.drops_reasoning && binding_of(api, rejection.request) == Binding::Reasoning {
+            next.drops_reasoning = true;
+        } else if blames_reasoning && request.has("thinking") {
+            // Claude can refuse to go on thinking in a turn that another model began.
+            next.omitted.push("thinking".into());
+        } else if is_as_intended || is_not_found {
+            let lacks_responses = is_compatible_responses || (api == Api::Responses && was_translated);
+            let is_about_api = is_not_found || super::needs_translation(api, rejection.request, rules).is_some();
+            next.translates_to = (lacks_responses && is_about_api).then_some(Api::Chat).or(self.translates_to);
+        } else if api == Api::Chat && error.contains("/responses") && self.translates_to != Some(Api::Chat) {
+            next.translates_to = Some(Api::Responses);
+        } else if is_named("max_tokens") && words.contains("maxcompletiontokens") && !rules.has(Rule::RejectsMaxTokens)
+        {
+            next.rules.push(Rule::RejectsMaxTokens);
+        } else if !named_options.is_empty() {
+            next.omitted.extend(named_options);
+        } else if let Some((_, rule)) = blamed_rule {
+            next.rules.push(rule);
+            next.translates_to = Some(api);
+        } else if !was_translated && api.can_be_target() {
+            next.translates_to = Some(if is_compatible_responses { Api::Chat } else { api });
+        }
+        (next != *self).then_some(next)
+    }
+
+    /// Removes the omitted options from a request, and adds the names of those that it had to `dropped`.
+    pub fn omit_options(&self, body: &[u8], dropped: &mut Vec<String>) -> Result<Bytes> {
+        fn copy(fields: Fields, omitted: &[String], is_request: bool, dropped: &mut Vec<String>) -> Result<Json> {
+            let mut object = object! {};
+            for (name, value) in fields.0 {
+                if omitted.contains(&name) {
+                    dropped.push(name);
+                } else if is_request && value.is_object() && OPTION_GROUPS.contains(&name.as_str()) {
+                    object = object.with(&name, copy(value.fields()?, omitted, false, dropped)?);
+                } else {
+                    object = object.with(&name, Json::verbatim(value));
+                }
+            }
+            Ok(object)
+        }
+        Ok(copy(Node::parse(body)?.fields()?, &self.omitted, true, dropped)?.into())
+    }
+}

@@ -1,0 +1,49 @@
+//! Replaces references to stored Responses messages with their text.
+//!
+//! Unless a request has `store: false`, its client may send only the ids of the model's earlier messages. Just the
+//! account that wrote a message can look it up, so the gateway keeps the text for other targets.
+
+use bytes::Bytes;
+
+use crate::apis::common::history::{filter_map_list, to_object};
+use crate::apis::responses::{OWN_MESSAGE_PREFIX, referenced_id};
+use crate::json::{Fields, Node, Result};
+use crate::neutral::Carried;
+
+/// Whether a later request may refer to the messages in the reply to this one.
+pub fn are_stored(request: &[u8]) -> bool {
+    let request = Node::parse(request).and_then(Node::fields);
+    request.is_ok_and(|request| request.get("store").is_none_or(Node::is_true))
+}
+
+/// The text of each message in a reply, or in the last event of a stream.
+pub fn in_reply(json: &[u8]) -> Carried {
+    let reply = Node::parse(json).and_then(Node::fields).unwrap_or_default();
+    let reply = reply.get("response").and_then(|inner| inner.fields().ok()).unwrap_or(reply);
+    let messages = reply.objects("output").into_iter().filter(|item| item.str_or_empty("type") == "message");
+    let text_of = |parts: Vec<Fields>| {
+        parts.iter().map(|part| part.str_or_empty("text") + &part.str_or_empty("refusal")).collect()
+    };
+    messages.map(|message| (message.str_or_empty("id"), text_of(message.objects("content")))).collect()
+}
+
+/// The referenced messages that the target lacks: those among the first `foreign` items, and all translated ones.
+pub fn missing_ids(request: &[u8], foreign: usize) -> Vec<String> {
+    if foreign == 0 && memchr::memmem::find(request, OWN_MESSAGE_PREFIX.as_bytes()).is_none() {
+        return Vec::new();
+    }
+    let items = Node::parse(request).and_then(Node::fields).unwrap_or_default().objects("input");
+    let ids = items.iter().enumerate().filter_map(|(index, item)| Some((index, referenced_id(item)?)));
+    let is_missing = |(index, id): &(usize, String)| {
+        id.starts_with(OWN_MESSAGE_PREFIX) || (*index < foreign && id.starts_with("msg_"))
+    };
+    ids.filter(is_missing).map(|(_, id)| id).collect()
+}
+
+pub fn inline(request: &[u8], texts: &Carried) -> Result<Bytes> {
+    let inlined = filter_map_list(&Node::parse(request)?.fields()?, "input", |_, item| {
+        let text = referenced_id(&item).and_then(|id| texts.get(&id));
+        Ok(Some(text.map_or_else(|| to_object(&item), |text| object! {"role": "assistant", "content": text})))
+    })?;
+    Ok(inlined.map_or_else(|| Bytes::copy_from_slice(request), Bytes::from))
+}
