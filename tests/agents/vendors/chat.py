@@ -1,10 +1,12 @@
 """The Chat Completions API, as far as its vendors agree."""
 
+import contextlib
 import json
 import re
 import time
 
 from vendors.script import History, Tool
+from vendors.shapes import objects
 from vendors.vendor import OUTPUT_TOKENS, Rejection, Vendor, halves, new_id, require
 
 
@@ -78,8 +80,23 @@ def history_of(body):
         texts=[json.dumps(message.get("content")) for message in messages],
         calls=[json.dumps(call) for message in messages for call in message.get("tool_calls") or []],
         results=[json.dumps(message.get("content")) for message in messages if message["role"] == "tool"],
-        schema=body.get("response_format", {}).get("json_schema", {}).get("schema"),
+        schema=schema_of(body),
     )
+
+
+def schema_of(body):
+    """The schema that the answer must fit. In JSON mode, a model can learn it only from the prompt."""
+    output = body.get("response_format", {})
+    if output.get("type") != "json_object":
+        return output.get("json_schema", {}).get("schema")
+    texts = [each.get(name) for each in objects(body["messages"]) for name in ("content", "text")]
+    prompt = "\n".join(text for text in texts if isinstance(text, str))
+    require("json" in prompt.lower(), "Prompt must contain the word 'json' to use 'response_format' 'json_object'.")
+    for brace in re.finditer(r"\{", prompt):
+        with contextlib.suppress(ValueError):
+            if "properties" in (found := json.JSONDecoder().raw_decode(prompt, brace.start())[0]):
+                return found
+    return {"type": "object"}
 
 
 def check_pairs(messages):
