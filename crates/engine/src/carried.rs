@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
+use futures_util::{FutureExt, StreamExt, stream};
 use tidegate_store::CappedTable;
-use tidegate_wire::Carried;
-use tokio::time::timeout;
+use tidegate_wire::{Carried, stored_messages};
+use tokio::time::{sleep, timeout};
 
 use crate::records::Records;
 
@@ -19,6 +20,9 @@ const TTL: Duration = Duration::from_secs(7 * 86_400);
 /// A call goes on without the store after this long.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_IDS_PER_CALL: usize = 2000;
+const MAX_CONCURRENT_READS: usize = 16;
+
+pub(crate) type Saving = BoxFuture<'static, ()>;
 
 /// The values of one tenant that belong to one scope, such as a target.
 #[derive(Clone)]
@@ -65,12 +69,11 @@ impl CarriedStore {
 
     /// The values that are stored for `ids`. Any that cannot be read in time is left out.
     pub async fn load(&self, ids: impl IntoIterator<Item = String>) -> Carried {
-        let load = async |id: String| {
-            let value = timeout(STORE_TIMEOUT, self.get(&id)).await.ok()??;
-            Some((id, value))
-        };
+        let load = async |id: String| Some((id.clone(), self.get(&id).await?));
         let ids: Vec<_> = ids.into_iter().take(MAX_IDS_PER_CALL).collect();
-        join_all(ids.into_iter().map(load)).await.into_iter().flatten().collect()
+        let values =
+            stream::iter(ids).map(load).buffer_unordered(MAX_CONCURRENT_READS).take_until(sleep(STORE_TIMEOUT));
+        values.filter_map(std::future::ready).collect().await
     }
 
     pub async fn save(self, values: Carried) {
@@ -90,11 +93,9 @@ impl ReplyStores {
     /// `reply` is the caller's whole reply, or the last event of its stream.
     pub fn save(&self, reasoning: Carried, reply: Option<&[u8]>) -> Option<Saving> {
         let messages = self.messages.clone().zip(reply);
-        let messages = messages.map(|(store, reply)| (store, tidegate_wire::stored_messages::in_reply(reply)));
+        let messages = messages.map(|(store, reply)| (store, stored_messages::in_reply(reply)));
         let batches = messages.into_iter().chain((!reasoning.is_empty()).then(|| (self.reasoning.clone(), reasoning)));
         let saves: Vec<_> = batches.map(|(store, values)| store.save(values)).collect();
-        (!saves.is_empty()).then(|| join_all(saves)).map(|saves| Box::pin(async { drop(saves.await) }) as Saving)
+        (!saves.is_empty()).then(|| join_all(saves).map(drop).boxed())
     }
 }
-
-pub(crate) type Saving = futures_util::future::BoxFuture<'static, ()>;

@@ -28,6 +28,8 @@ pub enum Rule {
     NeedsNineCharacterIds,
     /// If there are tools, each of the model's earlier messages must have `reasoning_content`.
     NeedsReasoningContent,
+    /// Gemini is behind a chat API, so the model's earlier tool calls need signatures.
+    NeedsThoughtSignatures,
     /// Prompts are cached only if a chat request has `cache_control`.
     NeedsCacheControl,
     /// The model takes `thinking: {"type": "adaptive"}`.
@@ -150,6 +152,12 @@ impl TargetRules {
 
     pub fn with(self, rules: &[Rule]) -> TargetRules {
         TargetRules { rules: rules.iter().fold(self.rules, |bits, rule| bits | 1 << *rule as u32), ..self }
+    }
+
+    /// Only the rules about ids and roles in a conversation's history.
+    pub fn for_history(self) -> TargetRules {
+        let kept = TargetRules::default().with(&[IsOpenAi, NeedsNineCharacterIds]);
+        TargetRules { rules: self.rules & kept.rules, ..kept }
     }
 
     pub fn has(self, rule: Rule) -> bool {

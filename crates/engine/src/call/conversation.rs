@@ -27,7 +27,7 @@ pub(super) struct Conversation {
     pub affinity: Option<Affinity>,
     pub binding: Binding,
     pub owner: Owner,
-    /// `owner` is in the store, because it is not the route's first target or has not always been.
+    /// `owner` was read from the store.
     is_owner_stored: bool,
 }
 
@@ -40,7 +40,7 @@ impl<'a> Call<'a> {
         CarriedStore::new(&self.engine.shared.records, self.caller.tenant, scope)
     }
 
-    pub(super) fn speaks_callers_dialect(&self, entry: &RouteTarget) -> bool {
+    fn speaks_callers_dialect(&self, entry: &RouteTarget) -> bool {
         let dialect = self.engine.settings.providers[entry.provider].kind.dialect();
         dialect == self.api.dialect() || Some(dialect) == self.endpoint.vendor
     }
@@ -107,7 +107,11 @@ impl<'a> Call<'a> {
         // Load balancing would otherwise cost a write for each plain call, whose history has nothing to protect.
         let may_be_bound =
             self.scan.demand.offers_tools || conversation.binding != Binding::Free || self.api.stores_answers();
-        let has_stored_owner = conversation.is_owner_stored || (may_be_bound && owner != self.first_owner(route));
+        // Without a stored owner, the next turn takes a target in the caller's dialect to be the owner.
+        let would_be_taken_for_owner = upstream.translator.is_some() && self.speaks_callers_dialect(entry);
+        let has_stored_owner = conversation.is_owner_stored
+            || would_be_taken_for_owner
+            || (may_be_bound && owner != self.first_owner(route));
         if has_stored_owner {
             let is_unchanged = conversation.is_owner_stored && owner == conversation.owner;
             let keys = conversation.key.filter(|_| !is_unchanged).into_iter().chain(answer_key);

@@ -97,7 +97,7 @@ impl<'a> Call<'a> {
             // A tier is a group of targets of equal rank. In its tier, the target of a recent turn goes first, and then
             // the one that signed the history. A target goes before earlier tiers if the call is bound to it, or if the
             // conversation recently used its prompt cache. A conversation never stays at a translated target for that.
-            let has_warm_cache = recent.is_some_and(|affinity| affinity.cached) && self.speaks_callers_dialect(entry);
+            let has_warm_cache = recent.is_some_and(|affinity| affinity.cached) && conversation.owner.target == id;
             let outranks_tiers = if is_bound { is_owner && conversation.affinity.is_some() } else { has_warm_cache };
             let tier = (!outranks_tiers).then_some(entry.tier);
             let resolve = || self.route_target(head, route, entry, self.api_at(head, entry)?);

@@ -162,7 +162,10 @@ impl<'a> Call<'a> {
             dropped.push("reasoning".into());
         }
         if translator.is_none() && !is_as_intended && api.can_be_target() {
-            let max_output = self.engine.settings.price_of(target.provider, &target.model).max_output;
+            // The first target needs only its history adapted, since the caller chose the options for it.
+            let rules = if is_like_first { rules.for_history() } else { rules };
+            let max_output =
+                self.engine.settings.price_of(target.provider, &target.model).max_output.filter(|_| !is_like_first);
             body = adapt(api, &body, rules, max_output, &mut dropped).map_err(invalid)?.unwrap_or(body);
         }
         if !repairs.omitted.is_empty() {
@@ -211,8 +214,9 @@ impl<'a> Call<'a> {
             }
             self.retries.allowance.grant_attempts(1);
             result = Box::pin(self.try_target(upstream, limits, fallbacks, reporter)).await;
-            // What a conversation's reasoning needed says nothing about other conversations.
-            if result.is_ok() && !upstream.is_as_intended && !upstream.repairs.drops_reasoning {
+            // What one conversation's history needed says nothing about other conversations.
+            let is_about_target = upstream.api != self.api || !self.is_like_first(plan.route, entry);
+            if result.is_ok() && is_about_target && !upstream.repairs.drops_reasoning {
                 let now = self.engine.clock.now();
                 self.engine.quirks.note_repairs(self.repairs_key(entry), upstream.repairs.clone(), now);
             }

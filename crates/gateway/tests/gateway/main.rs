@@ -1,5 +1,6 @@
 //! The real gateway, engine and HTTP stack, on in-memory connections and a virtual clock.
 
+mod adapting;
 mod alerts;
 mod background;
 mod bad_input;

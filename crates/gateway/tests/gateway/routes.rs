@@ -196,14 +196,15 @@ async fn a_previous_response_id_goes_only_to_the_target_that_issued_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_with_signed_reasoning_falls_back_only_with_drop_reasoning() {
+async fn a_call_with_signed_reasoning_falls_back_unless_the_route_keeps_reasoning() {
     let thought = json!({"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "c2VhbGVk".repeat(20)});
     let input = json!([{"role": "user", "content": "hi"}, thought, {"role": "assistant", "content": "So."}, {"role": "user", "content": "And?"}]);
     let ask = post("/v1/responses", json!({"model": "smart", "input": input}).to_string());
     for fallback in ["b/m", "claude/haiku"] {
         let (mock, toml) = (with_primary(Script::error(404, "")), route(&format!("['a/m', '{fallback}']")));
-        assert!(ask.clone().to(&mock.behind(&toml).await).await.body.contains("signed reasoning"));
-        let dropping = mock.behind(&format!("{toml}drop_reasoning = true")).await;
+        let keeping = mock.behind(&format!("{toml}drop_reasoning = false")).await;
+        assert!(ask.clone().to(&keeping).await.body.contains("signed reasoning"));
+        let dropping = mock.behind(&toml).await;
         let moved = ask.clone().to(&dropping).await;
         assert!(moved.status == 200 && moved.header("x-tidegate-dropped").contains("reasoning"), "{moved:?}");
         assert!(!mock.seen()[2].body.contains("c2VhbGVk"));

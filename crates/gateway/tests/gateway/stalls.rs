@@ -153,7 +153,8 @@ async fn a_per_provider_timeout_falls_back_after_one_attempt() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_answer_is_not_lost_to_a_fallback_that_hangs_or_refuses() {
-    for fallback in [Script::stream().after(FOR_EVER), Script::error(400, "bad")] {
+    // A fallback that rejects a request also gets it once in translation.
+    for (fallback, requests) in [(Script::stream().after(FOR_EVER), 8), (Script::error(400, "bad"), 9)] {
         let mock = Mock::new(move |index, seen| match &*seen.host {
             "a" => answer(true, if index < 5 { 1.0 } else { 25.0 }),
             _ => fallback.clone(),
@@ -163,7 +164,7 @@ async fn a_slow_answer_is_not_lost_to_a_fallback_that_hangs_or_refuses() {
             let got = ask(call, true).to(&rig).await;
             assert!(got.body.ends_with(END) && got.took < 25.5, "{got:?}");
         }
-        assert_eq!((mock.seen().len(), rig.engine.activity()), (8, Default::default()));
+        assert_eq!((mock.seen().len(), rig.engine.activity()), (requests, Default::default()));
     }
 }
 

@@ -4,12 +4,17 @@ use std::collections::HashSet;
 
 use bytes::Bytes;
 
-use super::{Binding, binding_of};
+use super::{Binding, binding_of, needs_translation};
 use crate::Api;
 use crate::apis::common::CHANGES_MEANING;
 use crate::json::{Fields, Json, Node, Result, is_identifier};
 use crate::rules::{Rule, TargetRules};
 
+/// An error may go on to quote the whole request, and so name every field in it.
+const MAX_ERROR_BYTES: usize = 2000;
+/// How vendors say that a history's reasoning, or an item that it refers to, is not theirs.
+const REASONING_PHRASES: &[&str] =
+    &["signature", "encrypted", "thinking` block", "thinking block", "redacted_thinking", "'rs_", "'msg_"];
 /// Fields that hold further options.
 const OPTION_GROUPS: [&str; 4] = ["generationConfig", "generation_config", "output_config", "text"];
 /// Fields that are never left out, besides those in `CHANGES_MEANING`. Names are compared without case or `_`.
@@ -95,54 +100,78 @@ fn option_names(request: &Fields) -> Vec<String> {
     names.filter(|name| is_identifier(name) && !essential.contains(&normalized(name))).collect()
 }
 
+/// A provider's error body, in lower case.
+struct ErrorText {
+    text: String,
+    /// In the form that `normalized` gives.
+    words: HashSet<String>,
+}
+
+impl ErrorText {
+    fn new(body: &[u8]) -> ErrorText {
+        let text = String::from_utf8_lossy(&body[..body.len().min(MAX_ERROR_BYTES)]).to_ascii_lowercase();
+        let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').map(normalized).collect();
+        ErrorText { text, words }
+    }
+
+    fn has_any(&self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|phrase| self.text.contains(phrase))
+    }
+
+    fn names(&self, field: &str) -> bool {
+        // Gemini's errors call `thinkingConfig` a thinking level or a thinking budget.
+        self.words.contains(&normalized(field)) || (field.starts_with("thinking") && self.has_any(&["thinking"]))
+    }
+
+    /// The rule that the error shows the target to have, if only a translation can follow that rule.
+    fn rule(&self, request: &Fields) -> Option<Rule> {
+        let is_missing = |field| self.names(field) && self.has_any(&["missing", "passed back", "required"]);
+        let is_rejected = |field| self.names(field) && request.has(field);
+        let rules = [
+            (is_missing("reasoning_content"), Rule::NeedsReasoningContent),
+            (is_missing("thought_signature"), Rule::NeedsThoughtSignatures),
+            (is_rejected("tool_choice"), Rule::RejectsForcedToolChoice),
+            (is_rejected("stop"), Rule::RejectsStopSequences),
+            (is_rejected("response_format"), Rule::RejectsJsonSchema),
+        ];
+        rules.into_iter().find(|(is_shown, _)| *is_shown).map(|(_, rule)| rule)
+    }
+}
+
 impl Repairs {
     /// These repairs and one more, or `None` if the error suggests no other.
     pub fn after(&self, rejection: &Rejection) -> Option<Repairs> {
-        let Rejection { api, rules, is_not_found, was_translated, is_as_intended, .. } = *rejection;
-        let error = String::from_utf8_lossy(rejection.error).to_ascii_lowercase();
-        let words: HashSet<_> = error.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').map(normalized).collect();
-        let request = Node::parse(rejection.request).and_then(Node::fields).ok()?;
-        let is_named = |field: &str| request.get(field).is_some() && words.contains(&normalized(field));
-        let blames_reasoning =
-            ["signature", "encrypted", "thinking` block", "thinking block", "redacted_thinking", "'rs_", "'msg_"]
-                .iter()
-                .any(|phrase| error.contains(phrase));
+        let Rejection { api, request: body, rules, is_not_found, was_translated, is_as_intended, .. } = *rejection;
+        let (error, request) = (ErrorText::new(rejection.error), Node::parse(body).and_then(Node::fields).ok()?);
         let is_compatible_responses = api == Api::Responses && !rules.has(Rule::IsOpenAi);
-        let options = option_names(&request).into_iter();
-        // Gemini's errors call `thinkingConfig` a thinking level or a thinking budget.
-        let named_options: Vec<_> = options
-            .filter(|name| {
-                words.contains(&normalized(name)) || (name.starts_with("thinking") && error.contains("thinking"))
-            })
-            .collect();
-        let blamed_rule = [
-            ("tool_choice", Rule::RejectsForcedToolChoice),
-            ("stop", Rule::RejectsStopSequences),
-            ("response_format", Rule::RejectsJsonSchema),
-        ];
-        let blamed_rule = blamed_rule.into_iter().find(|(field, rule)| is_named(field) && !rules.has(*rule));
+        let blames_reasoning = error.has_any(REASONING_PHRASES);
+        let named_options: Vec<_> = option_names(&request).into_iter().filter(|name| error.names(name)).collect();
 
         let mut next = self.clone();
-        if blames_reasoning && !self.drops_reasoning && binding_of(api, rejection.request) == Binding::Reasoning {
+        if blames_reasoning && !self.drops_reasoning && binding_of(api, body) == Binding::Reasoning {
             next.drops_reasoning = true;
         } else if blames_reasoning && request.has("thinking") {
             // Claude can refuse to go on thinking in a turn that another model began.
             next.omitted.push("thinking".into());
         } else if is_as_intended || is_not_found {
-            let lacks_responses = is_compatible_responses || (api == Api::Responses && was_translated);
-            let is_about_api = is_not_found || super::needs_translation(api, rejection.request, rules).is_some();
-            next.translates_to = (lacks_responses && is_about_api).then_some(Api::Chat).or(self.translates_to);
-        } else if api == Api::Chat && error.contains("/responses") && self.translates_to != Some(Api::Chat) {
+            // The only thing left to try is chat, at a server that has no Responses API or only a part of it.
+            let may_lack_responses = is_compatible_responses || (api == Api::Responses && was_translated);
+            if may_lack_responses && (is_not_found || needs_translation(api, body, rules).is_some()) {
+                next.translates_to = Some(Api::Chat);
+            }
+        } else if api == Api::Chat && error.has_any(&["/responses"]) && self.translates_to != Some(Api::Chat) {
             next.translates_to = Some(Api::Responses);
-        } else if is_named("max_tokens") && words.contains("maxcompletiontokens") && !rules.has(Rule::RejectsMaxTokens)
-        {
+        } else if request.has("max_tokens") && error.names("max_completion_tokens") {
             next.rules.push(Rule::RejectsMaxTokens);
-        } else if !named_options.is_empty() {
-            next.omitted.extend(named_options);
-        } else if let Some((_, rule)) = blamed_rule {
+        } else if let Some(rule) = error.rule(&request).filter(|rule| !rules.has(*rule)) {
             next.rules.push(rule);
             next.translates_to = Some(api);
-        } else if !was_translated && api.can_be_target() {
+        } else if !named_options.is_empty() {
+            next.omitted.extend(named_options);
+        } else if was_translated {
+            // Some servers send `reasoning_content`, and reject it when it comes back.
+            next.drops_reasoning |= error.names("reasoning_content");
+        } else if api.can_be_target() {
             next.translates_to = Some(if is_compatible_responses { Api::Chat } else { api });
         }
         (next != *self).then_some(next)

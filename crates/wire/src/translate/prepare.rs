@@ -49,6 +49,8 @@ pub(super) fn prepare(
     }
     if plan.to == Api::Generate {
         edits.keeps_one_call = std::mem::take(&mut conversation.forbids_parallel_calls);
+    }
+    if plan.to == Api::Generate || plan.rules.has(Rule::NeedsThoughtSignatures) {
         add_placeholder_signatures(conversation);
     }
     if let Some(wanted) = conversation.effort {

@@ -14,6 +14,7 @@ fn state_files_and_used_provider_tools_bind_a_call_to_its_account() {
         (Api::Responses, json!({"input": [{"id": "fc_1"}]}), Binding::Account("a stored item")),
         (Api::Responses, json!({"tools": [{"type": "mcp"}]}), Binding::Free),
         (Api::Responses, json!({"input": [{"type": "mcp_call"}]}), Binding::Account("a provider-run tool")),
+        (Api::Responses, json!({"input": [{"type": "web_search_call"}], "store": false}), Binding::Free),
         (Api::Messages, json!({"messages": file}), Binding::Account("an uploaded file")),
         (Api::Messages, json!({"tools": lookalike}), Binding::Free),
         (Api::Generate, json!({"cached_content": "c"}), Binding::Account("cachedContent")),
@@ -29,7 +30,7 @@ fn signed_reasoning_is_found_and_removed() {
         (
             Api::Chat,
             json!({"messages": [{"tool_calls": [{"id": "a", "extra_content": {"google": {"thought_signature": "s"}}}]}]}),
-            json!({"messages": [{"tool_calls": [{"id": "a"}]}]}),
+            json!({"messages": [{"tool_calls": [{"id": "a", "extra_content": {"google": {"thought_signature": PLACEHOLDER}}}]}]}),
         ),
         (
             Api::Responses,

@@ -7,7 +7,7 @@ pub(super) mod write_reply;
 pub(super) mod write_request;
 
 use super::common::history::*;
-use super::{AnswerField, Dialect, Protocol, StreamFormat};
+use super::{AnswerField, Dialect, PLACEHOLDER_SIGNATURE, Protocol, StreamFormat};
 use crate::json::{Fields, Json, Result};
 use crate::neutral::ToolCall;
 
@@ -48,8 +48,9 @@ fn without_reasoning(request: &Fields, messages: usize) -> Result<Option<Json>> 
         }
         message.skip(&SIGNATURE_FIELDS);
         filter_map_list(&message, "tool_calls", |_, mut call| {
+            let placeholder = signature_in(&call).map(|_| signature_field(PLACEHOLDER_SIGNATURE));
             call.skip(&SIGNATURE_FIELDS);
-            Ok(Some(to_object(&call)))
+            Ok(Some(to_object(&call).with("extra_content", placeholder)))
         })
     })
 }
@@ -59,9 +60,12 @@ fn signature_in(call: &Fields) -> Option<String> {
     call.at(&["extra_content", "google", "thought_signature"])?.text().ok()
 }
 
+fn signature_field(signature: &str) -> Json {
+    object! {"google": object! {"thought_signature": signature}}
+}
+
 pub(crate) fn signed_tool_call(call: &ToolCall) -> Json {
-    let extra = call.signature.as_ref().map(|signature| object! {"google": object! {"thought_signature": signature}});
-    tool_call(call, &call.arguments).with("extra_content", extra)
+    tool_call(call, &call.arguments).with("extra_content", call.signature.as_deref().map(signature_field))
 }
 
 fn tool_call(call: &ToolCall, arguments: &str) -> Json {

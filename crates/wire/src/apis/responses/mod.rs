@@ -55,6 +55,8 @@ fn find_binding(request: Fields) -> BindingResult {
                 bound_if(!id.starts_with("rs_") && !id.starts_with("msg_"), "a stored item")?;
                 signed = true;
             }
+            // With `store: false`, the provider has not kept the search's results either.
+            "web_search_call" if request.get("store").is_some_and(|store| !store.is_true()) => {}
             "compaction" => return Err(COMPACTION),
             _ => bound_if(has_type_prefix(&item, HOSTED_TOOLS), HOSTED_TOOL)?,
         }

@@ -78,7 +78,7 @@ fn add_item(mut item: Fields, conversation: &mut Conversation, dropped: &mut Dro
             conversation.effort =
                 Effort::named(&item.take_object("reasoning")?.str_or_empty("effort")).or(conversation.effort);
         }
-        kind @ ("tool_search_call" | "reasoning_deadline" | "current_time_reminder") => {
+        kind @ ("tool_search_call" | "web_search_call" | "reasoning_deadline" | "current_time_reminder") => {
             return dropped.approximate(kind, format!("input item `{kind}` has no equivalent"));
         }
         "reasoning" => return dropped.drop_signed_reasoning("reasoning"),
