@@ -22,6 +22,13 @@ pub struct GatewayUrl {
     url: Option<String>,
 }
 
+impl GatewayUrl {
+    /// Whether neither the flag nor the environment names a gateway.
+    pub fn is_default(&self) -> bool {
+        self.url.is_none() && variable("TIDEGATE_URL").is_none()
+    }
+}
+
 pub struct AdminApi {
     pub base: BaseUrl,
 }

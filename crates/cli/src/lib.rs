@@ -11,6 +11,7 @@ mod log;
 mod options;
 mod reset;
 mod run;
+mod running;
 mod serve;
 mod signals;
 mod sim;

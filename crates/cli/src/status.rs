@@ -1,18 +1,24 @@
 //! `tidegate status`: what a running gateway is doing.
 
+use std::collections::HashSet;
+
 use anyhow::Context;
 use clap::Args;
 use indicatif::HumanCount;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
+use tidegate_engine::config::Sources;
 use tidegate_gateway::Status;
 use tidegate_monitor::{Agent, LimitView, PoolView};
 use tidegate_policy::BreakerState;
 
 use crate::admin::{AdminApi, GatewayUrl};
+use crate::running;
 use crate::text::{join_present, print, relative_time, sanitize, table, variant_name};
 
 const BAR_WIDTH: f64 = 20.0;
+/// How many calls are searched for the names of tasks.
+const RECENT_CALLS: usize = 200;
 
 #[derive(Args)]
 #[command(after_help = "If the gateway has Tidegate keys, set TIDEGATE_KEY to a viewer or admin key.")]
@@ -32,6 +38,7 @@ struct Overview {
     #[serde(flatten)]
     status: Status,
     agents: Vec<Agent>,
+    tasks: Vec<Value>,
     budgets: Vec<Value>,
     /// The agents and tasks that a guard has stopped.
     stopped: Vec<Value>,
@@ -87,7 +94,7 @@ fn agent_row(Agent { name, key, used, .. }: &Agent) -> [String; 6] {
     [display_name(name), calls, failed, tokens, usd, key]
 }
 
-fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> String {
+fn describe(Overview { status, agents, tasks, budgets, stopped, inbox }: &Overview) -> String {
     let (totals, text) = (status.totals, |value: &Value| value.as_str().unwrap_or_default().to_owned());
     let header = format!(
         "Tidegate {}: {}, replicas {}, started {}\n{} running, {} waiting; {} calls, {} failed, {} tokens, ${:.2}\n",
@@ -108,6 +115,7 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
     };
     let stop_row = |stop: &Value| [format!("{} {}", text(&stop["kind"]), text(&stop["name"])), text(&stop["why"])];
     let item_row = |item: &Value| ["run", "step", "reason"].map(|field| text(&item[field]));
+    let task_row = |task: &Value| ["name", "agent", "model"].map(|field| text(&task[field]));
     let hidden_pools = status.pool_count - status.pools.len();
     let sections = [
         Some(header),
@@ -118,13 +126,47 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
         (hidden_pools > 0).then(|| format!("There are {hidden_pools} more pools; see --limit.\n")),
         (!agents.is_empty())
             .then(|| table(["AGENT", "CALLS", "FAILED", "TOKENS", "COST", ""], agents.iter().map(agent_row))),
+        (!tasks.is_empty()).then(|| table(["TASK", "AGENT", "MODEL"], tasks.iter().map(task_row))),
         (!budgets.is_empty()).then(|| table(["BUDGET", "SPENT", "OF", "PER"], budgets.iter().map(budget_row))),
     ];
     join_present(sections, "\n")
 }
 
 pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()> {
+    let data_dir = Sources::default().read_paths().ok().and_then(|settings| settings.data_dir);
+    let run_urls = data_dir.filter(|_| url.is_default()).map_or_default(|folder| running::urls(&folder));
     let api = AdminApi::new(url)?;
+    let mut apis =
+        run_urls.iter().map(|url| Ok(AdminApi { base: url.parse()? })).collect::<anyhow::Result<Vec<_>>>()?;
+    if apis.is_empty() {
+        return show(&api, limit, json).await;
+    }
+    if apis.iter().all(|other| other.base != api.base) && api.get("status?limit=1").await.is_ok() {
+        apis.insert(0, api);
+    }
+    // JSON output is one gateway's object.
+    if json {
+        return show(&apis[0], limit, json).await;
+    }
+    for api in &apis {
+        print(false, &(), |_| format!("== {} ==\n", api.base))?;
+        show(api, limit, json).await?;
+    }
+    Ok(())
+}
+
+/// The tasks of recent calls, newest first, each with the agent and the model of its latest call.
+fn recent_tasks(calls: &Value, limit: usize) -> Value {
+    let mut seen = HashSet::new();
+    let calls = calls.as_array().into_iter().flatten();
+    let latest = calls.filter(|call| call["task"].as_str().is_some_and(|task| seen.insert(task)));
+    latest
+        .take(limit)
+        .map(|call| json!({"name": call["task"], "agent": call["agent"], "model": call["model"]}))
+        .collect()
+}
+
+async fn show(api: &AdminApi, limit: usize, json: bool) -> anyhow::Result<()> {
     let mut combined = api.get(&format!("status?limit={limit}")).await?;
     let lists = [
         ("agents", "agents", "agents"),
@@ -135,6 +177,7 @@ pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()
     for (path, reply_field, combined_field) in lists {
         combined[combined_field] = api.get(&format!("{path}?limit={limit}")).await?[reply_field].take();
     }
+    combined["tasks"] = recent_tasks(&api.get(&format!("calls?limit={RECENT_CALLS}")).await?["calls"], limit);
     let overview =
         Overview::deserialize(&combined).with_context(|| format!("{} is another version of Tidegate", api.base))?;
     print(json, &combined, |_| describe(&overview))

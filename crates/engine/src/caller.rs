@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use http::header::USER_AGENT;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use tidegate_policy::{CallAllowance, Class, Need, Priority, Profile};
@@ -20,6 +21,36 @@ const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-tim
 /// The maximum length of an agent's or a task's name.
 pub const MAX_NAME_BYTES: usize = 256;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CodingAgent {
+    ClaudeCode,
+    Codex,
+    GeminiCli,
+}
+
+impl CodingAgent {
+    pub fn of(headers: &HeaderMap) -> Option<CodingAgent> {
+        let user_agent = headers.get(USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
+        if user_agent.starts_with(b"claude-cli/") {
+            Some(CodingAgent::ClaudeCode)
+        } else if user_agent.starts_with(b"GeminiCLI") {
+            Some(CodingAgent::GeminiCli)
+        } else {
+            // A program that embeds Codex sets its own user agent.
+            let has_codex_ids = || headers.contains_key("thread-id") && headers.contains_key("session-id");
+            (user_agent.starts_with(b"codex") || has_codex_ids()).then_some(CodingAgent::Codex)
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            CodingAgent::ClaudeCode => "claude-code",
+            CodingAgent::Codex => "codex",
+            CodingAgent::GeminiCli => "gemini-cli",
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Caller {
     pub profile: Profile,
@@ -36,6 +67,7 @@ pub(crate) struct Caller {
     pub is_sdk_retry: bool,
     /// The caller uses one of Google's SDKs. They ignore retry headers: only the status decides on a retry.
     pub ignores_retry_advice: bool,
+    pub coding_agent: Option<CodingAgent>,
     /// A hash of the API key that the caller presented, if any.
     pub credential: u64,
     /// A hash that identifies the caller's Tidegate key if it has one, and otherwise equals `credential`.
@@ -69,8 +101,8 @@ impl<'a> ExtensionHeaders<'a> {
     }
 }
 
-fn parse_name(headers: &ExtensionHeaders, header: &str) -> Result<Option<String>, Refusal> {
-    match headers.get(header).map(|value| value.as_bytes().trim_ascii()) {
+fn parse_name(header: &str, value: Option<&HeaderValue>) -> Result<Option<String>, Refusal> {
+    match value.map(|value| value.as_bytes().trim_ascii()) {
         None | Some(b"") => Ok(None),
         Some(name) if name.len() > MAX_NAME_BYTES => Err(invalid(format!("{header} is over {MAX_NAME_BYTES} bytes"))),
         Some(name) => Ok(Some(String::from_utf8_lossy(name).into_owned())),
@@ -137,9 +169,11 @@ impl Caller {
 
     pub fn report_start(&self, api: Option<Api>, model: &str, output_cap: Option<f64>, body: &Bytes) {
         let Some(call_observer) = &self.call_observer else { return };
+        // A coding agent's own name is only shown. All its sessions share it, so a guard must not stop it.
+        let agent = self.alias.as_deref().or(self.agent.as_deref()).or(self.coding_agent.map(CodingAgent::name));
         call_observer.begin(&CallInfo {
             key: self.grant.as_ref().map(|grant| &*grant.name),
-            agent: self.alias.as_deref().or(self.agent.as_deref()),
+            agent,
             task: self.task.as_deref(),
             profile: &self.profile_name,
             api,
@@ -179,10 +213,18 @@ impl Caller {
             allowance.limit_attempts(1);
         }
 
-        let session = parse_name(headers, "x-claude-code-session-id")?;
-        let agent_header = parse_name(headers, "x-tidegate-agent")?.or_else(|| settings.default_agent.clone());
-        let agent = agent_header.or(parse_name(headers, "x-claude-code-agent-id")?).or_else(|| session.clone());
-        let task = parse_name(headers, "x-tidegate-task")?.or(session);
+        let name = |header| parse_name(header, headers.get(header));
+        let coding_agent = CodingAgent::of(&head.headers);
+        // A session is a task, and each of its subagents is an agent.
+        let (session, subagent) = if coding_agent == Some(CodingAgent::Codex) {
+            let id = |header| parse_name(header, head.headers.get(header)).unwrap_or_default();
+            (id("session-id"), id("thread-id"))
+        } else {
+            (name("x-claude-code-session-id")?, name("x-claude-code-agent-id")?)
+        };
+        let agent_header = name("x-tidegate-agent")?.or_else(|| settings.default_agent.clone());
+        let agent = agent_header.or(subagent).or_else(|| session.clone());
+        let task = name("x-tidegate-task")?.or(session);
         let (agent, alias) = match &grant {
             Some(grant) if !grant.shared || agent.is_none() => (Some(grant.name.clone()), agent),
             _ => (agent, None),
@@ -214,6 +256,7 @@ impl Caller {
             outage_wait,
             is_sdk_retry,
             ignores_retry_advice,
+            coding_agent,
             timeout,
             tenant,
             agent_hash: agent.as_ref().or(task.as_ref()).map_or(tenant, |name| short_hash([name.as_bytes()])),

@@ -14,6 +14,7 @@ pub(crate) const QUEUED_MS: HeaderName = HeaderName::from_static("x-tidegate-que
 pub(crate) const SERVED_BY: HeaderName = HeaderName::from_static("x-tidegate-served-by");
 pub(crate) const COST: HeaderName = HeaderName::from_static("x-tidegate-cost-usd");
 pub(crate) const COST_ESTIMATED: HeaderName = HeaderName::from_static("x-tidegate-cost-estimated");
+pub(crate) const TOKENS_ESTIMATED: HeaderName = HeaderName::from_static("x-tidegate-tokens-estimated");
 pub(crate) const REPLAYED: HeaderName = HeaderName::from_static("x-tidegate-replayed");
 pub(crate) const TRIED: HeaderName = HeaderName::from_static("x-tidegate-tried");
 pub(crate) const DROPPED: HeaderName = HeaderName::from_static("x-tidegate-dropped");
@@ -21,7 +22,7 @@ pub(crate) const CACHE: HeaderName = HeaderName::from_static("x-tidegate-cache")
 pub(crate) const WARNING: HeaderName = HeaderName::from_static("x-tidegate-warning");
 pub(crate) const ERROR: HeaderName = HeaderName::from_static("x-tidegate-error");
 pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
-const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 
 /// Sets the error class header. If `is_final`, also tells the caller's SDK not to retry, since each of its retries
 /// would repeat all of Tidegate's.

@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, Uri};
 use tidegate_policy::{Account, CircuitId, Class, ConfiguredLimits, PoolId, PoolSpec, Tier};
 use tidegate_wire::{Dialect, Endpoint};
 
-use crate::config::{Key, Kind, LimitGroup, Provider, Settings};
+use crate::config::{Key, Kind, LimitGroup, Provider, Route, RouteTarget, Settings};
 use crate::credentials::{CREDENTIALS, QUOTA_SELECTORS, Secrets, with_query};
 use crate::hash::short_hash;
 use crate::keys::Grant;
@@ -98,6 +98,10 @@ pub(crate) struct Router {
 }
 
 impl Router {
+    pub(crate) fn first_target_in<'r>(&self, route: &'r Route, dialect: Dialect) -> Option<&'r RouteTarget> {
+        route.targets.iter().find(|target| self.settings.providers[target.provider].kind.dialect() == dialect)
+    }
+
     /// The provider for `model`, and the model's name there.
     fn choose_provider<'m>(&'m self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
         let providers = &self.settings.providers;
@@ -117,8 +121,7 @@ impl Router {
             Refusal::new(Class::NotFound, message)
         })?;
         // A request that cannot fall back, such as a token count, goes to the route's first target in its dialect.
-        let mut targets = self.settings.routes.get(model).into_iter().flat_map(|route| &route.targets);
-        if let Some(target) = targets.find(|target| providers[target.provider].kind.dialect() == dialect) {
+        if let Some(target) = self.settings.routes.get(model).and_then(|route| self.first_target_in(route, dialect)) {
             return Ok((target.provider, &target.model));
         }
         if let Some((name, rest)) = model.split_once('/')
@@ -182,9 +185,11 @@ impl Router {
         if let Some(span) = endpoint.model.clone().filter(|span| model != &uri.path()[span.clone()]) {
             path.to_mut().replace_range(span, model);
         }
+        if !endpoint.missing_version.is_empty() {
+            path.to_mut().insert_str(0, endpoint.missing_version);
+        }
         // Azure's own paths start with `/openai`.
-        if let Some(rest) =
-            uri.path().strip_prefix("/v1/").filter(|_| provider.kind == Kind::Azure && !provider.keeps_paths)
+        if let Some(rest) = path.strip_prefix("/v1/").filter(|_| provider.kind == Kind::Azure && !provider.keeps_paths)
         {
             let is_versioned_by_date =
                 rest.starts_with("deployments/") || uri.query().is_some_and(|query| query.contains("api-version=2"));

@@ -77,7 +77,11 @@ async fn handle_local(state: Arc<GatewayState>, mut head: Parts, body: Incoming)
 
 fn unknown_route(head: &Parts) -> Refusal {
     let path: String = head.uri.path().chars().take(200).collect();
-    let hint = "the base URL ends in /v1 for OpenAI's SDKs, and has no path for Anthropic's and Gemini's";
+    let hint = if path.starts_with("/v1") && path.matches("/v1").count() > 1 {
+        "this client adds the version itself, so remove it from the end of the base URL"
+    } else {
+        "the base URL is the gateway's address with no path, or with /v1 (/v1beta for Gemini) if the client adds none"
+    };
     Refusal::new(Class::NotFound, format!("unknown route {} {path}; {hint}", head.method))
 }
 

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tidegate_policy::{Class, CounterReading, Failure, Profile, Settlement};
@@ -67,6 +67,15 @@ pub(super) struct AttemptError {
     may_have_acted: bool,
     /// A retry would fail in the same way, whatever the class of the failure.
     permanent: bool,
+}
+
+/// Describes an error that has no message, by its status and its page's title or the start of its body.
+fn describe_unreadable(reply: &Response<Bytes>) -> String {
+    let body = str::from_utf8(reply.body()).unwrap_or_default().trim();
+    let title = || Some(body.split_once("<title>")?.1.split_once('<')?.0);
+    let excerpt: String = title().unwrap_or(body).chars().take(300).collect();
+    let detail = if excerpt.is_empty() { " with no message".into() } else { format!(": {excerpt}") };
+    format!("Tidegate: the provider replied {}{detail}", reply.status())
 }
 
 impl AttemptError {
@@ -162,13 +171,21 @@ impl AttemptError {
         format!("{} ({}){separator}{cause}", self.failure.class.name(), reply.status().as_u16())
     }
 
-    /// Rewrites the provider's error body in `dialect`'s error format.
+    /// Rewrites the provider's error in `dialect`'s format, with the status that the dialect's vendor would use.
     pub fn rewrite_body(&mut self, dialect: Dialect) {
-        if let Some(reply) = &mut self.reply {
-            reply.extensions_mut().remove::<StreamedError>();
-            *reply.body_mut() = error_body(dialect, self.status, self.failure.class, &self.cause);
-            reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        }
+        let Some(reply) = &mut self.reply else { return };
+        let class = self.failure.class;
+        let message = if self.cause.trim().is_empty() { &describe_unreadable(reply) } else { &self.cause };
+        self.status = match (class, dialect) {
+            (Class::ContextLength, _) => StatusCode::BAD_REQUEST,
+            // Google's clients retry every 429.
+            (Class::QuotaExhausted, Dialect::Gemini) => StatusCode::PAYMENT_REQUIRED,
+            _ => self.status,
+        };
+        reply.extensions_mut().remove::<StreamedError>();
+        (*reply.status_mut(), *reply.body_mut()) = (self.status, error_body(dialect, self.status, class, message));
+        reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        reply.headers_mut().remove(CONTENT_ENCODING);
     }
 
     /// The provider answered, but its answer cannot be put in the caller's dialect.
@@ -196,7 +213,10 @@ impl AttemptError {
     }
 
     /// Builds the caller's reply. If no retry can succeed, the reply tells the SDK not to retry, whatever `advice` is.
-    pub fn into_reply(self, dialect: Dialect, advice: SdkAdvice) -> Reply {
+    pub fn into_reply(mut self, dialect: Dialect, advice: SdkAdvice) -> Reply {
+        if self.provider_reply().is_some_and(|reply| reply.body().trim_ascii().is_empty()) {
+            self.rewrite_body(dialect);
+        }
         let (class, is_final) = (self.failure.class, matches!(advice, SdkAdvice::Stop) || !self.is_retry_useful(true));
         let Some(reply) = self.reply else {
             return Refusal { is_final, ..self.into_refusal() }.reply(dialect);

@@ -1,4 +1,4 @@
-//! Requests that are passed through and not queued: models, files, media, batches, token counts and WebSockets.
+//! Requests that are passed through and not queued: models, files, media, batches and WebSockets.
 
 use std::sync::Arc;
 
@@ -6,14 +6,14 @@ use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_LENGTH, SEC_WEBSOCKET_EXTENSIONS, UPGRADE};
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
-use tidegate_wire::{Api, Edits, Endpoint, Operation, Product, classify};
+use tidegate_wire::{Endpoint, Operation, Product, classify};
 use tokio::time::timeout_at;
 
 use super::attempt::read_all;
 use super::attempt_error::{AttemptError, Delivery, SdkAdvice};
 use super::retry_state::RetryState;
-use super::{add_attempt_headers, scan_body};
-use crate::caller::Caller;
+use super::{add_attempt_headers, agent_error};
+use crate::caller::{Caller, CodingAgent};
 use crate::route::{Target, strip_hop_headers};
 use crate::{Engine, Event, Payload, Refusal, Reply};
 
@@ -30,15 +30,16 @@ pub(super) enum Upload {
 impl Engine {
     /// Forwards a request without queueing it. Only a request with no side effects is retried.
     pub async fn forward(self: &Arc<Self>, endpoint: &Endpoint, request: Request<Payload>) -> Reply {
+        let coding_agent = CodingAgent::of(request.headers());
         let forwarded = async {
             let (head, body) = request.into_parts();
             let caller = Caller::identify(&self.settings, &head)?;
             let repeatable = head.method.is_safe() && body.is_end_stream();
             let is_delete = head.method == http::Method::DELETE;
             let opens_socket = endpoint.operation == Operation::Counted(Product::WebSocket);
-            let lists_models = repeatable && !opens_socket && is_about_models(head.uri.path());
-            let (job, results_origin) =
-                (self.billing.job_named_by(head.uri.path(), &caller), self.results_origin(&head));
+            let path = [endpoint.missing_version, head.uri.path()].concat();
+            let lists_models = repeatable && !opens_socket && is_about_models(&path);
+            let (job, results_origin) = (self.billing.job_named_by(&path, &caller), self.results_origin(&head));
             let own_job_provider = job.as_ref().and_then(|job| job.own_job_provider);
             // A job that was created through a route may be at a provider other than the default. The caller's API key
             // must not go there, so that provider needs an API key of its own.
@@ -78,25 +79,9 @@ impl Engine {
                 None => reply,
             })
         };
-        forwarded.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
-    }
-
-    /// Has the provider count the tokens of a request to `api`.
-    pub async fn count(&self, endpoint: &Endpoint, api: Api, request: Request<Bytes>) -> Reply {
-        let counted = async {
-            let (head, body) = request.into_parts();
-            let caller = Caller::identify(&self.settings, &head)?;
-            let scan = scan_body(api, &body).await?;
-            let model = endpoint.model_in(&head.uri).or(scan.model.as_deref()).unwrap_or_default();
-            caller.check(|grant| grant.check_route(model))?;
-            let mut target = self.router.target(endpoint, head, scan.model.as_deref(), caller.credential)?;
-            caller.check(|grant| target.check_for(grant))?;
-            target.headers.remove(CONTENT_LENGTH);
-            let edits = Edits { model: target.renamed.then_some(target.model.as_str()), include_usage: false };
-            let upload = Upload::Repeatable(edits.apply(&body, &scan));
-            Ok(self.send_pass_through(endpoint, &caller, &target, upload).await.0)
-        };
-        counted.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
+        let mut reply = forwarded.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect));
+        agent_error::adapt(coding_agent, endpoint.dialect, &mut reply);
+        reply
     }
 
     /// Sends a request, with retries if it is repeatable. The `bool` is whether the provider may have acted on it.
@@ -138,7 +123,12 @@ impl Engine {
         (reply, may_have_acted)
     }
 
-    async fn send_once(&self, target: &Target<'_>, body: Payload, timeout_secs: f64) -> Result<Reply, AttemptError> {
+    pub(super) async fn send_once(
+        &self,
+        target: &Target<'_>,
+        body: Payload,
+        timeout_secs: f64,
+    ) -> Result<Reply, AttemptError> {
         let deadline = self.clock.instant(self.clock.now() + timeout_secs);
         let sent = timeout_at(deadline, self.exchange(target, body)).await;
         sent.map_err(|_| AttemptError::timed_out("no reply within", timeout_secs))?

@@ -1,6 +1,7 @@
 //! The path of a call: identify, scan, guard, route, admit, send, relay and settle. Start reading at `Call::run`.
 
 mod admission;
+mod agent_error;
 mod attempt;
 mod attempt_error;
 mod cache_lookup;
@@ -20,6 +21,7 @@ mod retry;
 mod retry_state;
 mod stall;
 mod stream;
+mod token_count;
 mod tool;
 mod upstream_request;
 
@@ -295,6 +297,7 @@ impl Call<'_> {
         {
             return refusal.reply(self.api.dialect());
         }
+        agent_error::adapt(self.caller.coding_agent, self.api.dialect(), &mut reply);
         // The Responses API reports failure in a `response.failed` event, and clients act on its error code.
         let keeps_events = self.api == Api::Responses && !class.is_retryable() && !self.status.is_in_process;
         if let Some(StreamedError { events, .. }) = reply.extensions().get().filter(|_| keeps_events).cloned() {

@@ -46,6 +46,8 @@ pub struct Endpoint {
     pub model: Option<std::ops::Range<usize>>,
     /// The path itself asks for a stream.
     pub streamed: bool,
+    /// The version prefix, such as `/v1`, that the caller's path leaves out. Empty if the path has one.
+    pub missing_version: &'static str,
 }
 
 /// Whether the path has `.` or `..` segments, which could let it escape its prefix on the server.
@@ -53,6 +55,23 @@ fn has_dot_segments(path: &str) -> bool {
     let decoded =
         if path.contains('%') { &path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/") } else { path };
     decoded.split(['/', '\\']).any(|segment| segment == "." || segment == "..")
+}
+
+fn is_version(segment: &str) -> bool {
+    matches!(segment, "v1" | "v1beta" | "v1alpha")
+}
+
+/// Splits a path into its first segment and the rest. A vendor's path with no version has an empty first segment.
+fn split_root(path: &str) -> Option<(&str, &str)> {
+    let path = path.strip_prefix('/').filter(|path| !has_dot_segments(path))?;
+    match path.split_once('/') {
+        Some((root, rest)) if is_version(root) => {
+            // The version is repeated if a client adds it to a base URL that already ends in it.
+            (!rest.split('/').next().is_some_and(is_version)).then_some((root, rest))
+        }
+        Some(split @ ("upload" | "download" | "ws" | "api" | "openai", _)) => Some(split),
+        _ => (table::owners(path) != Vendors::NONE).then_some(("", path)),
+    }
 }
 
 impl Endpoint {
@@ -64,7 +83,7 @@ impl Endpoint {
     /// Identifies a request's endpoint. `None` if no provider has such a path.
     pub fn of(method: &Method, uri: &Uri, headers: &HeaderMap) -> Option<Endpoint> {
         let path = uri.path();
-        let (root, rest) = path.strip_prefix('/')?.split_once('/').filter(|_| !has_dot_segments(path))?;
+        let (root, rest) = split_root(path)?;
         let rest = rest.trim_end_matches('/');
         let span = |part: &str| {
             let start = part.as_ptr() as usize - path.as_ptr() as usize;
@@ -72,7 +91,7 @@ impl Endpoint {
         };
         let build = |vendor, operation| Endpoint { operation, ..Endpoint::at(vendor) };
         let after_version = || rest.split_once('/').map_or("", |(_, rest)| rest);
-        let model_call = table::gemini_model_call(rest).filter(|_| matches!(root, "v1" | "v1beta" | "v1alpha"));
+        let model_call = table::gemini_model_call(rest).filter(|_| root.is_empty() || is_version(root));
         let mut endpoint = match (root, model_call) {
             (_, Some((model, operation))) => Endpoint {
                 model: Some(span(model)),
@@ -90,7 +109,7 @@ impl Endpoint {
                 build(Dialect::Gemini, table::operation(after_version(), Dialect::Gemini))
             }
             ("api", _) if rest == "hello" => build(Dialect::Anthropic, Operation::Free),
-            ("v1" | "openai", _) => {
+            ("" | "v1" | "openai", _) => {
                 let rest = if root == "openai" { rest.strip_prefix("v1/").unwrap_or(rest) } else { rest };
                 let deployment = rest.strip_prefix("deployments/").and_then(|rest| rest.split_once('/'));
                 // Anthropic also has `deployments/` paths. Under `/v1`, Azure's are those that end in an OpenAI path.
@@ -110,6 +129,9 @@ impl Endpoint {
             }
             _ => return None,
         };
+        if root.is_empty() {
+            endpoint.missing_version = if endpoint.vendor == Some(Dialect::Gemini) { "/v1beta" } else { "/v1" };
+        }
         if method != Method::POST {
             let opens_socket = headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
             endpoint.operation = if opens_socket { Operation::Counted(Product::WebSocket) } else { Operation::Free };
@@ -120,7 +142,15 @@ impl Endpoint {
     /// An endpoint for `vendor`, with `Operation::Free` and no model.
     pub fn at(vendor: Dialect) -> Endpoint {
         let operation = Operation::Free;
-        Endpoint { dialect: vendor, vendor: Some(vendor), azure: false, operation, model: None, streamed: false }
+        Endpoint {
+            dialect: vendor,
+            vendor: Some(vendor),
+            azure: false,
+            operation,
+            model: None,
+            streamed: false,
+            missing_version: "",
+        }
     }
 }
 
@@ -203,7 +233,16 @@ mod tests {
 
     #[test]
     fn unknown_paths_and_path_traversal_have_no_endpoint() {
-        for uri in ["/", "/chat/completions", "/admin/x", "/v1/../admin", "/v1/%2E%2e/admin", "/v1/..%2Fadmin"] {
+        for uri in [
+            "/",
+            "/metrics",
+            "/v1/v1/messages",
+            "/files/../admin",
+            "/admin/x",
+            "/v1/../admin",
+            "/v1/%2E%2e/admin",
+            "/v1/..%2Fadmin",
+        ] {
             assert_eq!(endpoint(Method::POST, uri, "accept"), None, "{uri}");
         }
     }

@@ -56,10 +56,11 @@ impl VendorHints {
         let user_agent = value(USER_AGENT.as_str());
         let user_agent = user_agent.strip_prefix(b"Async").unwrap_or(user_agent);
         let by_override = |vendor: Dialect| value("x-tidegate-vendor").eq_ignore_ascii_case(vendor.name().as_bytes());
+        let starts_with_any = |names: &[&str]| names.iter().any(|name| user_agent.starts_with(name.as_bytes()));
         let by_sdk = |vendor| match vendor {
-            Dialect::OpenAi => user_agent.starts_with(b"OpenAI/") || user_agent.starts_with(b"AzureOpenAI/"),
-            Dialect::Anthropic => user_agent.starts_with(b"Anthropic"),
-            Dialect::Gemini => user_agent.starts_with(b"google-genai"),
+            Dialect::OpenAi => starts_with_any(&["OpenAI/", "AzureOpenAI/", "codex"]),
+            Dialect::Anthropic => starts_with_any(&["Anthropic", "claude-cli/"]),
+            Dialect::Gemini => starts_with_any(&["google-genai", "GeminiCLI"]),
         };
         let by_header = |vendor| {
             let prefix = match vendor {

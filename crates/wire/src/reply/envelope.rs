@@ -29,6 +29,16 @@ fn message_of(error: &Value) -> Option<&str> {
     error.as_str().or_else(|| ["message", "detail", "msg", "status_msg"].iter().find_map(|field| error[field].as_str()))
 }
 
+/// Describes a list of validation errors, as servers built on Pydantic send. Leaves out the input that they echo.
+fn validation_message(error: &Value) -> Option<String> {
+    let list = [&error["detail"], &error["message"]["detail"], error].into_iter().find_map(Value::as_array)?;
+    let describe = |item: &Value| {
+        let location: Vec<_> = item["loc"].as_array().into_iter().flatten().filter_map(text_of).collect();
+        Some(format!("{}: {}", location.join("."), message_of(item)?).trim_start_matches(": ").to_owned())
+    };
+    Some(list.iter().filter_map(describe).take(5).collect::<Vec<_>>().join("; "))
+}
+
 fn codes_of(error: &Value) -> Vec<String> {
     let fields = [
         "/code",
@@ -73,6 +83,8 @@ impl Envelope {
             let upstream = message_of(&upstream["error"]).or(message_of(&upstream)).unwrap_or(raw);
             message = format!("{message}. invalid input: {}", upstream.to_lowercase());
         }
+        let raw_message =
+            if raw_message.is_empty() { validation_message(&error).unwrap_or_default() } else { raw_message };
         Envelope { message, raw_message, codes, error }
     }
 
