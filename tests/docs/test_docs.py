@@ -18,6 +18,7 @@ NOT_RUN = {
     ("README.md", "cargo run"): "compiles; test_serve.py runs the demo",
     ("dashboard.md", "demo --dashboard"): "goes on until interrupted; tests/dashboard runs both",
     ("benchmarks.md", "bench/run gateways"): "a benchmark",
+    ("coding-agents.md", "tidegate run -- claude"): "interactive; tests/agents runs each agent in this way",
     ("libraries.md", "cargo add"): "needs the repository's public address",
     ("libraries.md", "use tidegate::"): "Rust",
     ("temporal.md", "tidegate_temporal::Temporal"): "Rust; the crate's doctest compiles the same line",
@@ -271,6 +272,22 @@ def test_codexs_documented_settings_name_its_calls(block, reader, named):
     flags = " ".join(f'-H "{name}: {value}"' for name, value in headers.items())
     call = json.dumps({"model": "sim", "input": "Hello"})
     assert json.loads(reader.sh(f"TASK=fix-9; curl -f {provider['base_url']}/responses {flags} -d '{call}'"))["output"]
+    assert "codex" in named() and "fix-9" in named()
+
+
+@runs("coding-agents.md", "codex -c")
+def test_each_coding_agents_documented_command_reaches_the_gateway(block, reader, named):
+    """curl stands in for the agents, which tests/agents runs."""
+    call = json.dumps({"model": "sim", "max_tokens": 9, "messages": MESSAGES})
+    agents = f"""
+    claude() {{ curl -f $ANTHROPIC_BASE_URL/v1/messages -d '{call}'; }}
+    codex() {{ curl -f ${{2#openai_base_url=}}/responses -A codex_exec -d '{{"model": "sim", "input": "Hello"}}'; }}
+    gemini() {{
+      curl -f $GOOGLE_GEMINI_BASE_URL/v1beta/models/sim:generateContent -H "$GEMINI_CLI_CUSTOM_HEADERS" \\
+        -d '{{"contents": [{{"parts": [{{"text": "Hello"}}]}}]}}'
+    }}
+    """
+    reader.sh(agents + block)
     assert "codex" in named() and "fix-9" in named()
 
 

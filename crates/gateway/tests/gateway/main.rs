@@ -9,6 +9,7 @@ mod breakers;
 mod budgets;
 mod cache;
 mod client;
+mod coding_agents;
 mod connections;
 mod differential;
 mod every_api;

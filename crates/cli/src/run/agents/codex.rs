@@ -121,3 +121,29 @@ fn login_status(invocation: &Invocation) -> String {
     let output = command.args(&invocation.program[1..]).args(["login", "status"]).stdin(Stdio::null()).output();
     output.map(|output| String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into()).unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use tidegate_engine::config::Settings;
+
+    use super::*;
+
+    #[test]
+    fn only_a_chatgpt_sign_in_goes_to_chatgpt_and_a_configured_key_never_does() {
+        const API: &str = "https://api.openai.com/v1";
+        let two = "[providers.paid]\nkind = 'openai'\napi_key_env = 'KEY'\n[providers.own]\nkind = 'openai'";
+        for (status, toml, expected) in [
+            ("Logged in using ChatGPT", "", &[CHATGPT_URL][..]),
+            ("Logged in using an API key", "", &[API]),
+            ("Logged in using ChatGPT", two, &[API, CHATGPT_URL]),
+        ] {
+            let settings = &mut Settings::from_toml(toml, "".as_ref(), |_| Some("sk-configured".into())).unwrap();
+            let program = &["echo".into(), status.into()];
+            let (args, env) = (Vec::new(), Vec::new());
+            follow_sign_in(&mut Invocation { program, args, gateway_url: "", settings, env, untouched: &[] }).unwrap();
+            settings.add_vendors();
+            let urls: Vec<_> = settings.providers.iter().map(|provider| provider.base.to_string()).collect();
+            assert_eq!(urls[..urls.len() - 2], *expected, "{status}");
+        }
+    }
+}
