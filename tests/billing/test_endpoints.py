@@ -38,6 +38,12 @@ def headers_of_sdks():
     }
 
 
+def create_over_websocket(gateway):
+    with openai.OpenAI(api_key="key", base_url=gateway.url + "/v1").responses.connect() as connection:
+        connection.response.create(model="x")
+        connection.recv()
+
+
 def observe(vendors, endpoints):
     """Yields each endpoint with the vendor that received it and how the gateway handled it."""
     headers = headers_of_sdks()
@@ -46,7 +52,10 @@ def observe(vendors, endpoints):
         upgrade = {"upgrade": "websocket", "connection": "upgrade"} if method == "WEBSOCKET" else {}
         vendors.seen.clear()
         body = '{"model": "x"}' if method == "POST" else None
-        send(gateway, "GET" if upgrade else method, path, body, headers[vendor] | upgrade)
+        if (method, path) == ("WEBSOCKET", "/v1/responses"):
+            create_over_websocket(gateway)
+        else:
+            send(gateway, "GET" if upgrade else method, path, body, headers[vendor] | upgrade)
         return vendors.seen[-1][0] if vendors.seen else None
 
     gateways = [

@@ -6,6 +6,7 @@
 mod access;
 mod admin;
 mod body;
+mod histories;
 mod pages;
 mod routes;
 mod security;

@@ -10,12 +10,13 @@ use tidegate_engine::{Engine, Payload, Refusal, Reply};
 use tidegate_policy::Class;
 use tidegate_wire::{Dialect, Endpoint, Operation, Product};
 
-use crate::access::{self, Permission};
+use crate::access;
 use crate::admin::{self, Health, json_reply};
-use crate::state::GatewayState;
+use crate::state::{GatewayState, Shared};
 use crate::{body, pages, websocket};
 
-pub async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Reply {
+pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
+    let state = shared.state();
     let (mut head, body) = request.into_parts();
     // If several vendors use this path, the name of the authentication header tells which is meant. `access::check`
     // removes that header, so find the endpoint first.
@@ -23,9 +24,12 @@ pub async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Rep
         return Box::pin(handle_local(state, head, body)).await;
     };
     let engine = &state.engine;
-    let grant = match access::check(state.security.keys().as_deref(), &mut head, Permission::Call) {
-        Ok(grant) if !engine.is_shutting_down() => grant,
-        Ok(_) => return reject(&state, &Refusal::shutting_down(), endpoint.dialect, body),
+    if let Some(call_endpoint) = websocket::governed_endpoint(&endpoint, &head) {
+        let accepted = websocket::accept(shared, call_endpoint, head);
+        return accepted.unwrap_or_else(|refusal| reject(&state, &refusal, endpoint.dialect, body));
+    }
+    let grant = match state.authorize_call(&mut head) {
+        Ok(grant) => grant,
         Err(refusal) => return reject(&state, &refusal, endpoint.dialect, body),
     };
     // A `Governed` call is queued and retried. A `Counted` one is forwarded, and only has its cost recorded.

@@ -21,7 +21,7 @@ use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use crate::socket::{Phase, Socket};
-use crate::state::GatewayState;
+use crate::state::{GatewayState, Shared};
 use crate::{ListenerSecurity, routes};
 
 /// The time allowed for a request's headers, and also the idle timeout. It is longer than the SDKs' idle timeouts, so
@@ -43,9 +43,7 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 /// The HTTP server. Clones share the same state.
 #[derive(Clone)]
 pub struct Gateway {
-    state: Arc<RwLock<Arc<GatewayState>>>,
-    /// Each connection holds a receiver, so the sender also knows when all connections have closed.
-    draining: watch::Sender<bool>,
+    shared: Arc<Shared>,
 }
 
 impl Gateway {
@@ -61,11 +59,12 @@ impl Gateway {
         temporal: Option<TemporalClient>,
     ) -> Gateway {
         let state = GatewayState { monitor: Monitor::new(engine.clone(), options), engine, security, temporal };
-        Gateway { state: Arc::new(RwLock::new(Arc::new(state))), draining: watch::Sender::new(false) }
+        let (current, draining) = (RwLock::new(Arc::new(state)), watch::Sender::new(false));
+        Gateway { shared: Arc::new(Shared { current, draining, histories: Arc::default() }) }
     }
 
     fn state(&self) -> Arc<GatewayState> {
-        self.state.read().clone()
+        self.shared.state()
     }
 
     /// Applies `settings` to later requests. On error, nothing changes.
@@ -78,7 +77,7 @@ impl Gateway {
             return Err("the new settings have no Tidegate keys; running without keys needs a restart".into());
         }
         let (engine, monitor, temporal) = (old.engine.reloaded(settings)?, old.monitor.clone(), old.temporal.clone());
-        *self.state.write() = Arc::new(GatewayState { engine, security, monitor, temporal });
+        *self.shared.current.write() = Arc::new(GatewayState { engine, security, monitor, temporal });
         Ok(())
     }
 
@@ -118,15 +117,15 @@ impl Gateway {
         let socket = Socket::new(io, self.state().engine.settings().unread_timeout);
         // A connection accepted during the drain does not subscribe to `draining`, so it cannot delay the shutdown. It
         // is still served, so that its caller learns of the shutdown.
-        let mut draining = (!*self.draining.borrow()).then(|| self.draining.subscribe());
-        let state = self.state.clone();
+        let mut draining = (!*self.shared.draining.borrow()).then(|| self.shared.draining.subscribe());
+        let shared = self.shared.clone();
         tokio::spawn(async move {
             let service_socket = socket.clone();
             let service = service_fn(move |request| {
-                let (state, socket) = (state.read().clone(), service_socket.clone());
+                let (shared, socket) = (shared.clone(), service_socket.clone());
                 socket.set_phase(Phase::Handling);
                 async move {
-                    let reply = routes::handle(state, request).await;
+                    let reply = routes::handle(shared, request).await;
                     socket.set_phase(Phase::Replied);
                     Ok::<_, Infallible>(reply)
                 }
@@ -155,8 +154,8 @@ impl Gateway {
 
     /// Waits for calls in progress to finish, and closes each connection after its call.
     pub async fn drain(&self) {
-        self.draining.send_replace(true);
-        self.draining.closed().await;
+        self.shared.draining.send_replace(true);
+        self.shared.draining.closed().await;
         self.state().engine.wait_for_idempotency_key_calls().await;
     }
 }

@@ -2,11 +2,31 @@
 
 use std::sync::Arc;
 
-use tidegate_engine::Engine;
+use http::request::Parts;
+use parking_lot::RwLock;
+use tidegate_engine::keys::Grant;
+use tidegate_engine::{Engine, Refusal};
 use tidegate_monitor::Monitor;
 use tidegate_tasks::temporal::TemporalClient;
+use tokio::sync::watch;
 
 use crate::ListenerSecurity;
+use crate::access::{self, Permission};
+use crate::histories::Histories;
+
+/// What outlives a configuration reload.
+pub struct Shared {
+    pub current: RwLock<Arc<GatewayState>>,
+    /// Each connection holds a receiver, so the sender also knows when all connections have closed.
+    pub draining: watch::Sender<bool>,
+    pub histories: Arc<Histories>,
+}
+
+impl Shared {
+    pub fn state(&self) -> Arc<GatewayState> {
+        self.current.read().clone()
+    }
+}
 
 /// Everything needed to serve a request. A configuration reload builds a new one, which only later requests use.
 pub struct GatewayState {
@@ -15,4 +35,12 @@ pub struct GatewayState {
     pub monitor: Arc<Monitor>,
     /// Set if tasks are stored on Temporal rather than in the data directory.
     pub temporal: Option<TemporalClient>,
+}
+
+impl GatewayState {
+    /// Authorizes a request to a provider's path. Returns the `Grant` of its Tidegate key, if it needs one.
+    pub fn authorize_call(&self, head: &mut Parts) -> Result<Option<Arc<Grant>>, Refusal> {
+        let grant = access::check(self.security.keys().as_deref(), head, Permission::Call)?;
+        if self.engine.is_shutting_down() { Err(Refusal::shutting_down()) } else { Ok(grant) }
+    }
 }

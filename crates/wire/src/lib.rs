@@ -16,6 +16,7 @@ mod error;
 pub mod neutral;
 mod reply;
 mod request;
+pub mod responses_socket;
 mod tier;
 mod translate;
 

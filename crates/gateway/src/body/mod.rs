@@ -27,7 +27,7 @@ const DISCARD_TIMEOUT: Duration = Duration::from_secs(20);
 /// Discarding stops early if no data arrives for this long.
 const DISCARD_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
-fn too_large(max_bytes: usize) -> Refusal {
+pub fn too_large(max_bytes: usize) -> Refusal {
     let message = format!("the request body is over the limit of {}, which `max_body` sets", size_text(max_bytes));
     Refusal::new(Class::TooLarge, message)
 }

@@ -34,3 +34,4 @@ mod secrets;
 mod site;
 mod stalls;
 mod streams;
+mod websockets;

@@ -7,13 +7,11 @@ use hyper_util::rt::TokioIo;
 use tidegate_engine::SocketMeter;
 use tokio::sync::Mutex;
 use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::Role;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
-use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
-/// The WebSocket protocol's limit on the reason in a close frame.
-const MAX_REASON_BYTES: usize = 123;
-const READ_BUFFER_BYTES: usize = 16 << 10;
+use super::frames::{close_message, config};
 
 fn payload(message: &Message) -> Option<&[u8]> {
     match message {
@@ -26,9 +24,7 @@ fn payload(message: &Message) -> Option<&[u8]> {
 /// Relays messages until either side disconnects.
 pub async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketMeter, max_message_bytes: usize) {
     let Ok((caller, provider)) = tokio::try_join!(caller, provider) else { return };
-    let limit = Some(max_message_bytes);
-    let config =
-        WebSocketConfig::default().max_message_size(limit).max_frame_size(limit).read_buffer_size(READ_BUFFER_BYTES);
+    let config = config(max_message_bytes);
     let open = async |io, role| WebSocketStream::from_raw_socket(TokioIo::new(io), role, Some(config)).await.split();
     let (to_caller, mut from_caller) = open(caller, Role::Server).await;
     let (mut to_provider, mut from_provider) = open(provider, Role::Client).await;
@@ -38,10 +34,7 @@ pub async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketMeter, m
         while let Some(message) = from_caller.next().await.transpose()? {
             match payload(&message).map(|payload| meter.check_client_message(payload)) {
                 Some(Err(refusal)) => {
-                    let reason = format!("Tidegate: {}", refusal.message);
-                    let reason = reason[..reason.floor_char_boundary(MAX_REASON_BYTES)].into();
-                    let close = Message::Close(Some(CloseFrame { code: CloseCode::Policy, reason }));
-                    to_caller.lock().await.send(close).await?;
+                    to_caller.lock().await.send(close_message(CloseCode::Policy, &refusal.message)).await?;
                     to_provider.close().await?;
                 }
                 Some(Ok(())) => to_provider.send(message).await?,
