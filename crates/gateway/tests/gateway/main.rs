@@ -35,3 +35,4 @@ mod secrets;
 mod site;
 mod stalls;
 mod streams;
+mod websockets;
