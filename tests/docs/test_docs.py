@@ -280,15 +280,15 @@ def test_each_coding_agents_documented_command_reaches_the_gateway(block, reader
     """curl stands in for the agents, which tests/agents runs."""
     call = json.dumps({"model": "sim", "max_tokens": 9, "messages": MESSAGES})
     agents = f"""
+    curl() {{ command curl -H "authorization: Bearer $TIDEGATE_KEY" "$@"; }}
     claude() {{ curl -f $ANTHROPIC_BASE_URL/v1/messages -d '{call}'; }}
-    codex() {{ curl -f ${{2#openai_base_url=}}/responses -A codex_exec -d '{{"model": "sim", "input": "Hello"}}'; }}
+    codex() {{ curl -f ${{2#openai_base_url=}}/responses -d '{{"model": "sim", "input": "Hello"}}'; }}
     gemini() {{
       curl -f $GOOGLE_GEMINI_BASE_URL/v1beta/models/sim:generateContent -H "$GEMINI_CLI_CUSTOM_HEADERS" \\
         -d '{{"contents": [{{"parts": [{{"text": "Hello"}}]}}]}}'
     }}
     """
-    reader.sh(agents + block)
-    assert "codex" in named() and "fix-9" in named()
+    assert reader.sh(agents + block).count('"usage') == 3 and "fix-9" in named()
 
 
 @runs("sharing.md", "x-tidegate-reserve")
