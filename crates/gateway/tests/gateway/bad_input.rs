@@ -58,7 +58,7 @@ async fn errors_use_the_format_of_the_callers_api() {
     assert_eq!((&anthropic["type"], &anthropic["error"]["type"]), (&json!("error"), &json!("invalid_request_error")));
     let gemini = post("/v1beta/models/m:generateContent", "{").to(&rig).await.json();
     assert_eq!((&gemini["error"]["code"], &gemini["error"]["status"]), (&json!(400), &json!("INVALID_ARGUMENT")));
-    let lost = post("/messages", "{}").header("anthropic-version", "2023-06-01").to(&rig).await.json();
+    let lost = post("/nowhere", "{}").header("anthropic-version", "2023-06-01").to(&rig).await.json();
     assert_eq!(lost["error"]["type"], "not_found_error");
 }
 
