@@ -10,12 +10,13 @@ use tidegate_engine::{Engine, Payload, Refusal, Reply};
 use tidegate_policy::Class;
 use tidegate_wire::{Dialect, Endpoint, Operation, Product};
 
-use crate::access::{self, Permission};
+use crate::access;
 use crate::admin::{self, Health, json_reply};
-use crate::state::GatewayState;
+use crate::state::{GatewayState, Shared};
 use crate::{body, pages, websocket};
 
-pub async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Reply {
+pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
+    let state = shared.state();
     let (mut head, body) = request.into_parts();
     // If several vendors use this path, the name of the authentication header tells which is meant. `access::check`
     // removes that header, so find the endpoint first.
@@ -23,9 +24,12 @@ pub async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Rep
         return Box::pin(handle_local(state, head, body)).await;
     };
     let engine = &state.engine;
-    let grant = match access::check(state.security.keys().as_deref(), &mut head, Permission::Call) {
-        Ok(grant) if !engine.is_shutting_down() => grant,
-        Ok(_) => return reject(&state, &Refusal::shutting_down(), endpoint.dialect, body),
+    if let Some(call_endpoint) = websocket::governed_endpoint(&endpoint, &head) {
+        let accepted = websocket::accept(shared, call_endpoint, head);
+        return accepted.unwrap_or_else(|refusal| reject(&state, &refusal, endpoint.dialect, body));
+    }
+    let grant = match state.authorize_call(&mut head) {
+        Ok(grant) => grant,
         Err(refusal) => return reject(&state, &refusal, endpoint.dialect, body),
     };
     // A `Governed` call is queued and retried. A `Counted` one is forwarded, and only has its cost recorded.
@@ -77,7 +81,11 @@ async fn handle_local(state: Arc<GatewayState>, mut head: Parts, body: Incoming)
 
 fn unknown_route(head: &Parts) -> Refusal {
     let path: String = head.uri.path().chars().take(200).collect();
-    let hint = "the base URL ends in /v1 for OpenAI's SDKs, and has no path for Anthropic's and Gemini's";
+    let hint = if path.starts_with("/v1") && path.matches("/v1").count() > 1 {
+        "this client adds the version itself, so remove it from the end of the base URL"
+    } else {
+        "the base URL is the gateway's address with no path, or with /v1 (/v1beta for Gemini) if the client adds none"
+    };
     Refusal::new(Class::NotFound, format!("unknown route {} {path}; {hint}", head.method))
 }
 

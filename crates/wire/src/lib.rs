@@ -19,6 +19,7 @@ pub mod neutral;
 mod reply;
 mod request;
 mod rules;
+pub mod responses_socket;
 mod tier;
 mod translate;
 

@@ -26,7 +26,8 @@ async fn each_bad_request_gets_an_error_that_names_its_cause() {
         (post(CHAT, ""), 400, "not valid JSON"),
         (post(CHAT, "[]"), 400, "must be a JSON object"),
         (post(CHAT, format!("{{\"a\":{}{}}}", "[".repeat(100_000), "]".repeat(100_000))), 400, "nested more than 256"),
-        (post("/chat/completions", "{}"), 404, "unknown route POST /chat/completions"),
+        (post("/api/v1/messages", "{}"), 404, "unknown route POST /api/v1/messages; the base URL is the gateway's"),
+        (post("/v1/v1/messages", "{}"), 404, "remove it from the end of the base URL"),
         (get("/v1/../secrets"), 404, "unknown route"),
         (post(CHAT, big.clone()), 413, "limit of 1 MB"),
         (post(CHAT, gzip(big.as_bytes())).header("content-encoding", "gzip"), 413, "limit of 1 MB"),
@@ -57,7 +58,7 @@ async fn errors_use_the_format_of_the_callers_api() {
     assert_eq!((&anthropic["type"], &anthropic["error"]["type"]), (&json!("error"), &json!("invalid_request_error")));
     let gemini = post("/v1beta/models/m:generateContent", "{").to(&rig).await.json();
     assert_eq!((&gemini["error"]["code"], &gemini["error"]["status"]), (&json!(400), &json!("INVALID_ARGUMENT")));
-    let lost = post("/messages", "{}").header("anthropic-version", "2023-06-01").to(&rig).await.json();
+    let lost = post("/nowhere", "{}").header("anthropic-version", "2023-06-01").to(&rig).await.json();
     assert_eq!(lost["error"]["type"], "not_found_error");
 }
 
