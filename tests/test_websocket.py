@@ -31,7 +31,10 @@ def events_for(request, held):
     return [
         {"type": "response.created", "response": response | {"status": "in_progress", "output": []}},
         *({"type": "response.output_item.done", "output_index": 0, "item": item} for item in output),
-        {"type": "response.completed", "response": response | {"status": "completed", "output": output, "usage": USAGE}},
+        {
+            "type": "response.completed",
+            "response": response | {"status": "completed", "output": output, "usage": USAGE},
+        },
     ]
 
 
