@@ -32,7 +32,8 @@ pub(super) fn header_events(headers: &HeaderMap) -> impl Iterator<Item = Json> {
         let integer = |name| field(name)?.parse::<u64>().ok();
         let used: f64 = field("used-percent")?.parse().ok()?;
         Some(
-            object! {"used_percent": used, "window_minutes": integer("window-minutes"), "reset_at": integer("reset-at")},
+        let (minutes, reset_at) = (integer("window-minutes"), integer("reset-at"));
+        Some(object! {"used_percent": used, "window_minutes": minutes, "reset_at": reset_at})
         )
     };
     let flag = |name: &str| text(name).map(|value| value.eq_ignore_ascii_case("true") || value == "1");
