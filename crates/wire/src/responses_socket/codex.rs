@@ -31,10 +31,8 @@ pub(super) fn header_events(headers: &HeaderMap) -> impl Iterator<Item = Json> {
         let field = |name: &str| text(&format!("x-codex-{which}-{name}"));
         let integer = |name| field(name)?.parse::<u64>().ok();
         let used: f64 = field("used-percent")?.parse().ok()?;
-        Some(
         let (minutes, reset_at) = (integer("window-minutes"), integer("reset-at"));
         Some(object! {"used_percent": used, "window_minutes": minutes, "reset_at": reset_at})
-        )
     };
     let flag = |name: &str| text(name).map(|value| value.eq_ignore_ascii_case("true") || value == "1");
     let credits = flag("x-codex-credits-has-credits").zip(flag("x-codex-credits-unlimited")).map(|(has, unlimited)| {
