@@ -38,10 +38,7 @@ def session(tmp_path):
             config.write_text(f"[providers.main]\nkind = 'openai'\nbase_url = '{vendor_url}'\n{settings}")
             async with gateway(BINARY.resolve(), config, {"HOME": str(tmp_path)}, tmp_path / "gateway.log") as url:
                 async with running(*CODEX.command(url, vendor.key, home), output, cwd=work) as codex:
-                    async with asyncio.timeout(60):
-                        while codex.returncode is None and "ERROR" not in output.read_text():
-                            await asyncio.sleep(0.05)
-                    status = codex.returncode
+                    status = await asyncio.wait_for(codex.wait(), 60)
                 async with aiohttp.request("GET", f"{url}/tidegate/v1/calls") as reply:
                     recorded = [(call["error"], call["usd"]) for call in reversed((await reply.json())["calls"])]
         for call in vendor.calls:
@@ -73,6 +70,7 @@ def test_codex_is_stopped_by_a_daily_limit(session):
     result = session("limits = [{ rpd = 2 }]\n")
     assert (result.is_done, len(result.calls)) == (False, 2), result.output
     assert [error for error, _ in result.recorded[:3]] == [None, None, "quota_exhausted"]
+    assert "is used up" in result.output
 
 
 def test_codex_is_stopped_by_a_budget(session):
@@ -80,6 +78,7 @@ def test_codex_is_stopped_by_a_budget(session):
     result = session(f"{prices}[[budgets]]\nscope = 'fleet'\nperiod = 'month'\nusd = 1.5\n")
     assert (result.is_done, len(result.calls)) == (False, 2), result.output
     assert result.recorded[:3] == [(None, 1), (None, 1), ("budget", None)]
+    assert "Tidegate: the budget of" in result.output
 
 
 def test_codex_sends_the_whole_input_again_if_the_gateway_cannot_hold_it(session):

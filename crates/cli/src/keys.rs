@@ -68,7 +68,7 @@ struct CreateArgs {
     /// Apply budgets and guards to each agent name that callers send. Otherwise the key counts as one agent
     #[arg(long)]
     shared: bool,
-    /// Also allow files, batches, images, audio and WebSockets. Routes and guards do not apply to these
+    /// Also allow files, batches, images, audio and relayed WebSockets. Routes and guards do not apply to these
     #[arg(long)]
     passthrough: bool,
 }

@@ -18,8 +18,8 @@ mod error;
 pub mod neutral;
 mod reply;
 mod request;
-mod rules;
 pub mod responses_socket;
+mod rules;
 mod tier;
 mod translate;
 

@@ -20,6 +20,7 @@ use super::stall::Fallbacks;
 use super::upstream_request::UpstreamRequest;
 use super::{Call, CallOutcome, invalid, list_header};
 use crate::cache::CacheKey;
+use crate::caller::CodingAgent;
 use crate::config::{Route, RouteTarget};
 use crate::hash::short_hash;
 use crate::reply::{DROPPED, SHOULD_RETRY, TRIED};
@@ -230,6 +231,12 @@ impl<'a> Call<'a> {
         visited: &mut [VisitedTarget<'a>],
         reporter: &mut CallReporter,
     ) -> Option<CallOutcome<'a>> {
+        // These agents shorten their prompt after an overflow, and so can go on without waiting for an outage to end.
+        let compacts = matches!(self.caller.coding_agent, Some(CodingAgent::ClaudeCode | CodingAgent::Codex));
+        let has_overflowed = visited.iter().any(|visit| visit.error.class == Class::ContextLength);
+        if compacts && has_overflowed && !visited.iter().any(VisitedTarget::is_busy) {
+            return None;
+        }
         self.order.returning = true;
         let mut cache_key = plan.cache_key.as_ref();
         loop {

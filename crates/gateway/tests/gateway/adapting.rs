@@ -308,3 +308,15 @@ async fn a_compatible_server_gets_the_reasoning_field_that_its_error_asks_for() 
         assert_eq!((got.status, hosts(&mock).as_str()), (200, "a local local"));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn claude_code_is_told_to_compact_without_waiting_out_a_larger_targets_outage() {
+    let mock = Mock::new(|_, seen| match seen.host.as_str() {
+        "claude" => Script::error(503, ""),
+        _ => Script::error(400, "context_length_exceeded"),
+    });
+    let body = json!({"model": "smart", "messages": [{"role": "user", "content": "hi"}]});
+    let ask = post("/v1/messages", body.to_string()).header("user-agent", "claude-cli/2.1.361");
+    let got = ask.to(&mock.behind(&route("['claude/big', 'b/small']")).await).await;
+    assert!(got.body.contains("prompt is too long") && got.took < 10.0, "{got:?}");
+}
