@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
+use bytes::Bytes;
 use futures_util::future::join_all;
 use tidegate_store::CappedTable;
-use tidegate_wire::Carried;
+use tidegate_wire::{Api, Carried};
 use tokio::time::timeout;
 
 use crate::records::Records;
@@ -84,6 +85,8 @@ pub(crate) struct ReplyStores {
     pub reasoning: CarriedStore,
     /// `None` unless a later request may refer to the reply's messages by id.
     pub messages: Option<CarriedStore>,
+    /// The store for a translated interaction's history, and the caller's request.
+    pub history: Option<(CarriedStore, Bytes)>,
 }
 
 impl ReplyStores {
@@ -92,7 +95,10 @@ impl ReplyStores {
         let messages = self.messages.clone().zip(reply);
         let messages = messages.map(|(store, reply)| (store, tidegate_wire::stored_messages::in_reply(reply)));
         let batches = messages.into_iter().chain((!reasoning.is_empty()).then(|| (self.reasoning.clone(), reasoning)));
-        let saves: Vec<_> = batches.map(|(store, values)| store.save(values)).collect();
+        let history = self.history.clone().zip(reply);
+        let history =
+            history.and_then(|((store, request), reply)| Some((store, Api::history_after(&request, reply).ok()?)));
+        let saves: Vec<_> = batches.chain(history).map(|(store, values)| store.save(values)).collect();
         (!saves.is_empty()).then(|| join_all(saves)).map(|saves| Box::pin(async { drop(saves.await) }) as Saving)
     }
 }

@@ -155,6 +155,9 @@ impl<'a> Call<'a> {
         head: &Parts,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
+        if let Some(id) = self.scan.translated_interaction().map(str::to_owned) {
+            Box::pin(self.restore_history(id)).await;
+        }
         let conversation = self.conversation(route).await;
         let ranked = self.rank_targets(head, route, &conversation);
         let cache_key = route.cache.filter(|_| self.scan.replayable && self.api.can_be_translated()).map(|mode| {

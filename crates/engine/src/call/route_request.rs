@@ -66,6 +66,16 @@ impl<'a> Call<'a> {
         process_body(&self.body, move |body| stored_messages::inline(body, &texts)).await
     }
 
+    /// Puts the history of a translated interaction in place of its id. If it has expired, the provider rejects the id.
+    pub(super) async fn restore_history(&mut self, id: String) {
+        if let Some(history) = self.carried_store("history").load([id]).await.into_values().next()
+            && let Ok(body) = process_body(&self.body, move |body| Api::with_history(body, &history)).await
+            && let Ok(scan) = scan_body(self.api, &body).await
+        {
+            (self.body, self.scan) = (body, scan);
+        }
+    }
+
     async fn translated(
         &self,
         route: &Route,
@@ -174,6 +184,7 @@ impl<'a> Call<'a> {
         let stores = (keeps_messages || translator.is_some()).then(|| ReplyStores {
             reasoning: self.carried_store(&self.label(entry)),
             messages: keeps_messages.then(|| self.carried_store("messages")),
+            history: self.api.keeps_history(&self.body).then(|| (self.carried_store("history"), self.body.clone())),
         });
         let upstream = self.build_request(target, api, body, scan).await?;
         let is_fallback = translator.is_some() || entry != plan.ranked[0] || !is_like_first;

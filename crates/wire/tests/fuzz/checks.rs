@@ -12,12 +12,13 @@ const APIS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate]
 
 /// Reads `input` as a request, a reply, a stream, headers and a path.
 pub fn all(input: &[u8]) {
-    APIS.into_iter().chain([Api::Embeddings]).for_each(|api| check_request(api, input));
+    APIS.into_iter().chain([Api::Interactions, Api::Embeddings]).for_each(|api| check_request(api, input));
     let events = check_framing(input);
     for target in APIS {
         check_reply(target, input);
         check_stream(target, &events);
     }
+    let _ = [false, true].map(|streamed| is_plain_answer(Api::Interactions, input, streamed));
     check_headers(input);
 }
 
@@ -94,9 +95,9 @@ fn check_request(api: Api, body: &[u8]) {
 
 /// A response translator from `target` to each other dialect.
 fn translators_from(target: Api) -> impl Iterator<Item = (Api, ResponseTranslator)> {
-    APIS.into_iter().filter(move |caller| *caller != target).map(move |caller| {
+    APIS.into_iter().chain([Api::Interactions]).filter(move |caller| *caller != target).map(move |caller| {
         let smallest = match caller {
-            Api::Responses => r#"{"input":"Hi"}"#,
+            Api::Responses | Api::Interactions => r#"{"input":"Hi"}"#,
             Api::Generate => r#"{"contents":[{"parts":[{"text":"Hi"}]}]}"#,
             _ => r#"{"messages":[{"role":"user","content":"Hi"}]}"#,
         };

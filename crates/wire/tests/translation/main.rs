@@ -2,6 +2,7 @@
 
 mod agents;
 mod inspection;
+mod interactions;
 mod replies;
 mod requests;
 
