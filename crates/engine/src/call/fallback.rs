@@ -99,7 +99,7 @@ impl<'a> Call<'a> {
             // the one that signed the history. A target goes before earlier tiers if the call is bound to it, or if the
             // conversation recently used its prompt cache. A conversation never stays at a translated target for that.
             let has_warm_cache = recent.is_some_and(|affinity| affinity.cached) && conversation.owner.target == id;
-            let outranks_tiers = if is_bound { is_owner && conversation.affinity.is_some() } else { has_warm_cache };
+            let outranks_tiers = if is_bound { is_owner } else { has_warm_cache };
             let tier = (!outranks_tiers).then_some(entry.tier);
             let resolve = || self.route_target(head, route, entry, self.api_at(head, entry)?);
             let mut target = (route.targets.len() > 1 && !is_bound).then(|| resolve().ok()).flatten();
@@ -156,6 +156,9 @@ impl<'a> Call<'a> {
         head: &Parts,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
+        if let Some(id) = self.scan.translated_interaction().map(str::to_owned) {
+            Box::pin(self.restore_history(id)).await;
+        }
         let conversation = self.conversation(route).await;
         let ranked = self.rank_targets(head, route, &conversation);
         let cache_key = route.cache.filter(|_| self.scan.replayable && self.api.can_be_translated()).map(|mode| {
