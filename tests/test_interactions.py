@@ -185,7 +185,8 @@ def test_a_session_leaves_gemini_and_comes_back(route, vendor, stream):
 def test_a_session_moves_to_a_second_key(route, stream):
     client, calls = route("gemini", "middle")
     assert run_session(client, stream, store=False) == ANSWER
-    assert answered(calls)[0] == "pff"
+    served, turns = answered(calls)
+    assert (served, turns[2].returned) == ("pff", {turns[1].issued})
 
 
 def test_gemini_continues_a_translated_interaction(route, monkeypatch):

@@ -19,12 +19,15 @@ const REASONING_PHRASES: &[&str] =
 const OPTION_GROUPS: [&str; 4] = ["generationConfig", "generation_config", "output_config", "text"];
 /// Fields that are never left out, besides those in `CHANGES_MEANING`. Names are compared without case or `_`.
 const ESSENTIAL: &[&str] = &[
+    "agent",
     "background",
     "cachedContent",
     "candidateCount",
     "container",
     "contents",
+    "continuation_token",
     "conversation",
+    "environment",
     "format",
     "inference_geo",
     "input",
@@ -40,6 +43,7 @@ const ESSENTIAL: &[&str] = &[
     "n",
     "output_format",
     "parallel_tool_calls",
+    "previous_interaction_id",
     "previous_response_id",
     "prompt",
     "prompt_cache_options",

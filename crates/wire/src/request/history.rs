@@ -56,13 +56,15 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
                 }
             }
             Token::String(value) | Token::Literal(value) => match (key, value) {
-                (b"role", b"user") if kind_is_unset => kind = MessageKind::User,
-                (b"role", b"assistant" | b"model") if kind_is_unset => kind = MessageKind::Answer,
-                (b"type", b"reasoning") if kind_is_unset => kind = MessageKind::Reasoning,
+                (b"role", b"user") | (b"type", b"user_input") if kind_is_unset => kind = MessageKind::User,
+                (b"role", b"assistant" | b"model") | (b"type", b"model_output") if kind_is_unset => {
+                    kind = MessageKind::Answer
+                }
+                (b"type", b"reasoning" | b"thought") if kind_is_unset => kind = MessageKind::Reasoning,
                 (b"type", tag) if is_structural && (tag == b"tool_use" || tag.ends_with(b"_call")) => {
                     kind = MessageKind::ToolCall
                 }
-                (b"role", b"tool") if is_structural => kind = MessageKind::ToolResult,
+                (b"role", b"tool") | (b"type", b"function_result") if is_structural => kind = MessageKind::ToolResult,
                 (b"type", tag) if is_structural && (tag == b"tool_result" || tag.ends_with(b"_call_output")) => {
                     kind = MessageKind::ToolResult
                 }
