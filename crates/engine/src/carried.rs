@@ -1,7 +1,7 @@
-//! Stores what a route needs from a conversation's earlier turns, and the caller does not send back.
+//! Stores data from a conversation's earlier turns that a route needs but that the caller does not send back.
 //!
-//! A value can hold a model's reasoning or answer. So it is encrypted with a key that derives from the id under which
-//! the conversation refers to it, and the store has only a hash of that id.
+//! A value can hold a model's reasoning or answer. The conversation refers to each value by an id. The value is
+//! encrypted with a key derived from that id, and the store holds only the id's hash.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -93,7 +93,7 @@ pub(crate) struct ReplyStores {
 }
 
 impl ReplyStores {
-    /// `reply` is the caller's whole reply, or the last event of its stream.
+    /// `reply` is the whole reply as sent to the caller, or the last event of its stream.
     pub fn save(&self, reasoning: Carried, reply: Option<&[u8]>) -> Option<Saving> {
         let messages = self.messages.clone().zip(reply);
         let messages = messages.map(|(store, reply)| (store, stored_messages::in_reply(reply)));

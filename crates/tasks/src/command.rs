@@ -147,7 +147,7 @@ impl Attribution {
         Ok(Attribution { by: checked_name("by", by)?, why })
     }
 
-    /// The signature of an automatic decision, such as one made when a deadline passes.
+    /// The attribution of an automatic decision, such as one made when a deadline passes.
     pub(crate) fn automatic(by: &str) -> Attribution {
         Attribution { by: by.into(), why: None }
     }
@@ -162,18 +162,19 @@ pub struct Answer {
     pub choice: Choice,
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub value: Option<Json>,
-    pub signature: Attribution,
+    #[serde(rename = "signature")]
+    pub attribution: Attribution,
     /// The answer was accepted before the item's deadline, so it applies even if a worker reads it later.
     #[serde(default)]
     pub in_time: bool,
 }
 
 impl Command {
-    /// The sender's signature, if the command cancels or aborts the run.
+    /// The sender's attribution, if the command cancels or aborts the run.
     pub(crate) fn cancel_attribution(&self) -> Option<&Attribution> {
         match self {
-            Command::Cancel(signature) => Some(signature),
-            Command::Answer(answer) if answer.choice == Choice::Abort => Some(&answer.signature),
+            Command::Cancel(attribution) => Some(attribution),
+            Command::Answer(answer) if answer.choice == Choice::Abort => Some(&answer.attribution),
             _ => None,
         }
     }

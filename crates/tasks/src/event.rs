@@ -176,7 +176,7 @@ pub enum Event {
         step: Name,
         choice: Choice,
         #[serde(flatten)]
-        signature: Attribution,
+        attribution: Attribution,
     },
     /// A queued command was refused when it reached the run.
     Ignored {
@@ -188,7 +188,7 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         error: Option<String>,
         #[serde(flatten)]
-        signature: Option<Attribution>,
+        attribution: Option<Attribution>,
     },
     Entered {
         state: State,
@@ -201,7 +201,7 @@ pub enum Event {
     Pruned {
         after: String,
         #[serde(flatten)]
-        signature: Attribution,
+        attribution: Attribution,
     },
 }
 

@@ -57,11 +57,11 @@ impl Command {
     #[new]
     fn new(kind: &str, fields: &Bound<PyDict>) -> PyResult<Command> {
         let fields = Fields(fields);
-        let signature =
+        let attribution =
             Attribution::new(&fields.text("by")?.unwrap_or_default(), fields.text("why")?).map_err(task_exception)?;
         Ok(Command(match kind {
-            "cancel" => tidegate_tasks::Command::Cancel(signature),
-            "retry" => tidegate_tasks::Command::Retry(signature),
+            "cancel" => tidegate_tasks::Command::Cancel(attribution),
+            "retry" => tidegate_tasks::Command::Retry(attribution),
             _ => tidegate_tasks::Command::Answer(Answer {
                 in_time: false,
                 step: fields.text("step")?.map(Into::into),
@@ -72,7 +72,7 @@ impl Command {
                     .parse()
                     .map_err(|error| invalid("choice", &format!("{error}")))?,
                 value: fields.text("value")?.map(|value| json("value", value)).transpose()?,
-                signature,
+                attribution,
             }),
         }))
     }

@@ -137,7 +137,7 @@ impl ItemSelection {
             entry,
             choice,
             value,
-            signature: self.decision.signature()?,
+            attribution: self.decision.signature()?,
         }))
     }
 

@@ -84,16 +84,17 @@ impl GuardedCall {
                 None => None,
                 Some(GuardAction::Pace(reason, delay)) => Some(Warning { reason, delay }),
                 Some(GuardAction::Stop(reason, culprit)) => {
-                    let (subject, owner) = Names::new(caller, self.user.as_deref()).blame(call, culprit, reason);
+                    let (subject, evidence_from) =
+                        Names::new(caller, self.user.as_deref()).blame(call, culprit, reason);
                     if let Some(turn) = call.turn.filter(|turn| culprit == Culprit::Conversation(turn.id)) {
                         state.reset_repeat_count(turn, now);
                     }
                     if subject.name.is_some() {
-                        return Err(Box::new(tripped.insert(state.stop(subject, owner, reason, now)).clone()));
+                        return Err(Box::new(tripped.insert(state.stop(subject, evidence_from, reason, now)).clone()));
                     }
                     // Anonymous callers cannot be told apart, so they raise the alert but are only slowed.
                     if state.guards().stop_by_subject(subject.id, now).is_none() {
-                        tripped = Some(state.stop(subject, owner, reason, now));
+                        tripped = Some(state.stop(subject, evidence_from, reason, now));
                     }
                     Some(Warning { reason, delay: GuardAction::MAX_DELAY })
                 }

@@ -97,7 +97,7 @@ impl State {
         }
         // Each other replica may have as many unconfirmed admissions as this one. Double that for safety.
         let margin_calls =
-            2 * (self.health.replicas - 1) * (self.unconfirmed + self.limiter_state.admitted_since_journal()).max(1);
+            2 * (self.health.replicas - 1) * (self.unconfirmed + self.limiter_state.admitted_since_flush()).max(1);
         let margin_calls = margin_calls.max(MIN_MARGIN_CALLS);
         let is_near_limit = is_probe
             || self.limiter_state.pool(pool).is_some_and(|pool| pool.is_near_limit(call, margin_calls, now))

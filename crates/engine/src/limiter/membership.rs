@@ -143,7 +143,7 @@ impl Replicator {
             // The stored snapshot may hold state that this replica lacks, so merge it before replacing it.
             self.merge_stored_snapshot().await?;
         }
-        let (limiter_state, at) = self.flush_journal_and_read(|limiter_state, now| (limiter_state.snapshot(now), now));
+        let (limiter_state, at) = self.flush_and_read(|limiter_state, now| (limiter_state.snapshot(now), now));
         let mut peers = self.peers.clone();
         peers.record_batch(self.limiter.me, self.last_batch_number, at);
         if leaving {

@@ -89,7 +89,7 @@ struct State {
     /// How many admissions are in batches that have not been read back from the log yet.
     unconfirmed: usize,
     health: Health,
-    /// Entries were taken from the journal (this replica's list of new changes) but have not reached the store.
+    /// Entries were taken from this replica's buffer but have not reached the store.
     has_unsent: bool,
     /// The engine has closed, so every call is refused.
     is_closed: bool,
@@ -264,7 +264,7 @@ impl Limiter {
         self.state.lock()
     }
 
-    /// Changes the state, and wakes the replicator if there are new journal entries to send.
+    /// Changes the state, and wakes the replicator if there are new log entries to send.
     fn change<T>(&self, change: impl FnOnce(&mut State, Time) -> T) -> T {
         let mut state = self.lock();
         let (had_entries, was_urgent) = state.limiter_state.unwritten();
@@ -276,7 +276,7 @@ impl Limiter {
         result
     }
 
-    /// Locks the state for an access that needs no clock and writes no journal entry.
+    /// Locks the state for an access that needs no clock and writes no log entry.
     pub fn limiter_state(&self) -> MappedMutexGuard<'_, LimiterState> {
         MutexGuard::map(self.lock(), |state| &mut state.limiter_state)
     }
@@ -321,7 +321,7 @@ impl Limiter {
         }
     }
 
-    /// Whether this replica has no journal entries left to write to the store.
+    /// Whether this replica has no log entries left to write to the store.
     pub fn is_saved(&self) -> bool {
         let state = self.lock();
         let (has_entries, _) = state.limiter_state.unwritten();

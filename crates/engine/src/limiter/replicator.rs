@@ -1,4 +1,4 @@
-//! Writes this replica's journal (its unsent changes) to the shared log in batches, and applies the others' batches.
+//! Writes this replica's buffered changes to the shared log in batches, and applies the others' batches.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::{Event, Problem};
 const POLL_INTERVAL_WAITING: Duration = Duration::from_millis(4);
 const POLL_INTERVAL_BUSY: Duration = Duration::from_millis(25);
 const POLL_INTERVAL_IDLE: Duration = Duration::from_millis(200);
-/// How long the fleet counts as busy after a journal entry.
+/// How long the fleet counts as busy after a log entry.
 const BUSY_WINDOW_SECS: f64 = 10.0;
 const HEARTBEAT_SECS: f64 = 1.0;
 /// If the store fails, the batches from this many seconds before its last successful round trip are sent again.
@@ -144,17 +144,17 @@ impl Replicator {
         }
     }
 
-    /// Moves the journal into a batch, and calls `read_state` on the state under the same lock.
-    pub(super) fn flush_journal_and_read<T>(&mut self, read_state: impl FnOnce(&LimiterState, Time) -> T) -> T {
+    /// Moves the unwritten entries into a batch, and calls `read_state` on the state under the same lock.
+    pub(super) fn flush_and_read<T>(&mut self, read_state: impl FnOnce(&LimiterState, Time) -> T) -> T {
         let kind = std::mem::replace(&mut self.next_kind, BatchKind::Plain);
         let mut state = self.limiter.lock();
         let now = self.limiter.now();
         if matches!(kind, BatchKind::Announcing | BatchKind::Hello) {
             state.limiter_state.announce(now);
         }
-        let admitted = state.limiter_state.admitted_since_journal();
+        let admitted = state.limiter_state.admitted_since_flush();
         let pending_confirmations = std::mem::take(&mut state.pending_confirmations);
-        let entries = state.limiter_state.take_journal();
+        let entries = state.limiter_state.take_unwritten();
         let result = read_state(&state.limiter_state, now);
         let needs_heartbeats = state.health.replicas > 1 || state.in_flight + state.wait_slots.len() > 0;
         let heartbeat_due =
@@ -178,7 +178,7 @@ impl Replicator {
 
     /// Sends pending batches and reads new ones in one round trip. Returns whether there is more to send or read.
     pub(super) async fn exchange(&mut self) -> Result<bool, StoreError> {
-        self.flush_journal_and_read(|_, _| ());
+        self.flush_and_read(|_, _| ());
         let sizes =
             self.unsent.iter().scan(0, |before, batch| Some(std::mem::replace(before, *before + batch.body.len())));
         let count = sizes.take_while(|before| *before < MAX_EXCHANGE_BYTES).take(MAX_BATCHES_PER_READ).count();

@@ -20,7 +20,8 @@ const PARKED: u8 = 0;
 const DRIVING: u8 = 1;
 /// The connection has more to do.
 const WOKEN: u8 = 2;
-/// The task yields after this many polls of the connection in a row, since hyper wakes itself when it wants to yield.
+/// hyper asks to yield by waking itself, which here looks like more work to do. So the task yields after this many
+/// polls of the connection in a row.
 const MAX_ROUNDS: usize = 3;
 
 struct WakeSignal {

@@ -156,8 +156,8 @@ pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request
         Route::Retry(run) => (run, Command::Retry(parse_body::<SignatureFields>(request)?.signature(request)?)),
         Route::Answer => {
             let Decision { run, step, entry, choice, value, by, why } = parse_body(request)?;
-            let signature = SignatureFields { by, why }.signature(request)?;
-            (run, Command::Answer(Answer { in_time: false, step, entry, choice, value, signature }))
+            let attribution = SignatureFields { by, why }.signature(request)?;
+            (run, Command::Answer(Answer { in_time: false, step, entry, choice, value, attribution }))
         }
     };
     Ok(json_reply(&store_for(&run)?.command(&run, command).await.map_err(to_refusal)?))

@@ -270,22 +270,22 @@ impl Guards {
             self.stops.pop_first();
         }
         let rules = self.rules;
-        let owner = self.state(stop.owner.unwrap_or(stop.subject.id));
+        let state = self.state(stop.evidence_from.unwrap_or(stop.subject.id));
         if matches!(stop.reason, Reason::Spending { .. }) {
-            owner.spending.accept_burst(&rules, now);
+            state.spending.accept_burst(&rules, now);
         }
-        match stop.owner {
+        match stop.evidence_from {
             // Keep the evidence, so that the other prompts in the same cycle are stopped too.
-            Some(_) => owner.partly_stopped = owner.partly_stopped.max(Some(stop.until)),
-            None if stop.subject.name.is_some() => owner.clear_evidence(),
+            Some(_) => state.partly_stopped = state.partly_stopped.max(Some(stop.until)),
+            None if stop.subject.name.is_some() => state.clear_evidence(),
             None => {}
         }
         self.stops.insert(stop.subject.id, stop);
     }
 
     pub(crate) fn reset(&mut self, id: u64) {
-        let owner = self.stops.remove(&id).and_then(|stop| stop.owner);
-        self.state(owner.unwrap_or(id)).clear_evidence();
+        let evidence_from = self.stops.remove(&id).and_then(|stop| stop.evidence_from);
+        self.state(evidence_from.unwrap_or(id)).clear_evidence();
     }
 }
 

@@ -77,8 +77,8 @@ pub struct Stop {
     pub reason: Reason,
     pub until: Time,
     /// The caller or agent whose statistics caused the stop, if that is not the subject itself.
-    #[serde(default)]
-    pub owner: Option<u64>,
+    #[serde(default, rename = "owner")]
+    pub evidence_from: Option<u64>,
 }
 
 impl Stop {

@@ -1,17 +1,17 @@
 //! Learns a provider's rate and concurrency limits from its responses.
 //!
 //! Rate limit headers feed one [`QuotaEstimator`] per counter. A refusal (a throttling error) that no header explains
-//! feeds a [`StatedLimit`] if it names a limit, and otherwise an [`InferredRate`] or a [`ConcurrencyLimit`].
+//! feeds a [`HeaderlessLimit`] if it names a limit, and otherwise an [`InferredRate`] or a [`ConcurrencyLimit`].
 //! [`RefusalStats`] filters out stray refusals that no limit caused, and [`Confidence`] schedules probes of learned
 //! limits.
 
 mod concurrency;
 mod confidence;
 mod estimator;
+mod headerless;
 mod inferred_rate;
 mod refill;
 mod refusals;
-mod stated;
 mod unconfirmed;
 
 use serde::{Deserialize, Serialize};
@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) use concurrency::{ConcurrencyDetector, ConcurrencyLimit};
 pub(crate) use confidence::{Confidence, MAX_UNTESTED_SECS};
 pub(crate) use estimator::QuotaEstimator;
+pub(crate) use headerless::HeaderlessLimit;
 pub(crate) use inferred_rate::InferredRate;
 pub(crate) use refusals::RefusalStats;
-pub(crate) use stated::StatedLimit;
 pub(crate) use unconfirmed::{UnconfirmedCall, UnconfirmedCalls};
 
 use crate::{Period, Resource};

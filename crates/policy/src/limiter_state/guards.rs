@@ -10,7 +10,7 @@ impl LimiterState {
 
     /// Records a finished call as evidence for the guards.
     pub fn observe(&mut self, call_end: CallEnd, now: Time) {
-        // Publish suspected loops at once, since a loop can move between replicas faster than the journal is flushed.
+        // Publish suspected loops at once, since a loop can reach another replica before the next regular flush.
         let urgent = self.guards.observe(&call_end, now);
         self.write(Mutation::CallEnded(call_end), urgent, now);
     }
@@ -20,10 +20,11 @@ impl LimiterState {
         self.write(Mutation::RepeatsReset { conversation: turn.id, ignored_repeats: Some(turn.repeats) }, false, now);
     }
 
-    /// Stops `subject` for the cooldown. `owner` is the caller or agent whose statistics caused the stop.
-    pub fn stop(&mut self, subject: Subject, owner: u64, reason: Reason, now: Time) -> Stop {
-        let owner = Some(owner).filter(|owner| *owner != subject.id);
-        let stop = Stop { subject, reason, until: now + self.guards.rules.cooldown, owner };
+    /// Stops `subject` for the cooldown. `evidence_from` is the caller or agent whose statistics caused the stop.
+    /// `subject` may be narrower, such as one of its prompts.
+    pub fn stop(&mut self, subject: Subject, evidence_from: u64, reason: Reason, now: Time) -> Stop {
+        let evidence_from = Some(evidence_from).filter(|id| *id != subject.id);
+        let stop = Stop { subject, reason, until: now + self.guards.rules.cooldown, evidence_from };
         self.guards.stop(stop.clone(), now);
         self.write(Mutation::Stopped(stop.clone()), true, now);
         stop

@@ -1,8 +1,8 @@
 //! One replica's copy of the state that all replicas share: pools, budgets, breakers and guards.
 //!
-//! Each replica updates its own copy at once, and adds the change to its *journal*: a buffer that is flushed to one
-//! shared log. From that log it applies the others' changes. Far from a limit, a call is sent without waiting. Near
-//! one, it waits until its own entry is read back from the log, and is sent only if no earlier entry took the capacity.
+//! Each replica updates its own copy at once, and adds the change to a buffer, which is flushed to one shared log. From
+//! that log it applies the others' changes. Far from a limit, a call is sent without waiting. Near one, it waits until
+//! its own entry is read back from the log, and is sent only if no earlier entry took the capacity.
 
 mod breakers;
 mod guards;
@@ -75,7 +75,7 @@ enum Mutation {
     Reset(u64),
 }
 
-/// One journal entry: a change and its time.
+/// One log entry: a change and its time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry(Time, Mutation);
 
@@ -118,11 +118,11 @@ pub struct LimiterState {
     hidden_inputs: LruCache<u64, u64>,
     circuits: Circuits,
     guards: Guards,
-    /// `None` if the state is not shared.
-    journal: Option<Vec<Entry>>,
-    /// The journal should be flushed at once.
+    /// Entries not yet written to the shared log. `None` if the state is not shared.
+    buffer: Option<Vec<Entry>>,
+    /// The buffer should be flushed at once.
     urgent: bool,
-    /// Calls admitted here since the journal was last taken.
+    /// Calls admitted here since the last flush.
     admitted: usize,
     /// While cut off from the other replicas (partitioned): the number of replicas that split each limit.
     partition_replicas: Option<u32>,
@@ -142,7 +142,7 @@ impl LimiterState {
             hidden_inputs: LruCache::new(MAX_REMEMBERED),
             circuits: Circuits::restore(snapshot.open_circuits),
             guards: Guards::restore(snapshot.stops, snapshot.evidence),
-            journal: shared.then(Vec::new),
+            buffer: shared.then(Vec::new),
             urgent: false,
             admitted: 0,
             partition_replicas: None,
@@ -160,7 +160,7 @@ impl LimiterState {
         }
     }
 
-    /// Merges a newer snapshot, which partly makes up for missed journal entries.
+    /// Merges a newer snapshot, which partly makes up for missed log entries.
     pub fn absorb(&mut self, snapshot: Snapshot, now: Time) {
         for (id, pool_snapshot) in snapshot.pools {
             match self.pools.get_mut(&id) {
@@ -172,30 +172,30 @@ impl LimiterState {
     }
 
     fn write(&mut self, mutation: Mutation, urgent: bool, now: Time) {
-        if let Some(journal) = &mut self.journal {
-            journal.push(Entry(now, mutation));
+        if let Some(buffer) = &mut self.buffer {
+            buffer.push(Entry(now, mutation));
             self.urgent |= urgent;
         }
     }
 
-    /// Whether the journal has entries, and whether they should be flushed at once.
+    /// Whether the buffer has entries, and whether they should be flushed at once.
     pub fn unwritten(&self) -> (bool, bool) {
-        (self.journal.as_ref().is_some_and(|journal| !journal.is_empty()), self.urgent)
+        (self.buffer.as_ref().is_some_and(|buffer| !buffer.is_empty()), self.urgent)
     }
 
-    /// Marks the journal as urgent, unless it is empty.
+    /// Marks the buffer as urgent, unless it is empty.
     pub fn mark_urgent(&mut self) {
         self.urgent |= self.unwritten().0;
     }
 
-    pub fn admitted_since_journal(&self) -> usize {
+    pub fn admitted_since_flush(&self) -> usize {
         self.admitted
     }
 
-    pub fn take_journal(&mut self) -> Vec<Entry> {
+    pub fn take_unwritten(&mut self) -> Vec<Entry> {
         (self.urgent, self.admitted) = (false, 0);
-        let Some(journal) = &mut self.journal else { return Vec::new() };
-        std::mem::replace(journal, Vec::with_capacity(journal.len()))
+        let Some(buffer) = &mut self.buffer else { return Vec::new() };
+        std::mem::replace(buffer, Vec::with_capacity(buffer.len()))
     }
 
     fn insert_pool(&mut self, id: PoolId, spec: PoolSpec, now: Time) {
@@ -252,7 +252,7 @@ impl LimiterState {
         self.pools.iter().map(|(id, pool)| (*id, pool))
     }
 
-    /// Runs `action` on a pool, then journals its changes and passes them to the breakers.
+    /// Runs `action` on a pool, then buffers its changes for the log and passes them to the breakers.
     pub fn with_pool<T>(&mut self, id: PoolId, now: Time, action: impl FnOnce(&mut Pool) -> T) -> Option<T> {
         let pool = self.pools.get_mut(&id)?;
         let had_waiters = pool.waiting() > 0;
@@ -261,9 +261,9 @@ impl LimiterState {
         for change in pool.take_changes() {
             transition = self.circuits.observe(&change, now).or(transition);
             self.admitted += usize::from(matches!(change, PoolChange::Admitted { .. }));
-            if let Some(journal) = &mut self.journal {
+            if let Some(buffer) = &mut self.buffer {
                 self.urgent |= had_waiters || change.is_urgent();
-                journal.push(Entry(now, Mutation::Pool(id, change)));
+                buffer.push(Entry(now, Mutation::Pool(id, change)));
             }
         }
         match transition {
@@ -356,7 +356,7 @@ impl LimiterState {
         Some(since)
     }
 
-    /// Applies another replica's journal entry.
+    /// Applies another replica's log entry.
     pub fn apply(&mut self, Entry(at, mutation): &Entry, applied: &mut Applied, now: Time) {
         let at = now.min(*at);
         match mutation {
@@ -399,7 +399,7 @@ impl LimiterState {
         }
     }
 
-    /// Writes this replica's pools and calls to the journal again, for replicas that missed them.
+    /// Writes this replica's pools and calls to the log again, for replicas that missed them.
     pub fn announce(&mut self, now: Time) {
         for (id, spec) in self.own_specs() {
             self.write(Mutation::Opened(id, spec), true, now);

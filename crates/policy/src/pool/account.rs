@@ -8,7 +8,7 @@ use super::{Blocker, Settlement};
 use crate::calibration::Calibration;
 use crate::demand::Size;
 use crate::learn::{
-    ConcurrencyDetector, ConcurrencyLimit, Confidence, InferredRate, QuotaEstimator, RefusalStats, StatedLimit,
+    ConcurrencyDetector, ConcurrencyLimit, Confidence, HeaderlessLimit, InferredRate, QuotaEstimator, RefusalStats,
     UnconfirmedCall, UnconfirmedCalls,
 };
 use crate::meter::Meter;
@@ -32,7 +32,8 @@ pub(super) struct LearnedLimits {
     pub calibration: Calibration,
     #[serde(rename = "mirrors")]
     pub estimators: Vec<QuotaEstimator>,
-    pub stated: Vec<StatedLimit>,
+    #[serde(rename = "stated")]
+    pub headerless: Vec<HeaderlessLimit>,
     #[serde(rename = "pace")]
     pub inferred_rate: InferredRate,
     pub slots: Option<ConcurrencyLimit>,
@@ -86,22 +87,22 @@ impl LearnedLimits {
     }
 
     pub fn has_limit_from_refusals(&self) -> bool {
-        !self.stated.is_empty() || self.inferred_rate.meter.is_some() || self.slots.is_some()
+        !self.headerless.is_empty() || self.inferred_rate.meter.is_some() || self.slots.is_some()
     }
 
     fn knows_limits(&self) -> bool {
         !self.estimators.is_empty() || self.has_limit_from_refusals()
     }
 
-    pub fn remove_stated(&mut self, limit: &Limit) -> Option<StatedLimit> {
-        let index = self.stated.iter().position(|old| old.limit.is_same_kind(limit))?;
-        Some(self.stated.swap_remove(index))
+    pub fn remove_headerless(&mut self, limit: &Limit) -> Option<HeaderlessLimit> {
+        let index = self.headerless.iter().position(|old| old.limit.is_same_kind(limit))?;
+        Some(self.headerless.swap_remove(index))
     }
 
     /// The meters learned from refusals. Header estimators are excluded, since they apply their own margins.
     fn meters_from_refusals(&self) -> impl Iterator<Item = (Limit, &Meter)> {
         let rate = self.inferred_rate.meter.iter().map(|meter| (self.inferred_rate.limit(), meter));
-        self.stated.iter().map(|stated| (stated.limit, &stated.meter)).chain(rate)
+        self.headerless.iter().map(|headerless| (headerless.limit, &headerless.meter)).chain(rate)
     }
 
     pub fn meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
@@ -229,7 +230,7 @@ impl AccountState {
             if excess > DISPROOF_CALLS.max(DISPROOF_SHARE * calls_in_last_minute)
                 && learned.confidence.next_probe(now).is_none()
             {
-                (learned.stated, learned.inferred_rate, learned.slots) = Default::default();
+                (learned.headerless, learned.inferred_rate, learned.slots) = Default::default();
                 learned.confidence.clear_confirmations();
             }
         } else if waited < NEGLIGIBLE_WAIT_SECS
@@ -259,7 +260,7 @@ impl AccountState {
         let charge_for = |meter: &Meter, charge: f64| {
             if is_excess && meter.wait(charge, now) > NO_WAIT_SECS { 0.0 } else { charge }
         };
-        for StatedLimit { limit, meter, .. } in &mut learned.stated {
+        for HeaderlessLimit { limit, meter, .. } in &mut learned.headerless {
             meter.take(charge_for(meter, charges[limit.resource]), now);
         }
         let rate_charge = learned.inferred_rate.meter.as_ref().map_or(1.0, |meter| charge_for(meter, 1.0));
@@ -306,8 +307,8 @@ impl AccountState {
             let served = if *settlement == Settlement::Unknown { self.min_charges(&demand) } else { charges };
             add_charges(&mut self.served, &served, now);
         }
-        for stated in &mut self.learned.stated {
-            stated.meter.correct(extra[stated.limit.resource], call.sent.at, now);
+        for headerless in &mut self.learned.headerless {
+            headerless.meter.correct(extra[headerless.limit.resource], call.sent.at, now);
         }
         for estimator in &mut self.learned.estimators {
             estimator.settle(&call.sent, &call.size, &actual, now);

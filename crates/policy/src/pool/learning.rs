@@ -4,7 +4,7 @@ use super::account::{AccountCall, AccountState, LearnedLimits};
 use super::pause::{RefusalPeriod, SHORT_WAIT_SECS};
 use super::{ProviderFeedback, Requeue, Throttle, Verdict};
 use crate::demand::Size;
-use crate::learn::{ConcurrencyLimit, InferredRate, QuotaEstimator, StatedLimit, UnconfirmedCall};
+use crate::learn::{ConcurrencyLimit, HeaderlessLimit, InferredRate, QuotaEstimator, UnconfirmedCall};
 use crate::{Class, CounterReading, Failure, Limit, NamedLimit, Period, Resource, Source, Time};
 
 /// The minimum assumed probability that a call is refused while the account is near a limit.
@@ -241,22 +241,29 @@ impl AccountState {
             !contradicts_headers && fits_traffic
         });
         let learned = &mut self.learned;
-        let is_used_up =
-            |stated: &StatedLimit| stated.is_window() && stated.meter.level(now) < charges[stated.limit.resource];
-        if learned.stated.iter().any(is_used_up) {
+        let is_used_up = |headerless: &HeaderlessLimit| {
+            headerless.is_window() && headerless.meter.level(now) < charges[headerless.limit.resource]
+        };
+        if learned.headerless.iter().any(is_used_up) {
             learned.inferred_rate = InferredRate::default();
         } else {
             let refused_calls = (self.unconfirmed.latest + 1).saturating_sub(sent.number);
             learned.inferred_rate.record_refusal(refused_calls, pause, now);
         }
         if let Some(limit) = named {
-            let previous = learned.remove_stated(&limit);
+            let previous = learned.remove_headerless(&limit);
             let charge = charges[limit.resource];
-            learned.stated.push(StatedLimit::after_refusal(previous.as_ref(), limit, charge, throttle.delay, now));
+            learned.headerless.push(HeaderlessLimit::after_refusal(
+                previous.as_ref(),
+                limit,
+                charge,
+                throttle.delay,
+                now,
+            ));
         } else if let Some(requests) = learned.pause_state.refusal_period.inferred_window_limit(now) {
-            let window = StatedLimit::unused_window(requests);
-            learned.remove_stated(&window.limit);
-            learned.stated.push(window);
+            let window = HeaderlessLimit::unused_window(requests);
+            learned.remove_headerless(&window.limit);
+            learned.headerless.push(window);
             learned.inferred_rate = InferredRate::default();
             // The refusals may be a brief incident, so probe the inferred limit before it delays a call.
             learned.confidence.probe_now(now);

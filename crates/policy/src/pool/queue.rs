@@ -1,8 +1,9 @@
 //! The priority queue of waiting calls, with fair sharing between agents.
 //!
 //! Priority classes are served in order, but lower classes get an occasional turn so that they do not starve. Within a
-//! class, each agent has a *tag*: a counter that grows by its share of the pool used. The lowest tag goes next
-//! (start-time fair queueing). Tags only increase, so replicas agree in whatever order they learn of admissions.
+//! class, each agent has a *tag*: a counter. Serving one of the agent's calls adds the fraction of the pool's limit
+//! that the call uses. The lowest tag goes next (start-time fair queueing). Tags only increase, so replicas agree in
+//! whatever order they learn of admissions.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -37,7 +38,7 @@ type FlowId = (LineId, u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     /// False for a call that skips ahead.
-    in_turn: bool,
+    waits_its_turn: bool,
     tag: VirtualTime,
     started: Time,
     call: CallId,
@@ -86,7 +87,7 @@ impl Load {
 /// The sort key of a line's next call among all lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct LineRank {
-    in_turn: bool,
+    waits_its_turn: bool,
     /// False once the class has been passed over too often.
     can_wait: bool,
     class: usize,
@@ -104,7 +105,8 @@ pub(super) struct Waiter {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct QueueAdvance {
     tag: VirtualTime,
-    round: VirtualTime,
+    #[serde(rename = "round")]
+    virtual_now: VirtualTime,
     passed_over: [u32; 3],
 }
 
@@ -117,9 +119,9 @@ pub(super) struct Queue {
     fronts: [BTreeSet<Rank>; 3],
     loads: [Load; 3],
     /// By class: the tag given to a newly queued agent.
-    round: [VirtualTime; 3],
-    /// By class: the share of the pool used per waiting agent since `round` last advanced.
-    service_in_round: [VirtualTime; 3],
+    virtual_now: [VirtualTime; 3],
+    /// By class: the share of the pool used per waiting agent since `virtual_now` last advanced.
+    service_since_advance: [VirtualTime; 3],
     passed_over: [u32; 3],
     flows_after_pruning: usize,
 }
@@ -157,8 +159,8 @@ impl Queue {
 
     fn head(&self, id: FlowId) -> Option<Rank> {
         let flow = self.flows.get(&id)?;
-        let &(in_turn, _, call) = flow.calls.first()?;
-        Some(Rank { in_turn, tag: flow.tag, started: self.waiters[&call].request.order.started, call })
+        let &(waits_its_turn, _, call) = flow.calls.first()?;
+        Some(Rank { waits_its_turn, tag: flow.tag, started: self.waiters[&call].request.order.started, call })
     }
 
     /// Changes a flow, and updates the `heads` and `fronts` indexes.
@@ -181,14 +183,18 @@ impl Queue {
     /// The tag with which the request's agent is queued.
     pub fn tag_for(&self, request: &Request) -> VirtualTime {
         let id = flow_of(request);
-        let (flow, round) = (self.flows.get(&id), self.round[id.0.class]);
+        let (flow, virtual_now) = (self.flows.get(&id), self.virtual_now[id.0.class]);
         let flow_tag = flow.map_or(0, |flow| flow.tag);
         if flow.is_some_and(|flow| !flow.calls.is_empty()) {
             return flow_tag;
         }
         // An idle agent builds up no credit. A call that returns after a rejection may rejoin at the front of its line.
-        let front = self.lines.get(&id.0).and_then(|line| line.heads.first()).map_or(round, |rank| rank.tag.min(round));
-        flow_tag.max(if request.order.returning { front } else { round })
+        let front = self
+            .lines
+            .get(&id.0)
+            .and_then(|line| line.heads.first())
+            .map_or(virtual_now, |rank| rank.tag.min(virtual_now));
+        flow_tag.max(if request.order.returning { front } else { virtual_now })
     }
 
     pub fn push(&mut self, request: Request, tag: VirtualTime, charges: Charges, now: Time) {
@@ -219,11 +225,12 @@ impl Queue {
         Some(*waiter)
     }
 
-    /// Drops idle agents whose tag is no longer ahead of the round.
+    /// Drops idle agents whose tag is no higher than a newly queued agent's would be.
     fn prune(&mut self) {
         if self.flows.len() > 2 * self.flows_after_pruning + 64 {
-            let (round, empty) = (self.round, self.waiters.is_empty());
-            self.flows.retain(|(line, _), flow| !flow.calls.is_empty() || (!empty && flow.tag > round[line.class]));
+            let (virtual_now, empty) = (self.virtual_now, self.waiters.is_empty());
+            self.flows
+                .retain(|(line, _), flow| !flow.calls.is_empty() || (!empty && flow.tag > virtual_now[line.class]));
             self.flows_after_pruning = self.flows.len();
         }
     }
@@ -232,22 +239,23 @@ impl Queue {
     pub fn advance_for(&mut self, request: &Request, share: VirtualTime) -> QueueAdvance {
         let served = request.order.priority as usize;
         let (start, agents) = (self.tag_for(request), self.loads[served].agents as VirtualTime);
-        // `round` also rises as calls are served. Otherwise new agents would keep getting the lowest tag.
-        self.service_in_round[served] += share.div_ceil(agents.max(1));
-        let mut round = self.round[served];
-        if start > round || self.service_in_round[served] >= share {
-            round = start.max(round.saturating_add(std::mem::take(&mut self.service_in_round[served])));
+        // `virtual_now` also rises as calls are served. Otherwise new agents would keep getting the lowest tag.
+        self.service_since_advance[served] += share.div_ceil(agents.max(1));
+        let mut virtual_now = self.virtual_now[served];
+        if start > virtual_now || self.service_since_advance[served] >= share {
+            virtual_now =
+                start.max(virtual_now.saturating_add(std::mem::take(&mut self.service_since_advance[served])));
         }
         let passed_over = std::array::from_fn(|class| {
             if class != served && self.loads[class].calls > 0 { self.passed_over[class].saturating_add(1) } else { 0 }
         });
-        QueueAdvance { tag: start.saturating_add(share), round, passed_over }
+        QueueAdvance { tag: start.saturating_add(share), virtual_now, passed_over }
     }
 
     pub fn apply_advance(&mut self, request: &Request, advance: QueueAdvance) {
         let id = flow_of(request);
         self.remove(request.call);
-        self.round[id.0.class] = self.round[id.0.class].max(advance.round);
+        self.virtual_now[id.0.class] = self.virtual_now[id.0.class].max(advance.virtual_now);
         self.passed_over = advance.passed_over;
         if !self.waiters.is_empty() {
             self.edit_flow(id, |flow| flow.tag = flow.tag.max(advance.tag));
@@ -256,15 +264,19 @@ impl Queue {
 
     /// The first call of the line ranked next after `last`.
     pub fn head_after(&self, last: Option<LineRank>) -> Option<(LineRank, Request)> {
-        let first_of = |(class, in_turn): (usize, bool)| {
-            let group = (in_turn, self.passed_over[class] < MAX_PASSED_OVER[class], class);
-            let from = match last.map(|last| (group.cmp(&(last.in_turn, last.can_wait, last.class)), last.rank)) {
+        let first_of = |(class, waits_its_turn): (usize, bool)| {
+            let group = (waits_its_turn, self.passed_over[class] < MAX_PASSED_OVER[class], class);
+            let from = match last.map(|last| (group.cmp(&(last.waits_its_turn, last.can_wait, last.class)), last.rank))
+            {
                 Some((Ordering::Less, _)) => return None,
                 Some((Ordering::Equal, rank)) => Excluded(rank),
-                _ => Included(Rank { in_turn, tag: 0, started: Time(f64::MIN), call: Replica(0).call(0) }),
+                _ => Included(Rank { waits_its_turn, tag: 0, started: Time(f64::MIN), call: Replica(0).call(0) }),
             };
-            let rank = *self.fronts[class].range((from, Unbounded)).next().filter(|rank| rank.in_turn == in_turn)?;
-            Some(LineRank { in_turn, can_wait: group.1, class, rank })
+            let rank = *self.fronts[class]
+                .range((from, Unbounded))
+                .next()
+                .filter(|rank| rank.waits_its_turn == waits_its_turn)?;
+            Some(LineRank { waits_its_turn, can_wait: group.1, class, rank })
         };
         let next = (0..3).flat_map(|class| [(class, false), (class, true)]).filter_map(first_of).min()?;
         Some((next, self.waiters[&next.rank.call].request))
@@ -277,7 +289,7 @@ impl Queue {
     /// Estimates the charges queued ahead of `request`: from its own account, and from all accounts.
     pub fn ahead_of(&self, request: &Request) -> (Charges, Charges) {
         let own_flow = flow_of(request);
-        // Within its class, the call waits one round-robin pass over all agents for each queued call of its agent.
+        // Within a class, agents take turns. The call needs one round, plus one for each queued call of its agent.
         let rounds = self.flows.get(&own_flow).map_or(0, |flow| flow.calls.len()) + 1;
         let add = |sum: Charges, (class, load): (usize, &Load)| match class.cmp(&own_flow.0.class) {
             Ordering::Less => sum.plus(&load.total),

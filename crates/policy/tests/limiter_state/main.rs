@@ -79,7 +79,7 @@ let draining = std::iter::repeat_n((0, 0, 0, 0), 300);
                 replicas[index_of(call)].with_pool(POOL, now, |pool| pool.finish(call, None, Settlement::Unknown, now));
             }
             for index in [0, 1, 0, 1] {
-                for entry in replicas[1 - index].take_journal() {
+                for entry in replicas[1 - index].take_unwritten() {
                     replicas[index].apply(&entry, &mut Applied::default(), now);
                 }
                 let dispatch = replicas[index].with_pool(POOL, now, |pool| pool.dispatch(now)).unwrap();
@@ -89,7 +89,7 @@ let draining = std::iter::repeat_n((0, 0, 0, 0), 300);
                     running.push(call);
                 }
             }
-            for entry in replicas[1].take_journal() {
+            for entry in replicas[1].take_unwritten() {
                 replicas[0].apply(&entry, &mut Applied::default(), now);
             }
             prop_assert!(running.len() <= 2);

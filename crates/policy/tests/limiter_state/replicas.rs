@@ -1,4 +1,4 @@
-//! Replicas that receive each other's journal entries late, or not at all.
+//! Replicas that receive each other's log entries late, or not at all.
 
 use tidegate_policy::*;
 
@@ -59,7 +59,7 @@ fn a_call_reported_late_counts_unless_the_headers_include_it() {
         finish(&mut ours, me.call(0), Some(answer), Settlement::Unknown, START + 5.5);
         let now = START + 10.0;
         assert!(try_admit(&mut ours, me.call(1), now));
-        theirs.take_journal().iter().for_each(|entry| ours.apply(entry, &mut Applied::default(), now));
+        theirs.take_unwritten().iter().for_each(|entry| ours.apply(entry, &mut Applied::default(), now));
         ours.pool(POOL).unwrap().levels(ACCOUNT, now).next().unwrap().1.round()
     };
     assert_eq!([3.0, 7.0].map(left_if_peer_sent_at), [49.0, 48.0]);
@@ -71,7 +71,7 @@ fn calls_from_just_before_a_clock_jump_keep_their_slots() {
     assert!(try_admit(&mut ours, Replica(1).call(0), START) && try_admit(&mut theirs, Replica(2).call(0), START));
     let now = START + jump + 0.1;
     ours.postpone_leases(jump);
-    for mut entry in theirs.take_journal() {
+    for mut entry in theirs.take_unwritten() {
         entry.follow_jump(now, jump);
         ours.apply(&entry, &mut Applied::default(), now);
     }

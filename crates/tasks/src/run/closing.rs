@@ -10,7 +10,7 @@ pub(super) struct Closing {
     /// The final state in which the run will end.
     pub verdict: State,
     error: Option<String>,
-    pub signature: Option<Attribution>,
+    pub attribution: Option<Attribution>,
     result: Option<Json>,
     pub since: Time,
     /// Calls at this index and later have nothing left to undo.
@@ -18,8 +18,8 @@ pub(super) struct Closing {
 }
 
 impl Closing {
-    pub fn new(verdict: State, error: Option<String>, signature: Option<Attribution>, entry: &Entry) -> Closing {
-        Closing { verdict, error, signature, result: entry.value.clone(), since: entry.at, undone_from: usize::MAX }
+    pub fn new(verdict: State, error: Option<String>, attribution: Option<Attribution>, entry: &Entry) -> Closing {
+        Closing { verdict, error, attribution, result: entry.value.clone(), since: entry.at, undone_from: usize::MAX }
     }
 }
 
@@ -44,12 +44,12 @@ impl Run {
         &mut self,
         verdict: State,
         error: Option<String>,
-        signature: Option<Attribution>,
+        attribution: Option<Attribution>,
         result: Option<Json>,
     ) {
         if self.closing.as_ref().is_none_or(|closing| closing.verdict == State::Completed) {
             self.drop_execution();
-            self.record_with(Event::Closing { verdict, error, signature }, result);
+            self.record_with(Event::Closing { verdict, error, attribution }, result);
             if self.stage_counts.open > 0 {
                 self.process_all_calls();
             }

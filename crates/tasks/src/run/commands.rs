@@ -121,17 +121,17 @@ impl Run {
             self.fire_due_timers();
         }
         match command {
-            Command::Retry(signature) if self.state.is_final() => self.retry_ended_run(signature),
+            Command::Retry(attribution) if self.state.is_final() => self.retry_ended_run(attribution),
             Command::ChildEnded { step, outcome } => {
                 self.child_ended(step, outcome);
                 Ok(())
             }
             _ if self.state.is_final() => conflict(format!("the run {:?} has ended as {}", self.id, self.state)),
             Command::Answer(answer) => self.answer(answer),
-            Command::Retry(signature) => self.retry_items(signature),
-            Command::Cancel(signature) => {
-                let error = format!("cancelled by {}", signature.describe());
-                self.begin_closing(State::Cancelled, Some(error), Some(signature), None);
+            Command::Retry(attribution) => self.retry_items(attribution),
+            Command::Cancel(attribution) => {
+                let error = format!("cancelled by {}", attribution.describe());
+                self.begin_closing(State::Cancelled, Some(error), Some(attribution), None);
                 Ok(())
             }
         }?;
@@ -175,7 +175,7 @@ impl Run {
         Some((Some(index), entry, reason))
     }
 
-    fn answer(&mut self, Answer { step, entry, choice, value, signature, .. }: Answer) -> Result<(), Error> {
+    fn answer(&mut self, Answer { step, entry, choice, value, attribution, .. }: Answer) -> Result<(), Error> {
         if value.is_some() != (choice == Choice::Answer) {
             return Err(Error::invalid("value", "goes with `answer`, and with nothing else"));
         }
@@ -188,7 +188,7 @@ impl Run {
             None => self.open_items().find(|item| entry.is_none_or(|entry| entry == item.1)),
         };
         let Some((index, _, reason)) = found.filter(|item| entry.is_none_or(|entry| entry == item.1)) else {
-            return self.answer_early(step.filter(|_| entry.is_none()), choice, value, signature);
+            return self.answer_early(step.filter(|_| entry.is_none()), choice, value, attribution);
         };
         let call = index.map(|index| &self.calls[index]);
         if let Some((call, answer)) = call.zip(as_answer(choice, value.clone())) {
@@ -209,10 +209,10 @@ impl Run {
         }
         match index {
             Some(index) => {
-                self.apply_choice(index, choice, value, signature);
+                self.apply_choice(index, choice, value, attribution);
                 self.process_call(index);
             }
-            None => self.decide_parking(choice, signature),
+            None => self.decide_parking(choice, attribution),
         }
         Ok(())
     }
@@ -222,7 +222,7 @@ impl Run {
         step: Option<Name>,
         choice: Choice,
         value: Option<Json>,
-        signature: Attribution,
+        attribution: Attribution,
     ) -> Result<(), Error> {
         let may_be_asked = |step: &Name| {
             let call = self.by_name.get(step).map(|index| &self.calls[*index]);
@@ -240,7 +240,7 @@ impl Run {
                 conflict(format!("a run keeps at most {MAX_EARLY_ANSWERS} early answers"))
             }
             Some((step, answer)) => {
-                self.record_with(Event::Answered { step, choice, signature }, Some(answer));
+                self.record_with(Event::Answered { step, choice, attribution }, Some(answer));
                 Ok(())
             }
             None => {
@@ -251,19 +251,19 @@ impl Run {
         }
     }
 
-    fn apply_choice(&mut self, index: usize, choice: Choice, value: Option<Json>, signature: Attribution) {
+    fn apply_choice(&mut self, index: usize, choice: Choice, value: Option<Json>, attribution: Attribution) {
         let Some((_, _, reason)) = self.item_of(index) else { return };
         let step = self.calls[index].name.clone();
-        self.record(Event::Answered { step: step.clone(), choice, signature: signature.clone() });
+        self.record(Event::Answered { step: step.clone(), choice, attribution: attribution.clone() });
         match (reason, choice) {
             (_, Choice::Retry) | (Reason::UndoApproval, Choice::Approve) => {}
             (Reason::UndoApproval, _) | (_, Choice::Skip) => self.record(Event::Withdrawn { step }),
             (_, Choice::Abort) => {
                 let cause =
                     self.calls[index].last_failure.as_ref().map_or(String::new(), |(_, error)| format!(": {error}"));
-                let error = format!("aborted at {step:?} by {}{cause}", signature.describe());
+                let error = format!("aborted at {step:?} by {}{cause}", attribution.describe());
                 self.record(Event::Withdrawn { step });
-                self.begin_closing(State::Failed, Some(error), Some(signature), None);
+                self.begin_closing(State::Failed, Some(error), Some(attribution), None);
             }
             _ => self.record_with(Event::Completed { step }, as_answer(choice, value)),
         }
@@ -302,28 +302,30 @@ impl Run {
         }
     }
 
-    fn retry_items(&mut self, signature: Attribution) -> Result<(), Error> {
+    fn retry_items(&mut self, attribution: Attribution) -> Result<(), Error> {
         self.check_retry(false)?;
         for (index, ..) in self.failed_items() {
             match index {
                 Some(index) => {
-                    self.apply_choice(index, Choice::Retry, None, signature.clone());
+                    self.apply_choice(index, Choice::Retry, None, attribution.clone());
                     self.process_call(index);
                 }
-                None => self.decide_parking(Choice::Retry, signature.clone()),
+                None => self.decide_parking(Choice::Retry, attribution.clone()),
             }
         }
         Ok(())
     }
 
-    fn retry_ended_run(&mut self, signature: Attribution) -> Result<(), Error> {
-        self.check_retry(&*signature.by == Attribution::PARENT)?;
+    fn retry_ended_run(&mut self, attribution: Attribution) -> Result<(), Error> {
+        self.check_retry(&*attribution.by == Attribution::PARENT)?;
         // The parent's retry may be delivered twice. Its `why` identifies it, so a duplicate does not reopen the run.
-        if self.run_options.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature)
+        if self.run_options.parent.is_some()
+            && attribution.why.is_some()
+            && self.reopened_by.as_ref() == Some(&attribution)
         {
             return conflict(self.error().unwrap_or_default());
         }
-        self.record(Event::Reopened(signature));
+        self.record(Event::Reopened(attribution));
         self.record(Event::Entered { state: State::Running });
         Ok(())
     }

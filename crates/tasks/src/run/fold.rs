@@ -202,9 +202,9 @@ impl Run {
             Event::Completed { step } | Event::Asked { step, .. } if !self.early_answers.is_empty() => {
                 self.early_answers.remove(step);
             }
-            Event::Unparked => (self.parking, self.has_mismatch) = (None, false),
+            Event::Unparked => (self.parking, self.code_cannot_continue) = (None, false),
             Event::Answered { step, choice, .. } if step.is_empty() => {
-                self.has_mismatch = false;
+                self.code_cannot_continue = false;
                 let parking = self.parking.take().filter(|_| *choice == Choice::Skip);
                 for step in parking.iter().flat_map(|parking| &parking.steps) {
                     self.by_name.get(step).into_iter().for_each(|index| self.calls[*index].mismatch_allowed = true);
@@ -213,14 +213,14 @@ impl Run {
             Event::Answered { step, .. } if !has_item => {
                 self.early_answers.insert(step.clone(), entry.value.clone().unwrap_or_default());
             }
-            Event::Closing { verdict, error, signature } => {
-                self.closing = Some(Closing::new(*verdict, error.clone(), signature.clone(), entry));
-                (self.parking, self.declined, self.has_mismatch) = (None, None, false);
+            Event::Closing { verdict, error, attribution } => {
+                self.closing = Some(Closing::new(*verdict, error.clone(), attribution.clone(), entry));
+                (self.parking, self.declined, self.code_cannot_continue) = (None, None, false);
             }
             Event::Entered { state } => self.state = *state,
             Event::Recovered => self.recoveries_in_a_row += 1,
-            Event::Reopened(signature) => {
-                self.reopened_by = Some(signature.clone());
+            Event::Reopened(attribution) => {
+                self.reopened_by = Some(attribution.clone());
                 self.reopen();
             }
             Event::Spent { .. } => self.has_called_a_model = true,

@@ -211,8 +211,8 @@ pub struct Run {
     /// Another worker's code may match the journal, so a mismatch is kept in `declined` and does not park the run.
     has_other_workers: bool,
     declined: Option<ParkCause>,
-    /// This worker's code does not match the journal.
-    has_mismatch: bool,
+    /// This worker's code has a bug or does not match the journal.
+    code_cannot_continue: bool,
     closing: Option<Closing>,
     recoveries_in_a_row: u32,
     reopened_by: Option<Attribution>,
@@ -273,7 +273,7 @@ impl Run {
             parking: None,
             has_other_workers: false,
             declined: None,
-            has_mismatch: false,
+            code_cannot_continue: false,
             closing: None,
             recoveries_in_a_row: 0,
             reopened_by: None,

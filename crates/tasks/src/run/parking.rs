@@ -32,14 +32,14 @@ impl Run {
     }
 
     /// Sets whether other workers might have code that matches the journal. If so, a mismatch does not park the run
-    /// until [`park_declined`](Run::park_declined) is called.
+    /// until [`park_after_all_workers_tried`](Run::park_after_all_workers_tried) is called.
     pub fn set_other_workers(&mut self, exist: bool) {
         self.has_other_workers = exist;
     }
 
     /// Whether this worker's code has a bug or does not match the journal.
-    pub fn has_mismatch(&self) -> bool {
-        self.has_mismatch
+    pub fn code_cannot_continue(&self) -> bool {
+        self.code_cannot_continue
     }
 
     pub fn is_parked(&self) -> bool {
@@ -47,12 +47,12 @@ impl Run {
     }
 
     /// Parks a run that this worker's code does not match. Call it once no other worker is left to try.
-    pub fn park_declined(&mut self) {
+    pub fn park_after_all_workers_tried(&mut self) {
         self.declined.take().into_iter().for_each(|cause| self.record_parking(cause));
     }
 
     pub(super) fn park(&mut self, cause: ParkCause) {
-        self.has_mismatch = true;
+        self.code_cannot_continue = true;
         if self.has_other_workers {
             self.drop_execution();
             self.declined = Some(cause);
@@ -75,13 +75,13 @@ impl Run {
         self.commit.items.push((Name::default(), Some(Item { choices, traceback, diff, warning, ..item })));
     }
 
-    pub(super) fn decide_parking(&mut self, choice: Choice, signature: Attribution) {
-        self.record(Event::Answered { step: Name::default(), choice, signature: signature.clone() });
-        // Once its code is dropped, the run is unloaded and then replayed from its journal.
+    pub(super) fn decide_parking(&mut self, choice: Choice, attribution: Attribution) {
+        self.record(Event::Answered { step: Name::default(), choice, attribution: attribution.clone() });
+        // Stop executing the task's code. The run is then unloaded, and replayed from its journal.
         self.drop_execution();
         if choice == Choice::Abort {
-            let error = format!("aborted by {} while it was parked", signature.describe());
-            self.begin_closing(State::Failed, Some(error), Some(signature), None);
+            let error = format!("aborted by {} while it was parked", attribution.describe());
+            self.begin_closing(State::Failed, Some(error), Some(attribution), None);
         }
     }
 }

@@ -53,15 +53,15 @@ pub struct ClosedItem {
 
 impl ClosedItem {
     pub(super) fn new(opened: u64, closed_by: &Entry, closing: Option<&Closing>) -> ClosedItem {
-        let (how, signature) = match (&closed_by.event, closing.and_then(|closing| closing.signature.as_ref())) {
-            (Event::Answered { choice, signature, .. }, _) => (choice.to_string(), Some(signature)),
+        let (how, attribution) = match (&closed_by.event, closing.and_then(|closing| closing.attribution.as_ref())) {
+            (Event::Answered { choice, attribution, .. }, _) => (choice.to_string(), Some(attribution)),
             (Event::Unanswered { .. }, _) => ("unanswered".into(), None),
             (Event::Unparked, _) => ("resumed".into(), None),
             (Event::Parked(_) | Event::Asked { .. }, _) => ("replaced".into(), None),
-            (_, Some(signature)) => ("cancelled".into(), Some(signature)),
+            (_, Some(attribution)) => ("cancelled".into(), Some(attribution)),
             (_, None) => ("withdrawn".into(), None),
         };
-        let (by, why) = (signature.map(|it| it.by.clone()), signature.and_then(|it| it.why.clone()));
+        let (by, why) = (attribution.map(|it| it.by.clone()), attribution.and_then(|it| it.why.clone()));
         ClosedItem { entry: opened, how, by, why, at: closed_by.at }
     }
 }

@@ -25,8 +25,8 @@ fn apply(journal: &Journal, row: &Row, mut command: Command, now: Time) -> Resul
         return Err(Error::Conflict(format!("the run {id:?} ended as {state}, and has been pruned")));
     }
     let mut run = match (journal.load(row.number, &row.view.id), command.cancel_attribution()) {
-        (Err(Error::Damaged(_)), Some(signature)) if row.owner.is_none() && !row.view.state.is_final() => {
-            return journal.cancel_damaged(row, signature, now).map(|()| (None, false));
+        (Err(Error::Damaged(_)), Some(attribution)) if row.owner.is_none() && !row.view.state.is_final() => {
+            return journal.cancel_damaged(row, attribution, now).map(|()| (None, false));
         }
         (loaded, _) => loaded?,
     };
@@ -78,11 +78,11 @@ impl SqliteClient {
     }
 
     /// Deletes the journals of the runs that ended over `age` seconds ago, and returns how many. Their ids are kept.
-    pub fn prune(&self, age: f64, signature: &Attribution) -> Result<u64, Error> {
+    pub fn prune(&self, age: f64, attribution: &Attribution) -> Result<u64, Error> {
         let (now, mut count, mut after) = ((self.clock)(), 0, 0);
         loop {
             let pruned =
-                self.store.with_journal(|journal| journal.prune_batch(after, Time(now.0 - age), signature, now))?;
+                self.store.with_journal(|journal| journal.prune_batch(after, Time(now.0 - age), attribution, now))?;
             let Some(last) = pruned.last() else { return Ok(count) };
             (count, after) = (count + pruned.len() as u64, last.number);
             std::thread::sleep(Duration::from_millis(1));

@@ -200,7 +200,7 @@ impl CommitState {
             self.commit(journal, &lost, should_poll)?;
         }
         let after_commit = std::mem::take(&mut self.after_commit);
-        self.with_state(|shared| shared.runs.release_commands(after_commit));
+        self.with_state(|shared| shared.runs.mark_commit_stored(after_commit));
         if should_poll {
             self.next_poll =
                 Instant::now() + if self.claimed.len() == MAX_CLAIM_BATCH { Duration::ZERO } else { POLL_INTERVAL };
@@ -254,7 +254,7 @@ impl CommitState {
             tx.write(change, &mut head, now)?;
             heads.extend(change.release.is_none().then_some((change.number, head)));
             match change.release {
-                Some(_) if change.has_mismatch => tx.decline(change.number, self.membership.id)?,
+                Some(_) if change.code_cannot_continue => tx.decline(change.number, self.membership.id)?,
                 Some(_) if change.has_ended => tx.clear_declines(change.number)?,
                 _ => {}
             }

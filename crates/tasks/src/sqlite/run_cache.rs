@@ -17,18 +17,21 @@ const MIN_WAIT_TO_UNLOAD_SECS: f64 = 0.25;
 const MAX_ENTRIES_TO_UNLOAD: u64 = 300;
 
 struct CachedRun {
-    number: i64,
+    /// The run's key in the `runs` table.
+    run_number: i64,
     run: Run,
     timer: Option<Time>,
     idle_since: Option<Time>,
-    probing: bool,
+    /// The host has been asked to report when the run's code blocks.
+    awaiting_blocked_report: bool,
     mail_position: i64,
     dirty: bool,
     /// The run's code is not started or resumed until `commits_stored` reaches this number.
     held_until_commit: u64,
     /// The run is released as soon as no attempt is running.
     unloading: bool,
-    /// The result of `Run::wake_at`, if it was saved before the run's code was dropped.
+    /// When the run must be loaded again (`Some(None)`: only on a command). Saved when an idle run starts to unload,
+    /// since stopping its code changes what `Run::wake_at` returns.
     wake: Option<Option<Time>>,
 }
 
@@ -68,25 +71,26 @@ impl RunCache {
         self.ready.push(HostCommand::Warn(text));
     }
 
-    pub fn admit(&mut self, number: i64, mut run: Run, loss: WorkerLoss, mail: Vec<(i64, Command)>, now: Time) {
+    pub fn admit(&mut self, run_number: i64, mut run: Run, loss: WorkerLoss, mail: Vec<(i64, Command)>, now: Time) {
         let mail_position = deliver_mail(&mut run, mail, now);
         run.resume(loss, now);
         self.last_slot += 1;
         let cached = CachedRun {
-            number,
+            run_number,
             run,
             timer: None,
             idle_since: None,
-            probing: false,
+            awaiting_blocked_report: false,
             mail_position,
             dirty: false,
-            // Store the recovery before the code starts, so that it is counted even if the code kills the worker.
+            // Commit the loss of the previous worker before the code starts, so that the loss is counted even if the
+            // code crashes this worker too.
             held_until_commit: if loss == WorkerLoss::None { 0 } else { self.commits_taken + 1 },
             unloading: false,
             wake: None,
         };
         self.cached_runs.insert(self.last_slot, cached);
-        self.slots.insert(number, self.last_slot);
+        self.slots.insert(run_number, self.last_slot);
         self.process_actions(self.last_slot, now);
     }
 
@@ -98,12 +102,12 @@ impl RunCache {
     }
 
     pub fn report_blocked(&mut self, slot: Slot, probe: u64, now: Time) {
-        self.cached_runs.get_mut(&slot).into_iter().for_each(|cached| cached.probing = false);
+        self.cached_runs.get_mut(&slot).into_iter().for_each(|cached| cached.awaiting_blocked_report = false);
         self.with_run(slot, now, |run| run.report_blocked(probe, now));
     }
 
-    pub fn deliver(&mut self, number: i64, position: i64, command: Command, now: Time) {
-        let Some(&slot) = self.slots.get(&number) else { return };
+    pub fn deliver(&mut self, run_number: i64, position: i64, command: Command, now: Time) {
+        let Some(&slot) = self.slots.get(&run_number) else { return };
         if let Some(cached) = self.cached_runs.get_mut(&slot).filter(|cached| cached.mail_position < position) {
             (cached.mail_position, cached.wake) = (position, None);
             self.with_run(slot, now, |run| run.deliver(command, now));
@@ -120,8 +124,8 @@ impl RunCache {
             }
             commands.extend(HostCommand::from_action(action, slot, run));
         }
-        if let Some(probe) = run.needed_probe_token().filter(|_| !cached.probing) {
-            cached.probing = true;
+        if let Some(probe) = run.needed_probe_token().filter(|_| !cached.awaiting_blocked_report) {
+            cached.awaiting_blocked_report = true;
             commands.push(HostCommand::Probe { slot, probe });
         }
         for command in commands {
@@ -223,13 +227,13 @@ impl RunCache {
         let mut changes = Vec::with_capacity(self.dirty.len());
         for slot in std::mem::take(&mut self.dirty) {
             let Some(cached) = self.cached_runs.get_mut(&slot) else { continue };
-            let mut change = Change::take(cached.number, &mut cached.run);
+            let mut change = Change::take(cached.run_number, &mut cached.run);
             (cached.dirty, change.mail_position) = (false, std::mem::take(&mut cached.mail_position));
             if cached.unloading && !cached.run.has_running_attempts() {
                 change.release =
                     Some(cached.wake.filter(|_| !cached.run.state().is_final()).unwrap_or(cached.run.wake_at()));
                 self.timers.remove(&(cached.timer.unwrap_or_default(), slot));
-                self.slots.remove(&cached.number);
+                self.slots.remove(&cached.run_number);
                 self.cached_runs.remove(&slot);
             }
             changes.push(change);
@@ -238,7 +242,7 @@ impl RunCache {
     }
 
     /// Hands the host the commands whose commit has been stored.
-    pub fn release_commands(&mut self, mut commands: Vec<HostCommand>) {
+    pub fn mark_commit_stored(&mut self, mut commands: Vec<HostCommand>) {
         let is_executing = |slot: &Slot| self.cached_runs.get(slot).is_some_and(|cached| cached.run.is_executing());
         commands.retain(|command| !matches!(command, HostCommand::Start { slot, .. } if !is_executing(slot)));
         self.commits_stored = self.commits_taken;

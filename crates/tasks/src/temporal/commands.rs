@@ -128,8 +128,9 @@ impl TemporalClient {
                 (_, Some(result)) => Ok(Some(Outcome::Done(result))),
                 (view, _) if !view.state.is_final() => Ok(None),
                 _ if let Some(entry) = retry_entry => {
-                    let signature = Attribution { why: Some(format!("its entry {entry}")), ..Attribution::of_parent() };
-                    self.command(&id, Command::Retry(signature)).await.map(|_| None)
+                    let attribution =
+                        Attribution { why: Some(format!("its entry {entry}")), ..Attribution::of_parent() };
+                    self.command(&id, Command::Retry(attribution)).await.map(|_| None)
                 }
                 (view, _) => Ok(Some(Outcome::Failed(view.error.unwrap_or_default()))),
             }

@@ -12,7 +12,7 @@ use super::messages::{Activity, ActivityKind, End, TurnInput, TurnOutput, to_jso
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Instruction {
-    /// Run the local activity with this input, and pass its result to `turn_completed` before any other call.
+    /// Run the local activity with this input. Pass its result to `turn_completed` before calling any other method.
     Turn(String),
     Start(Activity),
     Cancel(String),
@@ -40,7 +40,8 @@ pub struct WorkflowDriver {
     timer: Option<Time>,
     instructions: VecDeque<Instruction>,
     end: Option<End>,
-    release: Option<Activity>,
+    /// The activity that releases the run's blob pages, just before the workflow ends.
+    release_blobs: Option<Activity>,
 }
 
 impl WorkflowDriver {
@@ -105,7 +106,7 @@ impl WorkflowDriver {
         if self.end.is_none() || (!continues && self.is_running(ActivityKind::FollowUp)) {
             return None;
         }
-        if let Some(release) = self.release.take() {
+        if let Some(release) = self.release_blobs.take() {
             self.start(release);
             return self.instructions.pop_front();
         }
@@ -119,12 +120,13 @@ impl WorkflowDriver {
     pub fn turn_completed(&mut self, result: String) -> Result<(), serde_json::Error> {
         let TurnOutput { segment, token, start, cancel, wake, memo, end, release } = serde_json::from_str(&result)?;
         if segment.is_none() {
+            // The worker needs the history, so repeat the turn with it.
             let retry = self.turn_instruction(true);
             self.instructions.push_back(retry);
             return Ok(());
         }
         self.turns.push(result);
-        (self.next_input.token, self.end, self.release) = (token, end, release);
+        (self.next_input.token, self.end, self.release_blobs) = (token, end, release);
         self.instructions.extend(memo.map(Instruction::Memo));
         start.into_iter().for_each(|activity| self.start(activity));
         self.instructions

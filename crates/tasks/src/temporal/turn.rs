@@ -83,12 +83,13 @@ impl TemporalWorker {
 
     /// If the code does not match the journal, parks the run or returns `true` to offer it to another worker.
     async fn reassign_or_park(&self, slot: Slot, declined_by: &[u64]) -> Result<bool, Error> {
-        let task =
-            self.with_cached(slot, |CachedRun { run, .. }| run.has_mismatch().then(|| run.run_options().task.clone()));
+        let task = self.with_cached(slot, |CachedRun { run, .. }| {
+            run.code_cannot_continue().then(|| run.run_options().task.clone())
+        });
         let Some(task) = task.ok_or(REPLACED)? else { return Ok(false) };
         let should_reassign = self.has_untried_worker(&task, declined_by).await;
         if !should_reassign {
-            self.with_cached(slot, |cached| cached.run.park_declined());
+            self.with_cached(slot, |cached| cached.run.park_after_all_workers_tried());
         }
         Ok(should_reassign)
     }
@@ -155,7 +156,7 @@ impl TemporalWorker {
                 let cached = cache.cached_runs.get_mut(&slot).ok_or(REPLACED)?;
                 let is_waiting = cached.blocked && cached.run.code_has_requests_or_result();
                 let Some(probe) = cached.run.delivery_count().filter(|_| !is_waiting) else { return Ok(None) };
-                if !cached.blocked && !std::mem::replace(&mut cached.probing, true) {
+                if !cached.blocked && !std::mem::replace(&mut cached.awaiting_blocked_report, true) {
                     cache.commands.push(HostCommand::Probe { slot, probe });
                 }
                 Ok::<_, Error>(Some(cached.changed.clone()))

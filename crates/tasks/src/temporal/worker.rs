@@ -44,7 +44,8 @@ pub(super) struct CachedRun {
     pub between_turns: Option<BetweenTurns>,
     pub jobs: Vec<AttemptSpec>,
     pub interrupts: Vec<u64>,
-    pub probing: bool,
+    /// The host has been asked to report when the run's code blocks.
+    pub awaiting_blocked_report: bool,
     /// The code is blocked until it gets another outcome.
     pub blocked: bool,
     pub changed: Arc<Notify>,
@@ -122,7 +123,15 @@ impl TurnCache {
         let slot = self.new_slot();
         self.slots.insert(run.id().clone(), slot);
         let (jobs, interrupts, changed) = Default::default();
-        let cached = CachedRun { run, between_turns: None, jobs, interrupts, probing: false, blocked: false, changed };
+        let cached = CachedRun {
+            run,
+            between_turns: None,
+            jobs,
+            interrupts,
+            awaiting_blocked_report: false,
+            blocked: false,
+            changed,
+        };
         self.cached_runs.insert(slot, cached);
         slot
     }
@@ -224,7 +233,7 @@ impl WorkerHandle for TemporalWorker {
     fn report_blocked(&self, slot: Slot, probe: u64) {
         self.update_and_notify(slot, |cached, now| {
             cached.run.report_blocked(probe, now);
-            (cached.probing, cached.blocked) = (false, cached.run.delivery_count() == Some(probe));
+            (cached.awaiting_blocked_report, cached.blocked) = (false, cached.run.delivery_count() == Some(probe));
         });
     }
 

@@ -61,8 +61,8 @@ fn a_disagreement_is_not_recorded_while_another_worker_may_agree() {
     rig.run.set_other_workers(true);
     let before = rig.lines.len();
     rig.request(Request { input: json("5"), ..book() });
-    assert_eq!((rig.run.has_mismatch(), rig.run.is_executing(), rig.lines.len()), (true, false, before));
-    rig.apply(|run, _| run.park_declined());
+    assert_eq!((rig.run.code_cannot_continue(), rig.run.is_executing(), rig.lines.len()), (true, false, before));
+    rig.apply(|run, _| run.park_after_all_workers_tried());
     assert_eq!(rig.inbox[""].diff.as_deref(), Some("- 1\n+ 5"));
 }
 

@@ -37,7 +37,7 @@ pub fn answer(step: &str, choice: Choice) -> Command {
         entry: None,
         choice,
         value,
-        signature: Attribution::new("test", None).unwrap(),
+        attribution: Attribution::new("test", None).unwrap(),
     })
 }
 

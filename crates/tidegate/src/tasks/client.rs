@@ -152,7 +152,7 @@ impl Decision {
         Decision { why: Some(why.into()), ..self }
     }
 
-    fn signature(self) -> Result<Attribution, TasksError> {
+    fn attribution(self) -> Result<Attribution, TasksError> {
         Attribution::new(&self.by, self.why)
     }
 }
@@ -203,8 +203,8 @@ impl Tasks {
 
     /// Applies `choice` to an inbox item that is still open. For [`Choice::Answer`], use [`Run::answer`] instead.
     pub async fn decide(&self, item: &Item, choice: Choice, decision: Decision) -> Result<Receipt, Error> {
-        let (step, entry, signature) = (Some(item.step.clone()), Some(item.entry), decision.signature()?);
-        let answer = Answer { in_time: false, step, entry, choice, value: None, signature };
+        let (step, entry, attribution) = (Some(item.step.clone()), Some(item.entry), decision.attribution()?);
+        let answer = Answer { in_time: false, step, entry, choice, value: None, attribution };
         Ok(self.backend.command(item.run.clone(), Command::Answer(answer)).await?)
     }
 
@@ -319,18 +319,18 @@ impl<O> Run<O> {
     /// or is in doubt (it may or may not have taken effect).
     pub async fn answer(&self, step: &str, value: &impl Serialize, decision: Decision) -> Result<Receipt, Error> {
         let value = Some(Json::of(value).map_err(|problem| Error::invalid("value", problem))?);
-        let (step, signature) = (Some(step.into()), decision.signature()?);
-        let answer = Answer { in_time: false, step, entry: None, choice: Choice::Answer, value, signature };
+        let (step, attribution) = (Some(step.into()), decision.attribution()?);
+        let answer = Answer { in_time: false, step, entry: None, choice: Choice::Answer, value, attribution };
         self.command(Command::Answer(answer)).await
     }
 
     /// Cancels the run and undoes its steps.
     pub async fn cancel(&self, decision: Decision) -> Result<Receipt, Error> {
-        self.command(Command::Cancel(decision.signature()?)).await
+        self.command(Command::Cancel(decision.attribution()?)).await
     }
 
     /// Retries the run's failed steps, or the run itself if it has failed and nothing was undone.
     pub async fn retry(&self, decision: Decision) -> Result<Receipt, Error> {
-        self.command(Command::Retry(decision.signature()?)).await
+        self.command(Command::Retry(decision.attribution()?)).await
     }
 }

@@ -12,8 +12,8 @@ impl Journal<'_> {
     /// but kept, in case the run is repaired.
     pub fn mark_damaged(&self, row: &Row, cause: &str, now: Time) -> Result<Option<Item>, Error> {
         let mail = self.mail(row.number).unwrap_or_default();
-        if let Some(signature) = mail.iter().find_map(|(_, command)| command.cancel_attribution()) {
-            return self.cancel_damaged(row, signature, now).map(|()| None);
+        if let Some(attribution) = mail.iter().find_map(|(_, command)| command.cancel_attribution()) {
+            return self.cancel_damaged(row, attribution, now).map(|()| None);
         }
         let (message, entries) = (format!("its journal is damaged: {cause}"), self.head(row.number)?.entries);
         let update = "UPDATE runs SET owner = NULL, wake = NULL, state = ?2, error = ?3 WHERE number = ?1";
@@ -31,13 +31,13 @@ impl Journal<'_> {
     }
 
     /// Ends the run with nothing undone, stops its children and tells its parent.
-    pub fn cancel_damaged(&self, row: &Row, signature: &Attribution, now: Time) -> Result<(), Error> {
+    pub fn cancel_damaged(&self, row: &Row, attribution: &Attribution, now: Time) -> Result<(), Error> {
         let Row { number, view, .. } = row;
         let error =
-            format!("cancelled by {}; nothing was undone, because its journal is damaged", signature.describe());
+            format!("cancelled by {}; nothing was undone, because its journal is damaged", attribution.describe());
         let mut head = self.head(*number)?;
         let (verdict, before) = (State::Cancelled, head.entries);
-        let closing = Event::Closing { verdict, error: Some(error.clone()), signature: Some(signature.clone()) };
+        let closing = Event::Closing { verdict, error: Some(error.clone()), attribution: Some(attribution.clone()) };
         let entry = |offset, event| Entry { number: before + offset, at: now, event, value: None };
         let entries = [entry(1, closing), entry(2, Event::Entered { state: verdict })];
         self.append(*number, &view.id, &mut head, &entries)?;

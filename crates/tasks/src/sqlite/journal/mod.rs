@@ -23,7 +23,8 @@ pub(super) use workers::DueRun;
 use super::SqliteClient;
 use crate::Error;
 
-/// A connection to the store: its runs, with their entries, mail and items, and the workers that claim them.
+/// A connection to the whole tasks database. It holds the workers and every run's journal entries, queued commands
+/// (mail) and inbox items.
 ///
 /// A method that executes several statements is atomic only if it is called on a [`Transaction`].
 pub(super) struct Journal<'a>(&'a Connection);

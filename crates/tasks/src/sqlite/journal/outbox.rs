@@ -13,7 +13,8 @@ pub struct PendingNotification {
 }
 
 impl SqliteClient {
-    /// Claims the next item of `tasks` whose notification is due. Other processes skip it for `claim_secs`.
+    /// Claims the next inbox item whose notification is due, among the runs of the named tasks. Other processes skip it
+    /// for `claim_secs`.
     pub fn claim_notification(&self, tasks: &[Name], claim_secs: f64) -> Result<Option<PendingNotification>, Error> {
         let (now, tasks) = ((self.clock)(), serde_json::to_string(tasks)?);
         self.store.with(|store| {

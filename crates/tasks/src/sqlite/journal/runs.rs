@@ -35,16 +35,26 @@ pub struct Change {
     pub release: Option<Option<Time>>,
     /// The run has applied its queued commands up to this position.
     pub mail_position: i64,
-    /// The worker's code does not match the run's journal.
-    pub has_mismatch: bool,
+    /// The worker's code has a bug or does not match the run's journal.
+    pub code_cannot_continue: bool,
     pub has_ended: bool,
 }
 
 impl Change {
     pub fn take(number: i64, run: &mut Run) -> Change {
         let commit = run.take_commit();
-        let (error, has_mismatch, has_ended) = (run.error(), run.has_mismatch(), run.state().is_final());
-        Change { number, id: run.id().clone(), commit, error, release: None, mail_position: 0, has_mismatch, has_ended }
+        let (error, code_cannot_continue, has_ended) =
+            (run.error(), run.code_cannot_continue(), run.state().is_final());
+        Change {
+            number,
+            id: run.id().clone(),
+            commit,
+            error,
+            release: None,
+            mail_position: 0,
+            code_cannot_continue,
+            has_ended,
+        }
     }
 
     pub fn take_unowned(number: i64, run: &mut Run) -> Change {
@@ -198,7 +208,13 @@ impl Journal<'_> {
     }
 
     /// In one transaction, prunes and returns a batch of the runs that ended by `cutoff` and are numbered over `after`.
-    pub fn prune_batch(&self, after: i64, cutoff: Time, signature: &Attribution, now: Time) -> Result<Vec<Row>, Error> {
+    pub fn prune_batch(
+        &self,
+        after: i64,
+        cutoff: Time,
+        attribution: &Attribution,
+        now: Time,
+    ) -> Result<Vec<Row>, Error> {
         self.0.pragma_update(None, "secure_delete", true)?;
         let tx = self.begin_write()?;
         let select = format!(
@@ -209,14 +225,14 @@ impl Journal<'_> {
         );
         let values = params![after, cutoff.0, State::Completed, State::Failed, State::Cancelled];
         let rows: Vec<Row> = tx.0.prepare(&select)?.query_map(values, Row::read)?.collect::<Result<_, _>>()?;
-        rows.iter().try_for_each(|row| tx.prune(row, signature, now))?;
+        rows.iter().try_for_each(|row| tx.prune(row, attribution, now))?;
         tx.commit()?;
         Ok(rows)
     }
 
-    fn prune(&self, Row { number, view, .. }: &Row, signature: &Attribution, now: Time) -> Result<(), Error> {
+    fn prune(&self, Row { number, view, .. }: &Row, attribution: &Attribution, now: Time) -> Result<(), Error> {
         let mut head = self.head(*number)?;
-        let event = Event::Pruned { after: head.hash.clone(), signature: signature.clone() };
+        let event = Event::Pruned { after: head.hash.clone(), attribution: attribution.clone() };
         // Append before deleting, so that SQLite never reuses a position.
         let entry = Entry { number: head.entries + 1, at: now, event, value: None };
         self.append(*number, &view.id, &mut head, &[entry])?;

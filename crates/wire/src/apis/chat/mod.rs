@@ -29,6 +29,7 @@ const SIGNATURE_FIELDS: [&str; 3] = ["extra_content", "reasoning_details", "thin
 static BINDING_MARKERS: Markers =
     Markers::new(|| finders(&[&SIGNATURE_FIELDS, &["file_id", "audio", "web_search_options"]], &[]));
 
+/// `Err` names what binds the request to one account. `Ok(true)` means that it holds signed reasoning.
 fn find_binding(request: Fields) -> BindingResult {
     bound_if(request.has("web_search_options"), HOSTED_TOOL)?;
     let is_signed = |fields: &Fields| SIGNATURE_FIELDS.iter().any(|name| fields.has(name));
@@ -41,9 +42,9 @@ fn find_binding(request: Fields) -> BindingResult {
     Ok(signed)
 }
 
-fn without_reasoning(request: &Fields, messages: usize) -> Result<Option<Json>> {
+fn without_reasoning(request: &Fields, strip_before: usize) -> Result<Option<Json>> {
     filter_map_list(request, "messages", |index, mut message| {
-        if index >= messages {
+        if index >= strip_before {
             return Ok(Some(to_object(&message)));
         }
         message.skip(&SIGNATURE_FIELDS);

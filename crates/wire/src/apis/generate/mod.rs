@@ -45,6 +45,7 @@ fn is_signed(part: &Fields) -> bool {
     part.has("thoughtSignature") && !PLACEHOLDERS.contains(&part.str_or_empty("thoughtSignature").as_str())
 }
 
+/// `Err` names what binds the request to one account. `Ok(true)` means that it holds signed reasoning.
 fn find_binding(request: Fields) -> BindingResult {
     let mut request = request.camel_cased();
     bound_if_any_field(&request, &["cachedContent"])?;
@@ -65,11 +66,11 @@ fn find_binding(request: Fields) -> BindingResult {
     Ok(signed)
 }
 
-fn without_reasoning(request: &Fields, contents: usize) -> Result<Option<Json>> {
+fn without_reasoning(request: &Fields, strip_before: usize) -> Result<Option<Json>> {
     filter_map_list(request, "contents", |index, content| {
         filter_map_list(&content, "parts", |_, mut part| {
             let canonical = part.clone().camel_cased();
-            if index >= contents || !is_signed(&canonical) {
+            if index >= strip_before || !is_signed(&canonical) {
                 return Ok(Some(to_object(&part)));
             }
             part.skip(&["thoughtSignature", "thought_signature"]);

@@ -93,9 +93,9 @@ fn find_binding(request: Fields) -> BindingResult {
     Ok(signed)
 }
 
-fn without_reasoning(request: &Fields, steps: usize) -> Result<Option<Json>> {
+fn without_reasoning(request: &Fields, strip_before: usize) -> Result<Option<Json>> {
     filter_map_list(request, "input", |index, mut step| {
-        if index >= steps || !is_signed(&step) {
+        if index >= strip_before || !is_signed(&step) {
             return Ok(Some(to_object(&step)));
         }
         step.skip(&["signature", "summary"]);

@@ -45,6 +45,7 @@ fn is_signed_block(block: &Fields) -> bool {
     kind == "redacted_thinking" || (kind == "thinking" && block.has("signature"))
 }
 
+/// `Err` names what binds the request to one account. `Ok(true)` means that it holds signed reasoning.
 fn find_binding(request: Fields) -> BindingResult {
     bound_if_any_field(&request, STATE_FIELDS)?;
     let is_file = |block: &Fields| block.has("file_id") || block.at(&["source", "file_id"]).is_some();
@@ -58,9 +59,9 @@ fn find_binding(request: Fields) -> BindingResult {
     Ok(signed)
 }
 
-fn without_reasoning(request: &Fields, messages: usize) -> Result<Option<Json>> {
+fn without_reasoning(request: &Fields, strip_before: usize) -> Result<Option<Json>> {
     filter_map_list(request, "messages", |index, message| {
-        let is_kept = |block: &Fields| index >= messages || !is_signed_block(block);
+        let is_kept = |block: &Fields| index >= strip_before || !is_signed_block(block);
         filter_map_list(&message, "content", |_, block| Ok(is_kept(&block).then(|| to_object(&block))))
     })
 }

@@ -41,6 +41,7 @@ const HOSTED_TOOLS: &[&str] = &["web_search", "file_search", "code_interpreter",
 static BINDING_MARKERS: Markers =
     Markers::new(|| finders(&[STATE_FIELDS, &["id", "file_id", "encrypted_content", "environment"]], HOSTED_TOOLS));
 
+/// `Err` names what binds the request to one account. `Ok(true)` means that it holds signed reasoning.
 fn find_binding(request: Fields) -> BindingResult {
     bound_if_any_field(&request, STATE_FIELDS)?;
     for tool in request.objects("tools") {
@@ -72,11 +73,12 @@ pub(crate) fn referenced_id(item: &Fields) -> Option<String> {
     item.get("id").filter(|_| is_reference)?.text().ok()
 }
 
-fn without_reasoning(request: &Fields, items: usize) -> Result<Option<Json>> {
+fn without_reasoning(request: &Fields, strip_before: usize) -> Result<Option<Json>> {
     let mut follows_reasoning = false;
     filter_map_list(request, "input", |index, mut item| {
         let (kind, role) = (item.str_or_empty("type"), item.str_or_empty("role"));
-        if index < items && (kind == "reasoning" || referenced_id(&item).is_some_and(|id| id.starts_with("rs_"))) {
+        if index < strip_before && (kind == "reasoning" || referenced_id(&item).is_some_and(|id| id.starts_with("rs_")))
+        {
             follows_reasoning = true;
             return Ok(None);
         }
