@@ -30,6 +30,8 @@ pub enum Rule {
     NeedsReasoningContent,
     /// Gemini is behind a chat API, so the model's earlier tool calls need signatures.
     NeedsThoughtSignatures,
+    /// The server may skip custom and namespaced tools in a Responses request, without an error.
+    IgnoresCustomTools,
     /// Prompts are cached only if a chat request has `cache_control`.
     NeedsCacheControl,
     /// The model takes `thinking: {"type": "adaptive"}`.
@@ -55,6 +57,7 @@ const fn row(vendors: &'static [&'static str], models: &'static [&'static str], 
 
 const OPENAI: &[&str] = &["openai", "azure"];
 const ANTHROPIC: &[&str] = &["anthropic"];
+const SELF_HOSTED: &[&str] = &["openai-compatible", "ollama"];
 const REASONING_MODEL: &[Rule] = &[PrefersResponses, RejectsSampling, RejectsStopSequences];
 const RESPONSES_MODEL: &[Rule] = &[PrefersResponses, RejectsSampling, RejectsStopSequences, ToolsNeedResponses];
 const MISTRAL_MODEL: &[Rule] = &[NeedsNineCharacterIds, RejectsUserAfterTool];
@@ -118,6 +121,9 @@ static TABLE: &[Row] = &[
         ..row(&["deepseek"], &[], &[NeedsReasoningContent, RejectsJsonSchema])
     },
     row(&["openai-compatible"], &["deepseek-*"], &[NeedsReasoningContent]),
+    // A server that has one of these models is a proxy for OpenAI.
+    row(SELF_HOSTED, &["*gpt-5*", "*gpt-6*", "*gpt-7*"], &[]),
+    row(SELF_HOSTED, &["*"], &[IgnoresCustomTools]),
     row(&["openrouter"], &["anthropic/*"], &[NeedsCacheControl]),
 ];
 

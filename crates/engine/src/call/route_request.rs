@@ -15,6 +15,7 @@ use super::stall::Fallbacks;
 use super::upstream_request::UpstreamRequest;
 use super::{Call, invalid, process_body, scan_body};
 use crate::Refusal;
+use crate::caller::CodingAgent;
 use crate::carried::ReplyStores;
 use crate::config::{Route, RouteTarget};
 
@@ -148,11 +149,13 @@ impl<'a> Call<'a> {
         let foreign_messages =
             if is_home && !repairs.drops_reasoning { 0 } else { self.foreign_messages(plan, entry, &repairs) };
         let usual_api = self.api_at(plan.head, entry)?;
+        let would_lose_tools =
+            self.caller.coding_agent == Some(CodingAgent::Codex) && rules.has(Rule::IgnoresCustomTools);
         let translate_to = match usual_api {
             _ if repairs.translates_to.is_some() => repairs.translates_to,
             Api::Chat if self.api != Api::Chat && rules.has(Rule::PrefersResponses) => Some(Api::Responses),
             api if api != self.api => Some(api),
-            api if !is_like_first => needs_translation(api, &self.body, rules),
+            api if !is_like_first || would_lose_tools => needs_translation(api, &self.body, rules),
             _ => None,
         };
         let api = translate_to.unwrap_or(self.api);

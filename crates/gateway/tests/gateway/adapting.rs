@@ -320,3 +320,16 @@ async fn claude_code_is_told_to_compact_without_waiting_out_a_larger_targets_out
     let got = ask.to(&mock.behind(&route("['claude/big', 'b/small']")).await).await;
     assert!(got.body.contains("prompt is too long") && got.took < 10.0, "{got:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn codexs_custom_tools_are_translated_for_a_local_model_but_not_for_a_proxy_to_openai() {
+    let body = json!({"model": "smart", "input": "hi", "tools": [{"type": "custom", "name": "apply_patch"}]});
+    let ask = post("/v1/responses", body.to_string())
+        .header("originator", "codex_exec")
+        .header("user-agent", "codex_exec/0.182.0");
+    for (targets, path) in [("['local/qwen']", "/v1/chat/completions"), ("['local/gpt-5.5']", "/v1/responses")] {
+        let mock = Mock::playing([Script::ok()]);
+        ask.clone().to(&mock.behind(&route(targets)).await).await;
+        assert!(mock.seen()[0].uri == path && mock.seen()[0].body.contains("apply_patch"));
+    }
+}
