@@ -95,11 +95,14 @@ impl Exchange {
     fn reduce_counts(&mut self, other_calls: [CallRecord; 2], call_end: &CallEnd, rules: &GuardRules, now: Time) {
         let reaction_secs = (0.1 * (now - call_end.arrived)).clamp(REACTION_SECS.0, REACTION_SECS.1);
         let gap = call_end.arrived - self.last_end;
+        // Among concurrent calls, one often arrives just after another's answer by chance.
+        let is_sequential = self.calls <= self.rounds + 1;
+        let is_reaction = is_sequential && call_end.follows(self.last_end) && gap < reaction_secs;
         let is_newer = |other: &CallRecord| other.number > self.number;
         let is_between = |other: &CallRecord| other.arrived >= self.last_end && other.ended <= call_end.arrived;
         if other_calls.iter().any(|other| is_newer(other) && is_between(other)) || !rules.is_tight(gap) {
             (self.calls, self.rounds) = (0, 0);
-        } else if other_calls.iter().any(is_newer) && !(call_end.follows(self.last_end) && gap < reaction_secs) {
+        } else if other_calls.iter().any(is_newer) && !is_reaction {
             // The other call overlapped this one, and may belong to another user.
             (self.calls, self.rounds) = (self.calls / 2, self.rounds / 2);
         }
