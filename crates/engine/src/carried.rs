@@ -11,12 +11,14 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, StreamExt, stream};
 use tidegate_store::CappedTable;
-use tidegate_wire::{Api, Carried, stored_messages};
+use tidegate_wire::{Api, Carried, stored_messages, translated_answers};
 use tokio::time::{sleep, timeout};
 
 use crate::records::Records;
 
 const TABLE: CappedTable = CappedTable { name: "carried", max_bytes: 128 << 20 };
+/// Whole histories are large, so they have their own table and cannot evict the rest.
+const HISTORIES: CappedTable = CappedTable { name: "histories", ..TABLE };
 const TTL: Duration = Duration::from_secs(7 * 86_400);
 /// A call goes on without the store after this long.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,12 +31,21 @@ pub(crate) type Saving = BoxFuture<'static, ()>;
 #[derive(Clone)]
 pub(crate) struct CarriedStore {
     records: Arc<Records>,
+    table: CappedTable,
     prefix: Vec<u8>,
 }
 
 impl CarriedStore {
     pub fn new(records: &Arc<Records>, tenant: u64, scope: &str) -> CarriedStore {
-        CarriedStore { records: records.clone(), prefix: [&tenant.to_le_bytes(), scope.as_bytes(), b"\0"].concat() }
+        CarriedStore {
+            records: records.clone(),
+            table: TABLE,
+            prefix: [&tenant.to_le_bytes(), scope.as_bytes(), b"\0"].concat(),
+        }
+    }
+
+    pub fn of_histories(records: &Arc<Records>, tenant: u64) -> CarriedStore {
+        CarriedStore { table: HISTORIES, ..CarriedStore::new(records, tenant, "history") }
     }
 
     /// The store's key for `id`, and the key that encrypts its value.
@@ -48,7 +59,7 @@ impl CarriedStore {
     async fn get(&self, id: &str) -> Option<String> {
         let (name, cipher) = self.keys(id)?;
         for store in [self.records.shared(), self.records.fallback_if_open()].into_iter().flatten() {
-            let Ok(Some(mut stored)) = store.get_capped(TABLE, &name).await else { continue };
+            let Ok(Some(mut stored)) = store.get_capped(self.table, &name).await else { continue };
             let (sealed, nonce) = stored.split_last_chunk_mut::<NONCE_LEN>()?;
             let value = cipher.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed).ok()?;
             return String::from_utf8(value.to_vec()).ok();
@@ -61,11 +72,11 @@ impl CarriedStore {
         let nonce = cipher.seal_in_place_append_tag(Aad::empty(), &mut sealed).ok()?;
         sealed.extend_from_slice(nonce.as_ref());
         if let Some(shared) = self.records.shared()
-            && shared.put_capped(TABLE, &name, &sealed, TTL).await.is_ok()
+            && shared.put_capped(self.table, &name, &sealed, TTL).await.is_ok()
         {
             return Some(());
         }
-        self.records.fallback()?.put_capped(TABLE, &name, &sealed, TTL).await.ok()
+        self.records.fallback()?.put_capped(self.table, &name, &sealed, TTL).await.ok()
     }
 
     /// The values that are stored for `ids`. Any that cannot be read in time is left out.
@@ -88,8 +99,8 @@ pub(crate) struct ReplyStores {
     pub reasoning: CarriedStore,
     /// `None` unless a later request may refer to the reply's messages by id.
     pub messages: Option<CarriedStore>,
-    /// The store for a translated interaction's history, and the caller's request.
-    pub history: Option<(CarriedStore, Bytes)>,
+    /// The store for a translated answer's history, with the caller's API and request.
+    pub history: Option<(CarriedStore, Api, Bytes)>,
 }
 
 impl ReplyStores {
@@ -99,8 +110,9 @@ impl ReplyStores {
         let messages = messages.map(|(store, reply)| (store, stored_messages::in_reply(reply)));
         let batches = messages.into_iter().chain((!reasoning.is_empty()).then(|| (self.reasoning.clone(), reasoning)));
         let history = self.history.clone().zip(reply);
-        let history =
-            history.and_then(|((store, request), reply)| Some((store, Api::history_after(&request, reply).ok()?)));
+        let history = history.and_then(|((store, api, request), reply)| {
+            Some((store, translated_answers::history_after(api, &request, reply).ok()?))
+        });
         let saves: Vec<_> = batches.chain(history).map(|(store, values)| store.save(values)).collect();
         (!saves.is_empty()).then(|| join_all(saves).map(drop).boxed())
     }

@@ -9,6 +9,7 @@
 mod alerts;
 mod background;
 mod billing;
+mod broken_streams;
 mod budget_text;
 mod cache;
 mod call;

@@ -10,6 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use tidegate_policy::{Account, CircuitId, PoolId, Time};
 use tidegate_wire::{Api, Repairs};
 
+use crate::broken_streams::BrokenStreams;
 use crate::route::Target;
 
 const MAX_EXHAUSTED_ACCOUNTS: usize = 1000;
@@ -24,6 +25,7 @@ type RepairsKey = (u64, u64, Api);
 
 #[derive(Default)]
 pub(crate) struct Quirks {
+    pub broken_streams: Arc<BrokenStreams>,
     /// The changes after which a target accepted a request that it had rejected, and when it did.
     repairs: RwLock<HashMap<RepairsKey, (Repairs, Time)>>,
     /// The indexes of the providers that reject `stream_options`, the field that asks for a stream's usage.

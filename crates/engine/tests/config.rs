@@ -1,6 +1,6 @@
 //! Parsing of valid, untidy and invalid configuration files.
 
-use tidegate_engine::config::{ConfigError, Settings};
+use tidegate_engine::config::{ConfigError, Settings, environment};
 
 const PROVIDER: &str = "[providers.main]\nkind = \"openai\"\n";
 const LIMITS: &str = "[providers.main]\nkind = \"openai\"\n[[providers.main.limits]]\n";
@@ -80,4 +80,12 @@ fn a_profile_inherits_the_defaults_of_its_queue() {
     let (nightly, interactive) = (settings.profiles["nightly"], settings.profiles["interactive"]);
     assert_eq!((nightly.retry, nightly.max_wait.as_secs()), (settings.profiles["batch"].retry, 3600));
     assert_eq!((interactive.retry.max_retries, interactive.retry.jitter.as_millis()), (2, 0));
+}
+
+#[test]
+fn a_provider_from_the_environment_does_not_change_a_routes_targets() {
+    let mut settings = read(&format!("{PROVIDER}[routes.smart]\ntargets = ['main/m']")).unwrap();
+    environment::adopt_upstreams(&mut settings, &|name| (name == "GOOGLE_GEMINI_BASE_URL").then(|| "http://h".into()))
+        .unwrap();
+    assert!(settings.to_string().contains("main/m"), "{settings}");
 }

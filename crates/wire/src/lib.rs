@@ -24,7 +24,8 @@ mod tier;
 mod translate;
 
 pub use adapt::{
-    Binding, Rejection, Repairs, adapt, binding_of, needs_translation, stored_messages, without_reasoning,
+    Binding, Rejection, Repairs, adapt, binding_of, needs_translation, signature_digests, stored_messages,
+    translated_answers, without_reasoning,
 };
 pub use apis::{ANTHROPIC_VERSION, Api, Dialect, Translation};
 pub use endpoint::{Endpoint, Operation, Product};

@@ -21,6 +21,8 @@ pub struct Conversation {
     pub wants_cache: bool,
     /// The call only fills the prompt cache, and asks for no answer.
     pub is_prewarm: bool,
+    /// The call asks for a summary that will take the place of the history.
+    pub is_compaction: bool,
     /// The deferred tools that the model has loaded.
     pub loaded_tools: Vec<String>,
     /// How the caller declared each tool that was not a plain function, by its name in `tools`.
@@ -190,6 +192,8 @@ pub struct CallerTool {
     pub name: String,
     pub namespace: Option<String>,
     pub kind: ToolKind,
+    /// Its schema asks OpenAI to encrypt an argument.
+    pub asks_for_encryption: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Affinity;
-use tidegate_wire::{Binding, History, binding_of};
+use tidegate_wire::{Binding, History, binding_of, signature_digests};
 
 use super::Call;
 use super::retry::TargetResponse;
@@ -10,6 +10,7 @@ use super::upstream_request::UpstreamRequest;
 use crate::carried::CarriedStore;
 use crate::config::{Route, RouteTarget};
 use crate::hash::short_hash;
+use crate::limiter::Lease;
 
 /// The target whose reasoning and stored ids the caller's history holds. A translated reply adds none of either.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -22,13 +23,39 @@ pub(super) struct Owner {
 /// What a route knows about the conversation that a call continues.
 pub(super) struct Conversation {
     /// The hash under which its later turns are recognised.
-    key: Option<u64>,
+    pub key: Option<u64>,
     /// The target that served the previous turn.
     pub affinity: Option<Affinity>,
     pub binding: Binding,
     pub owner: Owner,
-    /// `owner` was read from the store.
-    is_owner_stored: bool,
+    stored_owner: Option<Owner>,
+}
+
+/// One answered call on a route that has several targets.
+#[derive(Clone, Copy)]
+pub(super) struct Turn {
+    pub target: u64,
+    pub conversation: Option<u64>,
+    records_signatures: bool,
+}
+
+/// Conversations that start alike share a key. If they are spread over equal targets, only their signatures differ.
+fn has_equal_targets(route: &Route) -> bool {
+    route.targets.windows(2).any(|pair| pair[0].tier == pair[1].tier)
+}
+
+fn signature_key(conversation: Option<u64>, signature: u64) -> u64 {
+    short_hash([[conversation.unwrap_or(0), signature].map(u64::to_le_bytes).as_flattened()])
+}
+
+impl Turn {
+    /// Records that the turn's target made each signature in `reply`, which is a whole reply or a part of a stream.
+    pub fn record_signatures(&self, reply: &[u8], lease: &mut Lease) {
+        if self.records_signatures {
+            signature_digests(reply)
+                .for_each(|digest| lease.add_affinity_key(signature_key(self.conversation, digest)));
+        }
+    }
 }
 
 impl<'a> Call<'a> {
@@ -58,7 +85,7 @@ impl<'a> Call<'a> {
     pub(super) async fn conversation(&self, route: &Route) -> Conversation {
         let mut owner = self.first_owner(route);
         if route.targets.len() == 1 {
-            return Conversation { key: None, affinity: None, binding: Binding::Free, owner, is_owner_stored: false };
+            return Conversation { key: None, affinity: None, binding: Binding::Free, owner, stored_owner: None };
         }
         let opening = History::of(self.api, &self.body, &self.scan, self.order.since).opening();
         let key = opening.map(|(digest, _)| self.conversation_key(&digest.to_le_bytes()));
@@ -83,7 +110,15 @@ impl<'a> Call<'a> {
         } else if let Some(target) = affinity.map(|affinity| affinity.target).filter(is_untranslated_target) {
             owner.target = target;
         }
-        Conversation { key, affinity, binding, owner, is_owner_stored: stored.is_some() }
+        let signature =
+            (binding == Binding::Reasoning && has_equal_targets(route)).then(|| signature_digests(&self.body).last());
+        let signer = signature
+            .flatten()
+            .and_then(|digest| self.engine.limiter.limiter_state().affinity(signature_key(key, digest)));
+        if let Some(signer) = signer.filter(|signer| signer.target != owner.target) {
+            (affinity, owner) = (Some(signer), Owner { target: signer.target, first_message: 0 });
+        }
+        Conversation { key, affinity, binding, owner, stored_owner: stored }
     }
 
     /// Records that `entry` answered, so that later turns prefer it and know whose signatures they hold.
@@ -99,6 +134,11 @@ impl<'a> Call<'a> {
             return;
         }
         let target = self.target_id(entry);
+        answered.turn = Some(Turn {
+            target,
+            conversation: conversation.key,
+            records_signatures: upstream.translator.is_none() && has_equal_targets(route),
+        });
         let owner = match upstream.translator {
             Some(_) => conversation.owner,
             None => Owner { target, first_message: upstream.foreign_messages },
@@ -109,11 +149,11 @@ impl<'a> Call<'a> {
             self.scan.demand.offers_tools || conversation.binding != Binding::Free || self.api.stores_answers();
         // Without a stored owner, the next turn takes a target in the caller's dialect to be the owner.
         let would_be_taken_for_owner = upstream.translator.is_some() && self.speaks_callers_dialect(entry);
-        let has_stored_owner = conversation.is_owner_stored
+        let has_stored_owner = conversation.stored_owner.is_some()
             || would_be_taken_for_owner
             || (may_be_bound && owner != self.first_owner(route));
         if has_stored_owner {
-            let is_unchanged = conversation.is_owner_stored && owner == conversation.owner;
+            let is_unchanged = conversation.stored_owner == Some(owner);
             let keys = conversation.key.filter(|_| !is_unchanged).into_iter().chain(answer_key);
             let json = serde_json::to_string(&owner).expect("two numbers always serialize");
             self.carried_store("owner").save(keys.map(|key| (key.to_string(), json.clone())).collect()).await;

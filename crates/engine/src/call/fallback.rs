@@ -6,11 +6,11 @@
 use std::cmp::Ordering;
 use std::pin::Pin;
 
-use http::HeaderValue;
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
-use tidegate_policy::{Class, LimiterState};
-use tidegate_wire::{Binding, ResponseTranslator};
+use http::{HeaderMap, HeaderValue, StatusCode};
+use tidegate_policy::{Class, LimiterState, Time};
+use tidegate_wire::{Binding, ResponseTranslator, classify, translated_answers};
 
 use super::admission::TargetLimits;
 use super::conversation::Conversation;
@@ -28,6 +28,7 @@ use crate::{Event, Observer, Payload, Refusal, Reply};
 
 /// Seconds for which providers keep a prompt cache that is not used.
 const PROMPT_CACHE_TTL_SECS: f64 = 300.0;
+const MAX_QUOTED_BYTES: usize = 300;
 
 pub(super) struct VisitedTarget<'a> {
     entry: &'a RouteTarget,
@@ -73,6 +74,17 @@ impl<'a> VisitedTarget<'a> {
         (self.error.worth_waiting && self.upstream.is_some()).then_some(self.error.retry_in.unwrap_or(0.0))
     }
 
+    /// The target's own words, if it rejected the request.
+    fn rejection_text(&self) -> Option<String> {
+        let error =
+            classify(StatusCode::BAD_REQUEST, &HeaderMap::new(), self.error.rejection.as_ref()?, Time::default());
+        Some(format!(
+            ". {} said: {}",
+            self.label,
+            &error.message[..error.message.floor_char_boundary(MAX_QUOTED_BYTES)]
+        ))
+    }
+
     fn is_transient(&self) -> bool {
         self.error.class.is_retryable() || matches!(self.error.class, Class::Deadline | Class::CircuitOpen)
     }
@@ -114,8 +126,10 @@ impl<'a> Call<'a> {
                 let tie_breaker = 1e-9 * self.engine.random();
                 (demoted, headroom + tie_breaker)
             });
-            // The lowest tuple goes first. A target is demoted if it has stalled.
-            ((demoted, tier, recent.is_none(), !is_owner, -headroom), entry)
+            let keeps_breaking =
+                self.engine.quirks.broken_streams.keeps_breaking(id, conversation.key, self.engine.clock.now());
+            // The lowest tuple goes first. A target is demoted if it has stalled, or keeps cutting streams short.
+            ((demoted || (!is_bound && keeps_breaking), tier, recent.is_none(), !is_owner, -headroom), entry)
         };
         let mut ranked: Vec<_> = route.targets.iter().map(rank).collect();
         ranked.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
@@ -156,7 +170,7 @@ impl<'a> Call<'a> {
         head: &Parts,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
-        if let Some(id) = self.scan.translated_interaction().map(str::to_owned) {
+        if let Some(id) = translated_answers::continued_by(&self.scan).map(str::to_owned) {
             Box::pin(self.restore_history(id)).await;
         }
         let conversation = self.conversation(route).await;
@@ -308,6 +322,7 @@ impl<'a> Call<'a> {
             visited.iter().map(|visit| format!("{}: {}", visit.label, visit.error.why)).collect::<Vec<_>>().join("; ");
         let retry_in = visited.iter().filter_map(|visit| visit.error.retry_in).reduce(f64::min);
         let header = tried_header(&visited);
+        let rejections: String = visited.iter().filter_map(VisitedTarget::rejection_text).collect();
         // Prefer a transient failure as the main error, since it tells the caller when to retry.
         let (count, primary) = (visited.len(), visited.iter().position(VisitedTarget::is_transient).unwrap_or(0));
         let busy = visited[primary].is_busy();
@@ -329,6 +344,9 @@ impl<'a> Call<'a> {
                 None => refusal,
             };
             error = self.refused(&refusal);
+            // A provider's message can quote the prompt, so only the caller gets it, and not the logs.
+            let detailed = Refusal { message: refusal.message + &rejections, ..refusal };
+            *error.reply.body_mut() = detailed.reply(self.api.dialect()).into_body();
         }
         error.reply.headers_mut().extend(header.map(|value| (TRIED, value)));
         error

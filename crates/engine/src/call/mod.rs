@@ -318,7 +318,7 @@ impl Call<'_> {
     fn deliver(
         &self,
         upstream: UpstreamRequest,
-        TargetResponse { mut head, success, mut lease }: TargetResponse,
+        TargetResponse { mut head, success, mut lease, turn }: TargetResponse,
         mut reporter: CallReporter,
     ) -> Reply {
         if upstream.ask_usage == AskUsage::Withdrawn {
@@ -334,6 +334,7 @@ impl Call<'_> {
         let is_abandoned = self.status.is_abandoned.load(Relaxed);
         match success {
             Success::Whole { body, usage, is_filtered, readings } => {
+                turn.inspect(|turn| turn.record_signatures(&body, &mut lease));
                 let (failure, settlement) = (is_filtered.then_some(Class::ContentFilter), lease.note_usage(*usage));
                 lease.finish(Some(ProviderFeedback { readings, verdict: Verdict::Accepted }), settlement);
                 if is_abandoned {
@@ -346,7 +347,7 @@ impl Call<'_> {
                 Response::from_parts(head, Payload::Whole(body))
             }
             Success::Streaming(stream) => {
-                let relay = Relay::new(self, stream, lease, reporter);
+                let relay = Relay::new(self, stream, lease, reporter, turn);
                 Response::from_parts(head, Payload::Arriving(Box::pin(relay::UntilUsage(Some(relay)))))
             }
         }

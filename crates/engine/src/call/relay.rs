@@ -1,6 +1,7 @@
 //! Relays a stream to the caller once it can no longer be retried. A failure becomes an error event.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -12,11 +13,13 @@ use tidegate_wire::{Api, Dialect, error_event, keep_alive};
 
 use super::Call;
 use super::attempt_error::{AttemptError, StreamedError};
+use super::conversation::Turn;
 use super::idempotency::StoreResponse;
 use super::reporter::CallReporter;
 use super::retry_state::RetryState;
 use super::stream::{End, Stream};
 use crate::Clock;
+use crate::broken_streams::BrokenStreams;
 use crate::carried::Saving;
 use crate::limiter::Lease;
 
@@ -38,6 +41,8 @@ pub(super) struct Relay {
     /// The buffered events wait for this, so that the caller's next turn finds what they refer to.
     saving: Option<Saving>,
     store_response: StoreResponse,
+    turn: Option<(Turn, Arc<BrokenStreams>)>,
+    started_at: Time,
     retries: RetryState,
     api: Api,
     clock: Clock,
@@ -47,13 +52,15 @@ pub(super) struct Relay {
 }
 
 impl Relay {
-    pub fn new(call: &Call, stream: Box<Stream>, lease: Lease, reporter: CallReporter) -> Relay {
+    pub fn new(call: &Call, stream: Box<Stream>, lease: Lease, reporter: CallReporter, turn: Option<Turn>) -> Relay {
         let now = call.engine.clock.now();
         Relay {
             stream,
             unsettled: Some((lease, reporter)),
             saving: None,
             store_response: call.status.store_response.clone(),
+            turn: turn.map(|turn| (turn, call.engine.quirks.broken_streams.clone())),
+            started_at: now,
             retries: call.retries,
             api: call.api,
             clock: call.engine.clock,
@@ -74,6 +81,9 @@ impl Relay {
     }
 
     fn complete(&mut self) {
+        if let Some((turn, streams)) = self.turn.take() {
+            streams.note_complete(turn.target, turn.conversation);
+        }
         if let Some((lease, mut reporter, settlement)) = self.take_unsettled() {
             reporter.append_answer(&self.stream.ready);
             self.store_response.confirm();
@@ -84,6 +94,9 @@ impl Relay {
 
     fn fail(&mut self, attempt_error: &AttemptError, streamed: Option<StreamedError>) {
         let class = attempt_error.failure.class;
+        if let Some((turn, streams)) = self.turn.take().filter(|_| class.is_outage()) {
+            streams.note_break(turn.target, turn.conversation, self.started_at, self.clock.now());
+        }
         if let Some((lease, reporter, _)) = self.take_unsettled() {
             let verdict = self.retries.final_verdict(&attempt_error.failure);
             lease.finish(Some(ProviderFeedback { readings: Vec::new(), verdict }), attempt_error.settlement());
@@ -120,6 +133,9 @@ impl Body for Relay {
             this.saving = None;
             // A wake-up for more data may have been used up while this waited.
             cx.waker().wake_by_ref();
+        }
+        if let (Some((turn, _)), Some((lease, _))) = (&this.turn, &mut this.unsettled) {
+            turn.record_signatures(&this.stream.ready, lease);
         }
         match this.stream.end.take() {
             Some(End::Complete) => this.complete(),

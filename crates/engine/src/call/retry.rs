@@ -11,6 +11,7 @@ use tidegate_wire::Api;
 use super::admission::{AdmissionWait, TargetLimits, pool_request};
 use super::attempt::{Attempt, AttemptResult, Success};
 use super::attempt_error::{AttemptError, SdkAdvice};
+use super::conversation::Turn;
 use super::relay::LEASE_SLACK_SECS;
 use super::reporter::CallReporter;
 use super::stall::Fallbacks;
@@ -25,6 +26,7 @@ pub(super) struct TargetResponse {
     pub head: Parts,
     pub success: Success,
     pub lease: Lease,
+    pub turn: Option<Turn>,
 }
 
 /// Why a target gave no answer.
@@ -79,7 +81,7 @@ impl<'a> Call<'a> {
             let sent = engine.clock.now();
             let number = self.retries.start_attempt(&reporter.observers, &upstream.target.label);
             let attempt_error = match self.send(upstream, &mut lease, sent, fallbacks, reporter).await {
-                Ok((head, success)) => return Ok(TargetResponse { head, success, lease }),
+                Ok((head, success)) => return Ok(TargetResponse { head, success, lease, turn: None }),
                 Err(attempt_error) => attempt_error,
             };
             reporter.attempt_failed(number, &attempt_error);

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use tidegate_policy::Class;
 use tidegate_wire::{
     Api, Binding, Carried, Rejection, Repairs, Rule, TargetRules, Translated, Translation, adapt, carried_ids,
-    needs_translation, stored_messages, translate, without_reasoning,
+    needs_translation, stored_messages, translate, translated_answers, without_reasoning,
 };
 
 use super::admission::TargetLimits;
@@ -16,7 +16,7 @@ use super::upstream_request::UpstreamRequest;
 use super::{Call, invalid, process_body, scan_body};
 use crate::Refusal;
 use crate::caller::CodingAgent;
-use crate::carried::ReplyStores;
+use crate::carried::{CarriedStore, ReplyStores};
 use crate::config::{Route, RouteTarget};
 
 /// How often a call is changed and sent again to one target.
@@ -57,7 +57,7 @@ impl<'a> Call<'a> {
             Api::Responses => stored_messages::missing_ids(&self.body, foreign_messages),
             _ => Vec::new(),
         };
-        if ids.is_empty() {
+        if ids.is_empty() && !(self.api == Api::Responses && stored_messages::has_own_summary(&self.body)) {
             return Ok(self.body.clone());
         }
         let texts = self.carried_store("messages").load(ids.clone()).await;
@@ -67,10 +67,16 @@ impl<'a> Call<'a> {
         process_body(&self.body, move |body| stored_messages::inline(body, &texts)).await
     }
 
-    /// Puts the history of a translated interaction in place of its id. If it has expired, the provider rejects the id.
+    fn history_store(&self) -> CarriedStore {
+        CarriedStore::of_histories(&self.engine.shared.records, self.caller.tenant)
+    }
+
+    /// Puts the history of a translated answer in place of its id. If it has expired, the provider rejects the id.
     pub(super) async fn restore_history(&mut self, id: String) {
-        if let Some(history) = self.carried_store("history").load([id]).await.into_values().next()
-            && let Ok(body) = process_body(&self.body, move |body| Api::with_history(body, &history)).await
+        let api = self.api;
+        if let Some(history) = self.history_store().load([id]).await.into_values().next()
+            && let Ok(body) =
+                process_body(&self.body, move |body| translated_answers::with_history(api, body, &history)).await
             && let Ok(scan) = scan_body(self.api, &body).await
         {
             (self.body, self.scan) = (body, scan);
@@ -164,8 +170,12 @@ impl<'a> Call<'a> {
         let is_as_intended = translate_to.is_none() && is_like_first && foreign_messages == 0;
         let (mut body, mut dropped, translator, is_prewarm) = match translate_to {
             Some(to) => {
-                let Translated { body, dropped, translator, is_prewarm } =
+                let Translated { body, dropped, translator, is_prewarm, lost_all_tools } =
                     Box::pin(self.translated(route, entry, to, &repairs)).await?;
+                // An agent makes such a call to search the web, and takes any answer for the search's results.
+                if lost_all_tools && self.caller.coding_agent.is_some() {
+                    return Err(invalid("only the original provider can serve a provider-run tool"));
+                }
                 (body, dropped, Some(translator), is_prewarm)
             }
             None => (self.body_with_messages(foreign_messages).await?, Vec::new(), None, false),
@@ -186,11 +196,12 @@ impl<'a> Call<'a> {
         }
         let scan = if body.as_ptr() == self.body.as_ptr() { self.scan.clone() } else { scan_body(api, &body).await? };
         let may_change_target = translator.is_some() || route.targets.len() > 1;
-        let keeps_messages = may_change_target && self.api == Api::Responses && stored_messages::are_stored(&self.body);
+        let is_stored = may_change_target && self.api.stores_answers() && stored_messages::are_stored(&self.body);
+        let keeps_messages = is_stored && self.api == Api::Responses;
         let stores = (keeps_messages || translator.is_some()).then(|| ReplyStores {
             reasoning: self.carried_store(&self.label(entry)),
             messages: keeps_messages.then(|| self.carried_store("messages")),
-            history: self.api.keeps_history(&self.body).then(|| (self.carried_store("history"), self.body.clone())),
+            history: (is_stored && translator.is_some()).then(|| (self.history_store(), self.api, self.body.clone())),
         });
         let upstream = self.build_request(target, api, body, scan).await?;
         let is_fallback = translator.is_some() || entry != plan.ranked[0] || !is_like_first;

@@ -241,6 +241,7 @@ impl Settings {
             let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };
             // Put this provider first in the list, or an Azure provider would receive these calls and their API keys.
             self.providers.insert(0, Provider::implied(vendor.name(), kind, base));
+            self.routes.values_mut().flat_map(|route| &mut route.targets).for_each(|target| target.provider += 1);
         }
     }
 

@@ -25,6 +25,8 @@ pub(crate) trait Bill: Send + Sync {
     fn report(&self, charge: Charge, budgets: &[Budget]);
 }
 
+const MAX_AFFINITY_KEYS: usize = 32;
+
 /// An admitted call. Dropping the lease settles the call at its estimated usage, or at no usage if it was never sent.
 pub(crate) struct Lease {
     limiter: Arc<Limiter>,
@@ -92,6 +94,15 @@ impl Lease {
             keys.iter().for_each(|key| limiter_state.record_affinity(*key, affinity, now))
         });
         self.affinity = (keys, affinity);
+    }
+
+    /// Records the affinity from `set_affinity` under one more key.
+    pub fn add_affinity_key(&mut self, key: u64) {
+        let (keys, affinity) = &mut self.affinity;
+        if !keys.contains(&key) && keys.len() < MAX_AFFINITY_KEYS {
+            keys.push(key);
+            self.limiter.with_state(|limiter_state, now| limiter_state.record_affinity(key, *affinity, now));
+        }
     }
 
     /// Extends the lease to `seconds` from now.

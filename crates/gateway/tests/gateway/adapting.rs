@@ -193,7 +193,8 @@ fn signing(is_down: impl Fn(&ReceivedRequest) -> bool + Send + Sync + 'static) -
         } else if seen.body.matches("\"by ").count() > seen.body.matches(&signature).count() {
             return rejected(400, "messages.1.content.0: Invalid `signature` in `thinking` block");
         }
-        let thinking = json!({"type": "thinking", "thinking": "A private thought", "signature": signature});
+        let thinking =
+            json!({"type": "thinking", "thinking": "A private thought", "signature": format!("{signature}{index}")});
         let call = json!({"type": "tool_use", "id": format!("t{index}"), "name": "f", "input": {}});
         ok(json!({"content": [thinking, call], "stop_reason": "tool_use"}))
     })
@@ -332,4 +333,92 @@ async fn codexs_custom_tools_are_translated_for_a_local_model_but_not_for_a_prox
         ask.clone().to(&mock.behind(&route(targets)).await).await;
         assert!(mock.seen()[0].uri == path && mock.seen()[0].body.contains("apply_patch"));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_leave_a_target_that_keeps_cutting_its_streams() {
+    let chunk = "data: {\"choices\":[{\"delta\":{\"content\":\"So\"}}]}\n\n";
+    let mock = Mock::playing([Script::stream().send(chunk).wait(70.0).send(chunk).then_break()]);
+    let rig = mock.behind(&route("['a/m', 'b/m']")).await;
+    for opening in ["hi", "hi", "hi", "other"] {
+        chat_with(opening, json!({"model": "smart", "stream": true})).to(&rig).await;
+    }
+    assert_eq!(hosts(&mock), "a a b a");
+    let mock = Mock::playing([Script::stream().send(chunk).then_break()]);
+    let rig = mock.behind(&route("['a/m', 'b/m']")).await;
+    for (opening, wait) in [("1", 0.0), ("2", 0.0), ("3", 0.0), ("4", 61.0), ("5", 0.0)] {
+        chat_with(opening, json!({"model": "smart", "stream": true})).to(&rig).await;
+        pause(wait).await;
+    }
+    assert_eq!(hosts(&mock), "a a a b a");
+}
+
+fn responses(fields: Value) -> TestRequest {
+    let mut body = json!({"model": "smart"});
+    body.as_object_mut().unwrap().extend(fields.as_object().cloned().unwrap());
+    post("/v1/responses", body.to_string())
+}
+
+/// The primary lacks the model for its first request only.
+fn with_short_outage() -> Mock {
+    Mock::new(|index, seen| match seen.host.as_str() {
+        "a" if index == 0 => Script::error(404, ""),
+        "a" => Script::ok(),
+        _ => chat_answer(),
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_translated_response_can_be_continued_by_its_id_at_the_primary() {
+    let mock = with_short_outage();
+    let rig = mock.behind(&route("['a/m', 'mistral/large']")).await;
+    let id = responses(json!({"input": "1"})).to(&rig).await.json()["id"].take();
+    responses(json!({"input": "2", "previous_response_id": id})).to(&rig).await;
+    let sent = last_body(&mock);
+    let texts = ["/input/0/content", "/input/1/content/0/text", "/input/2/content"].map(|at| sent.pointer(at).unwrap());
+    assert!(texts == ["1", "So.", "2"] && sent["previous_response_id"].is_null() && hosts(&mock) == "a mistral a");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_history_that_a_fallback_compacted_is_readable_at_the_primary() {
+    let mock = with_short_outage();
+    let rig = mock.behind(&route("['a/m', 'mistral/large']")).await;
+    let input = json!([{"role": "user", "content": "1"}, {"type": "compaction_trigger"}]);
+    let output = responses(json!({"input": input})).to(&rig).await.json()["output"].take();
+    assert!(output[0]["type"] == "compaction" && mock.seen()[1].body.contains("summary"));
+    responses(json!({"input": output})).to(&rig).await;
+    assert_eq!(last_body(&mock)["input"], json!([{"role": "user", "content": "A summary of the work so far:\nSo."}]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn conversations_that_start_alike_each_stay_with_their_own_key() {
+    let mock = signing(|_| false);
+    let rig = mock.behind(&route("[['claude/m', 'claude2/m']]")).await;
+    let (mut conversations, mut homes) = (vec![vec![json!({"role": "user", "content": "hi"})]; 8], Vec::new());
+    for _ in 0..3 {
+        for messages in &mut conversations {
+            homes.push(take_turn(messages, &rig).await);
+        }
+    }
+    assert!(homes[..16] == homes[8..] && homes.iter().any(|home| *home != homes[0]), "{homes:?}");
+    assert_eq!(mock.seen().len(), 24);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_agents_web_search_is_not_answered_without_the_search() {
+    let tools = json!([{"type": "web_search_20250305", "name": "web_search"}]);
+    let body = json!({"model": "smart", "tools": tools, "messages": [{"role": "user", "content": "hi"}]});
+    let (ask, mock) = (post("/v1/messages", body.to_string()), Mock::playing([chat_answer()]));
+    let rig = mock.behind(&route("['b/m']")).await;
+    assert_eq!(ask.clone().header("user-agent", "claude-cli/2.1.361").to(&rig).await.status, 400);
+    assert!(ask.to(&rig).await.status == 200 && mock.seen()[0].body.contains("unavailable"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fallbacks_reason_for_a_rejection_reaches_the_caller_but_not_the_log() {
+    let mock = without_primary(|_| rejected(400, "I dislike this prompt"));
+    let rig = mock.behind(&route("['a/m', 'claude/m']")).await;
+    let got = chat_with("hi", json!({"model": "smart"})).to(&rig).await;
+    assert!(got.body.contains("claude/m said: I dislike this prompt"), "{got:?}");
+    assert!(!rig.events_starting_with("").concat().contains("dislike"));
 }

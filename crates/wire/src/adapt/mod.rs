@@ -3,10 +3,11 @@
 mod history;
 mod repairs;
 pub mod stored_messages;
+pub mod translated_answers;
 
 use bytes::Bytes;
 
-pub use history::{Binding, binding_of, without_reasoning};
+pub use history::{Binding, binding_of, signature_digests, without_reasoning};
 pub use repairs::{Rejection, Repairs};
 
 use crate::Api;

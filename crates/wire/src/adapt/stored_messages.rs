@@ -6,7 +6,7 @@
 use bytes::Bytes;
 
 use crate::apis::common::history::{filter_map_list, to_object};
-use crate::apis::responses::{OWN_MESSAGE_PREFIX, referenced_id};
+use crate::apis::responses::{OWN_MESSAGE_PREFIX, OWN_SUMMARY_PREFIX, own_summary, referenced_id};
 use crate::json::{Fields, Node, Result};
 use crate::neutral::Carried;
 
@@ -40,8 +40,17 @@ pub fn missing_ids(request: &[u8], foreign: usize) -> Vec<String> {
     ids.filter(is_missing).map(|(_, id)| id).collect()
 }
 
+/// Whether the request may have a compaction item that a translated target wrote, and that no provider can read.
+pub fn has_own_summary(request: &[u8]) -> bool {
+    memchr::memmem::find(request, format!("\"{OWN_SUMMARY_PREFIX}").as_bytes()).is_some()
+}
+
+/// Replaces each reference in `texts`, and each compaction item that a translated target wrote, with a message.
 pub fn inline(request: &[u8], texts: &Carried) -> Result<Bytes> {
     let inlined = filter_map_list(&Node::parse(request)?.fields()?, "input", |_, item| {
+        if let Some(summary) = own_summary(&item) {
+            return Ok(Some(object! {"role": "user", "content": format!("A summary of the work so far:\n{summary}")}));
+        }
         let text = referenced_id(&item).and_then(|id| texts.get(&id));
         Ok(Some(text.map_or_else(|| to_object(&item), |text| object! {"role": "assistant", "content": text})))
     })?;

@@ -8,7 +8,7 @@ mod completions;
 mod decisions;
 mod embeddings;
 mod generate;
-mod interactions;
+pub(crate) mod interactions;
 mod messages;
 mod protocol;
 pub(crate) mod responses;

@@ -167,6 +167,7 @@ pub struct Translation<'a> {
 #[derive(Clone, Debug)]
 pub(crate) struct ReplyOptions {
     pub wants_usage: bool,
+    pub is_compaction: bool,
     /// The request's settings that the reply repeats.
     pub echo: Json,
     pub caller_tools: HashMap<String, CallerTool>,

@@ -29,6 +29,8 @@ pub struct Translated {
     pub translator: ResponseTranslator,
     /// The call only fills a prompt cache. It should not be sent, and its reply is `ResponseTranslator::empty_reply`.
     pub is_prewarm: bool,
+    /// The call offered only tools that its own provider runs, so it has none at the target.
+    pub lost_all_tools: bool,
 }
 
 /// `carried` holds the target's reasoning for the request's `carried_ids`. `random` makes such ids for the reply.
@@ -37,12 +39,8 @@ pub fn translate(plan: &Translation, body: &[u8], carried: &Carried, random: u12
     if let Binding::Account(resource) = binding_of(plan.from, body) {
         return refuse(format!("only the original provider can serve {resource}"));
     }
-    let dropped = &mut DroppedFields {
-        strict: plan.strict,
-        may_drop_reasoning: plan.drop_reasoning,
-        native_api: None,
-        fields: Vec::new(),
-    };
+    let dropped =
+        &mut DroppedFields { strict: plan.strict, may_drop_reasoning: plan.drop_reasoning, ..DroppedFields::default() };
     let request = Node::parse(body)?.fields()?;
     let wants_usage = request.at(&["stream_options", "include_usage"]).is_some_and(Node::is_true);
     let echo = (source.echo)(&request);
@@ -54,12 +52,24 @@ pub fn translate(plan: &Translation, body: &[u8], carried: &Carried, random: u12
         conversation.max_output = plan.max_output;
         dropped.add(source.output_cap_field);
     }
-    let options = ReplyOptions { wants_usage, echo, caller_tools: std::mem::take(&mut conversation.caller_tools) };
+    let options = ReplyOptions {
+        wants_usage,
+        is_compaction: conversation.is_compaction,
+        echo,
+        caller_tools: std::mem::take(&mut conversation.caller_tools),
+    };
     let is_prewarm = conversation.is_prewarm;
+    let lost_all_tools = dropped.has_provider_tool && conversation.tools.is_empty();
     let (body, names) = write(conversation, plan, dropped)?;
     let (caller, model) = (plan.from, plan.model.to_owned());
     let translator = ResponseTranslator { caller, target: plan.to, model, names, options, edits, random: Some(random) };
-    Ok(Translated { body: body.into(), dropped: std::mem::take(&mut dropped.fields), translator, is_prewarm })
+    Ok(Translated {
+        body: body.into(),
+        dropped: std::mem::take(&mut dropped.fields),
+        translator,
+        is_prewarm,
+        lost_all_tools,
+    })
 }
 
 /// Returns the target's request body, and a map from the target's tool names to the caller's.

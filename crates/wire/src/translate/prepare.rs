@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::Api;
+use crate::apis::common::schema::merge_alternatives;
 use crate::apis::{DroppedFields, PLACEHOLDER_SIGNATURE, Translation};
 use crate::json::{Result, refuse};
 use crate::neutral::{Conversation, Format, Part, Role, ToolChoice, Turn};
@@ -10,6 +11,8 @@ use crate::rules::Rule;
 
 /// OpenAI's limit. Above it, tools that the model has not loaded are left out.
 const MAX_TOOLS: usize = 128;
+const NO_TOOLS_NOTICE: &str =
+    "Web search and all other tools are unavailable. If you need one, say so, and never make up its results.";
 
 /// What has to be done to the reply, because the target cannot be asked to do it.
 #[derive(Clone, Debug, Default)]
@@ -32,11 +35,27 @@ pub(super) fn prepare(
     place_system_messages(conversation, plan, dropped);
     match conversation.turns.iter().rfind(|turn| turn.role != Role::System) {
         None if conversation.is_prewarm => {}
-        None => return refuse("the conversation is empty"),
+        None => match conversation.turns.first_mut() {
+            // Most vendors need a user message.
+            Some(instructions) => instructions.role = Role::User,
+            None => return refuse("the conversation is empty"),
+        },
         Some(turn) if turn.role == Role::Assistant => return refuse("the target cannot continue a prefilled answer"),
         Some(_) => {}
     }
     select_tools(conversation, dropped);
+    wrap_invalid_arguments(conversation, dropped);
+    if plan.to != Api::Generate {
+        for schema in conversation.tools.iter_mut().filter_map(|tool| tool.parameters.as_mut()) {
+            if let Some(merged) = merge_alternatives(schema)? {
+                dropped.approximate("tool_schema", "the target takes only one object as a tool's parameters")?;
+                *schema = merged;
+            }
+        }
+    }
+    if dropped.has_provider_tool && conversation.tools.is_empty() {
+        add_instruction(conversation, NO_TOOLS_NOTICE.into());
+    }
     relax_tool_choice(conversation, plan, dropped)?;
     if (target.check_stop_sequences)(&conversation.stop_sequences, plan).is_err() {
         edits.stop_sequences = std::mem::take(&mut conversation.stop_sequences);
@@ -108,6 +127,18 @@ fn select_tools(conversation: &mut Conversation, dropped: &mut DroppedFields) {
         conversation.tools.retain(|tool| !tool.is_deferred || needed.contains(&tool.name));
         if conversation.tools.len() < count {
             dropped.add("deferred_tools");
+        }
+    }
+}
+
+/// A model may once have written arguments that are not a JSON object, and most targets reject such a history.
+fn wrap_invalid_arguments(conversation: &mut Conversation, dropped: &mut DroppedFields) {
+    for part in conversation.turns.iter_mut().flat_map(|turn| &mut turn.parts) {
+        if let Part::Call(call) = part
+            && call.input().is_none()
+        {
+            dropped.add("invalid_arguments");
+            call.arguments = object! {"invalid_arguments": call.arguments}.as_str().to_owned();
         }
     }
 }

@@ -221,3 +221,35 @@ fn googles_placeholder_is_not_a_signature() {
         json!({"contents": [{"parts": [{"text": "Hi"}]}, {"role": "model", "parts": [part]}, {"parts": [result]}]});
     assert_eq!(translate_json(Api::Generate, Api::Chat, &body).dropped, [""; 0]);
 }
+
+#[test]
+fn another_agents_message_is_user_text_unless_it_is_really_encrypted() {
+    let request = |payload: &str| {
+        let content = json!([{"type": "input_text", "text": "Task:"}, {"type": "encrypted_content", "encrypted_content": payload}]);
+        try_translate(
+            &plan(Api::Responses, Api::Chat),
+            &json!({"input": [{"type": "agent_message", "content": content}]}),
+        )
+    };
+    assert_eq!(
+        parse(&request("Fix it").unwrap().body)["messages"],
+        json!([{"role": "user", "content": "Task:\n\nFix it"}])
+    );
+    assert!(request(&"gAAAAAB".repeat(20)).is_err());
+}
+
+#[test]
+fn an_untidy_history_or_schema_does_not_block_a_fallback() {
+    let alone = sent(&claude(Api::Chat), &json!({"messages": [{"role": "system", "content": "Write"}]})).0;
+    assert_eq!(alone["messages"][0]["role"], "user");
+    let alternatives = json!({"anyOf": [{"properties": {"a": {}}}, {"properties": {"a": {}, "b": {}}}]});
+    let body = json!({"tools": [{"function": {"name": "f", "parameters": alternatives}}], "messages": [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{\"a"}}]},
+        {"role": "tool", "tool_call_id": "a", "content": "Bad JSON"}]});
+    let (request, translated) = sent(&claude(Api::Chat), &body);
+    let schema = &request["tools"][0]["input_schema"];
+    assert!(schema["anyOf"].is_null() && schema["properties"] == json!({"a": {}, "b": {}}), "{schema}");
+    assert_eq!(request["messages"][1]["content"][0]["input"], json!({"invalid_arguments": "{\"a"}));
+    assert_eq!(translated.dropped, ["invalid_arguments", "tool_schema"]);
+}

@@ -4,6 +4,8 @@ use bytes::BytesMut;
 use tidegate_policy::Time;
 use tidegate_wire::{Binding, Event, binding_of, is_plain_answer, last_user_text, without_reasoning};
 
+use tidegate_wire::translated_answers;
+
 use super::*;
 
 const API: Api = Api::Interactions;
@@ -168,10 +170,12 @@ fn a_translated_interaction_has_its_own_id_and_can_be_continued() {
     assert_eq!(fields["created"], "2027-01-15T08:00:00Z");
     assert_eq!([&fields["usage"]["total_output_tokens"], &fields["usage"]["total_thought_tokens"]], [3, 2]);
 
-    let histories = Api::history_after(br#"{"input":"Hi"}"#, &reply).unwrap();
+    let histories = translated_answers::history_after(API, br#"{"input":"Hi"}"#, &reply).unwrap();
     let next = bytes(&json!({"previous_interaction_id": fields["id"], "input": [text("A"), text("B")]}));
     let scan = tidegate_wire::scan(API, &next).unwrap();
-    let restored = Api::with_history(&next, &histories[scan.translated_interaction().unwrap()]).unwrap();
+    let restored =
+        translated_answers::with_history(API, &next, &histories[translated_answers::continued_by(&scan).unwrap()])
+            .unwrap();
     let steps = json!([
         user(text("Hi")),
         {"type": "thought", "signature": PLACEHOLDER},

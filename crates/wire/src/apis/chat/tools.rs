@@ -88,7 +88,11 @@ pub fn add_tools(
         };
         if kind != ToolKind::Function || namespace.is_some() {
             let namespace = namespace.map(str::to_owned);
-            conversation.caller_tools.insert(tool.name.clone(), CallerTool { name, namespace, kind });
+            let asks_for_encryption =
+                tool.parameters.as_ref().is_some_and(|schema| schema.as_str().contains(r#""encrypted":true"#));
+            conversation
+                .caller_tools
+                .insert(tool.name.clone(), CallerTool { name, namespace, kind, asks_for_encryption });
         }
         if fields.take_allows_direct_calls(dropped)? {
             conversation.tools.push(tool);

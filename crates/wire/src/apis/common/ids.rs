@@ -1,4 +1,6 @@
-//! Makes tool call ids and tool names that a target accepts. The same input always gives the same result.
+//! Makes ids for translated answers, and tool call ids and tool names that a target accepts in every turn.
+
+use std::hash::{BuildHasher, RandomState};
 
 use super::stable_hash;
 use crate::rules::{Rule, TargetRules};
@@ -6,6 +8,19 @@ use crate::rules::{Rule, TargetRules};
 /// OpenAI's limit. It applies to every target, in case a later turn goes to OpenAI.
 const MAX_ID_BYTES: usize = 40;
 const SHORT_ID_BYTES: usize = 9;
+
+/// Follows the API's own prefix in the id of a translated answer.
+const TRANSLATED_MARK: &str = "tg";
+
+/// The id is the key to the answer's history, so it cannot derive from the target's id, which some servers repeat.
+pub(crate) fn new_answer_id(prefix: &str) -> String {
+    let random = RandomState::new();
+    format!("{prefix}_{TRANSLATED_MARK}{:016x}{:016x}", random.hash_one(0), random.hash_one(1))
+}
+
+pub(crate) fn is_translated_answer(id: &str) -> bool {
+    id.split_once('_').is_some_and(|(_, rest)| rest.starts_with(TRANSLATED_MARK))
+}
 
 pub(crate) fn is_safe(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_' || c == '-'

@@ -40,6 +40,7 @@ pub(crate) const CHANGES_MEANING: &[&str] = &[
 ];
 
 /// Records the fields that a translation drops, and says what it may drop.
+#[derive(Default)]
 pub(crate) struct DroppedFields {
     /// As in `Translation`.
     pub strict: bool,
@@ -47,6 +48,7 @@ pub(crate) struct DroppedFields {
     /// The target's API, if the request is from the Rust or Python library. Content in that API's format is kept.
     pub native_api: Option<Api>,
     pub fields: Vec<String>,
+    pub has_provider_tool: bool,
 }
 
 impl DroppedFields {
@@ -65,6 +67,7 @@ impl DroppedFields {
     }
 
     pub fn drop_provider_tool(&mut self, kind: &str) -> Result<()> {
+        self.has_provider_tool = true;
         self.approximate(kind, "only the original provider can serve a provider-run tool")
     }
 

@@ -1,5 +1,7 @@
 //! Helpers for adapting JSON Schemas to what an API accepts, keeping the order of their keys.
 
+use std::collections::HashSet;
+
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
 use crate::neutral::Tool;
 
@@ -59,4 +61,25 @@ pub(crate) fn forbid_extra_properties(fields: &Fields, depth: usize, rewrite: Re
 
 pub(crate) fn reject_keywords(fields: &Fields, keywords: &[&str]) -> Result<()> {
     keywords.iter().find(|key| fields.has(key)).map_or(Ok(()), |key| unsupported("schema keyword", key))
+}
+
+/// Rewrites a schema that has `anyOf`, `oneOf` or `allOf` at its top, which OpenAI and Anthropic reject for a tool. The
+/// result has the properties of every alternative, and describes the rule in words. `None` if the schema needs no change.
+pub(crate) fn merge_alternatives(schema: &Json) -> Result<Option<Json>> {
+    const KEYWORDS: [&str; 3] = ["anyOf", "oneOf", "allOf"];
+    let mut fields = parse_schema(schema)?.fields()?;
+    let rule = KEYWORDS.iter().fold(object! {}, |rule, keyword| rule.with(keyword, fields.get(keyword)));
+    if rule == (object! {}) {
+        return Ok(None);
+    }
+    let (mut properties, mut names) = (object! {}, HashSet::new());
+    for mut part in std::iter::once(fields.clone()).chain(KEYWORDS.iter().flat_map(|keyword| fields.objects(keyword))) {
+        for (name, property) in part.take_object("properties")?.0 {
+            properties = properties.with(&name, names.insert(name.clone()).then_some(property));
+        }
+    }
+    let description = format!("{} It must also match {}", fields.str_or_empty("description"), rule.as_str());
+    fields.skip(&[&KEYWORDS[..], &["type", "properties", "description"]].concat());
+    let merged = object! {"type": "object", "description": description.trim_start(), "properties": properties};
+    Ok(Some(fields.0.iter().fold(merged, |merged, (keyword, value)| merged.with(keyword, value))))
 }

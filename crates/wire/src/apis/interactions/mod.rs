@@ -2,7 +2,6 @@
 
 mod read_reply;
 mod read_request;
-mod stored;
 mod write_reply;
 
 use bytes::Bytes;
@@ -115,4 +114,19 @@ fn last_user_text(request: Fields) -> Option<Node> {
 fn error_event(class: Class, message: &str) -> Bytes {
     let event = json!({"event_type": "error", "error": {"code": class.name(), "message": message}});
     format!("event: error\ndata: {event}\n\n").into()
+}
+
+/// The request's input as a list of steps, in whichever form it was given.
+pub(crate) fn input_steps(request: &Fields) -> Result<Vec<Json>> {
+    let input = items(request.get("input"))?;
+    let is_step = |item: &Node| item.fields().is_ok_and(|item| !is_content(&item));
+    let as_json = |item: &Node| match item.is_text() {
+        true => object! {"type": "text", "text": item},
+        false => Json::of(item),
+    };
+    let steps = input.chunk_by(|one, next| !is_step(one) && !is_step(next)).map(|group| match group {
+        [step] if is_step(step) => Json::of(step),
+        content => object! {"type": "user_input", "content": content.iter().map(as_json).collect::<Vec<_>>()},
+    });
+    Ok(steps.collect())
 }

@@ -1,6 +1,7 @@
 use bytes::BytesMut;
 
-use super::{PLACEHOLDER_SIGNATURE, placeholder_thought, stored};
+use super::{PLACEHOLDER_SIGNATURE, placeholder_thought};
+use crate::apis::common::ids::new_answer_id;
 use crate::apis::{ReplyOptions, ReplyWriter, Step};
 use crate::json::Json;
 use crate::neutral::{Answer, Output, Stop, ToolCall};
@@ -13,7 +14,7 @@ struct Writer {
 
 pub fn writer(_: &ReplyOptions, created: u64) -> Box<dyn ReplyWriter> {
     let created = jiff::Timestamp::from_second(created as i64).ok().map(|time| time.to_string());
-    Box::new(Writer { id: stored::new_id(), created })
+    Box::new(Writer { id: new_answer_id("int"), created })
 }
 
 fn text_content(text: &str) -> Json {

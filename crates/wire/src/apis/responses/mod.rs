@@ -36,6 +36,8 @@ pub(super) static PROTOCOL: Protocol = Protocol {
 
 /// How the id of a translated message starts. No provider stores such a message.
 pub(crate) const OWN_MESSAGE_PREFIX: &str = "msg_tg";
+/// How the content of a compaction item starts, if a translated target wrote it. The summary follows, as plain text.
+pub(crate) const OWN_SUMMARY_PREFIX: &str = "tidegate-summary:";
 const STATE_FIELDS: &[&str] = &["previous_response_id", "conversation", "prompt", "background"];
 const HOSTED_TOOLS: &[&str] = &["web_search", "file_search", "code_interpreter", "image_generation", "mcp"];
 static BINDING_MARKERS: Markers =
@@ -58,6 +60,7 @@ fn find_binding(request: Fields) -> BindingResult {
             }
             // With `store: false`, the provider has not kept the search's results either.
             "web_search_call" if request.get("store").is_some_and(|store| !store.is_true()) => {}
+            "compaction" if own_summary(&item).is_some() => {}
             "compaction" => return Err(COMPACTION),
             _ => bound_if(has_type_prefix(&item, HOSTED_TOOLS), HOSTED_TOOL)?,
         }
@@ -65,6 +68,10 @@ fn find_binding(request: Fields) -> BindingResult {
         bound_if(parts.any(|part| part.has("file_id")) || item.at(&["output", "file_id"]).is_some(), FILE)?;
     }
     Ok(signed)
+}
+
+pub(crate) fn own_summary(item: &Fields) -> Option<String> {
+    item.str_or_empty("encrypted_content").strip_prefix(OWN_SUMMARY_PREFIX).map(str::to_owned)
 }
 
 /// The id of the stored item that `item` stands for, if it is a reference.

@@ -3,7 +3,12 @@ use crate::apis::DroppedFields;
 use crate::apis::chat::read_request::{DROPPABLE, read_content, read_format, read_role, read_settings};
 use crate::apis::chat::tools::{SEARCH_TOOL, add_tools, custom_arguments, qualified_name};
 use crate::json::{Fields, Json, Result, refuse, unsupported};
-use crate::neutral::{Conversation, Effort, Part, Role, ToolCall, ToolResult};
+use crate::neutral::{Conversation, Effort, Part, Role, ToolCall, ToolChoice, ToolResult};
+
+const SUMMARY_REQUEST: &str = "This conversation is about to be replaced by a summary, from which you will go on working. Write \
+    that summary now: the goal, the instructions, what is done, what is left, and every detail that you will need.";
+/// No encrypted message is shorter.
+const MIN_CIPHERTEXT_BYTES: usize = 80;
 
 pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream", "stream_options"]);
@@ -74,6 +79,16 @@ fn add_item(mut item: Fields, conversation: &mut Conversation, dropped: &mut Dro
             conversation.loaded_tools.extend(names);
             item.skip(&["call_id"]);
         }
+        "agent_message" => {
+            item.skip(&["author", "recipient"]);
+            let parts = item.take_list("content")?.into_iter().map(|part| read_agent_text(&part.fields()?));
+            conversation.push(Role::User, parts.collect::<Result<_>>()?);
+        }
+        "compaction_trigger" => {
+            dropped.approximate("compaction_trigger", "only OpenAI can compact a history")?;
+            (conversation.is_compaction, conversation.tool_choice) = (true, ToolChoice::None);
+            conversation.push(Role::User, vec![Part::Text(SUMMARY_REQUEST.into())]);
+        }
         "configuration_update" => {
             conversation.effort =
                 Effort::named(&item.take_object("reasoning")?.str_or_empty("effort")).or(conversation.effort);
@@ -85,6 +100,15 @@ fn add_item(mut item: Fields, conversation: &mut Conversation, dropped: &mut Dro
         other => return unsupported("input item", other),
     }
     item.finish(&["phase"], dropped)
+}
+
+/// Reads a part of a message from another of Codex's agents. Codex may label plain text as encrypted.
+fn read_agent_text(part: &Fields) -> Result<Part> {
+    let payload = part.str_or_empty("encrypted_content");
+    if payload.len() >= MIN_CIPHERTEXT_BYTES && !payload.contains(char::is_whitespace) {
+        return refuse("only the original provider can read an agent's encrypted message");
+    }
+    Ok(Part::Text(part.str_or_empty("text") + &payload))
 }
 
 fn add_call(item: &mut Fields, name: String, arguments: String, conversation: &mut Conversation) -> Result<()> {

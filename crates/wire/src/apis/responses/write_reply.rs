@@ -1,20 +1,22 @@
 use bytes::BytesMut;
 
-use super::OWN_MESSAGE_PREFIX;
+use super::{OWN_MESSAGE_PREFIX, OWN_SUMMARY_PREFIX};
 use crate::apis::chat::tools::custom_input;
+use crate::apis::common::ids::new_answer_id;
 use crate::apis::common::stable_hash;
 use crate::apis::{ReplyOptions, ReplyWriter, Step};
 use crate::json::{Fields, Json, Node};
 use crate::neutral::{Answer, CallerTool, Output, Stop, ToolKind};
 
 struct Writer {
+    id: String,
     created: u64,
     options: ReplyOptions,
     sequence: u64,
 }
 
 pub fn writer(options: &ReplyOptions, created: u64) -> Box<dyn ReplyWriter> {
-    Box::new(Writer { created, options: options.clone(), sequence: 0 })
+    Box::new(Writer { id: new_answer_id("resp"), created, options: options.clone(), sequence: 0 })
 }
 
 /// The request settings that a reply echoes. `store` is always false, because a translated call is not stored.
@@ -57,12 +59,13 @@ impl Writer {
     /// OpenAI checks the prefix of an item's id when the conversation returns to it.
     fn item_id(&self, answer: &Answer, index: usize) -> String {
         let prefix = match (&answer.outputs[index], self.tool_kind(&answer.outputs[index])) {
+            (Output::Text(_), _) if self.options.is_compaction => "cmp_",
             (Output::Text(_), _) => OWN_MESSAGE_PREFIX,
             (_, ToolKind::Function) => "fc_",
             (_, ToolKind::Custom) => "ctc_",
             (_, ToolKind::Search) => "tsc_",
         };
-        format!("{prefix}{}{index}", stable_hash(&answer.id))
+        format!("{prefix}{}{index}", stable_hash(&self.id))
     }
 
     fn item(&self, answer: &Answer, index: usize, done: bool) -> Json {
@@ -73,11 +76,20 @@ impl Writer {
         };
         let (head, output) = (object! {"id": self.item_id(answer, index), "status": status}, &answer.outputs[index]);
         let Output::Call(call) = output else {
+            if self.options.is_compaction {
+                let summary = [OWN_SUMMARY_PREFIX, output.streamed()].concat();
+                return object! {"type": "compaction", "id": self.item_id(answer, index), "encrypted_content": summary};
+            }
             let content = done.then(|| text_part(output.streamed()));
             return head.and(&object! {"type": "message", "role": "assistant", "content": content.as_slice()});
         };
         let name = match self.caller_tool(output) {
-            Some(tool) => object! {"name": tool.name, "namespace": tool.namespace},
+            // Without the empty list, Codex takes some arguments to be encrypted by OpenAI, and passes them on as such.
+            Some(tool) => object! {
+                "name": tool.name,
+                "namespace": tool.namespace,
+                "encrypted_function_args": tool.asks_for_encryption.then(Json::empty_list),
+            },
             None => object! {"name": call.name},
         };
         head.with("call_id", &call.id).and(&match self.tool_kind(output) {
@@ -97,7 +109,7 @@ impl Writer {
 
     fn response(&self, answer: &Answer, status: &str, output: &[Json]) -> Json {
         let head = object! {
-            "id": format!("resp_{}", stable_hash(&answer.id)),
+            "id": self.id,
             "object": "response",
             "created_at": self.created,
             "model": answer.model,
@@ -120,6 +132,8 @@ impl Writer {
                 let fields = object! {"response": self.response(answer, "in_progress", &[])};
                 vec![("created", fields.clone()), ("in_progress", fields)]
             }
+            Step::Open(_) | Step::Extend(..) if self.options.is_compaction => Vec::new(),
+            Step::Close(index) if self.options.is_compaction => vec![("output_item.done", whole_item(index, true))],
             Step::Open(index) => {
                 let mut events = vec![("output_item.added", whole_item(index, false))];
                 if let Output::Text(_) = answer.outputs[index] {

@@ -45,8 +45,12 @@ pub fn request(
     options.0.retain(|(_, value)| value.raw() != "null");
     check::messages(messages, plan.to)?;
     check::options(&options)?;
-    let dropped =
-        &mut DroppedFields { strict: true, may_drop_reasoning: true, native_api: Some(plan.to), fields: Vec::new() };
+    let dropped = &mut DroppedFields {
+        strict: true,
+        may_drop_reasoning: true,
+        native_api: Some(plan.to),
+        ..DroppedFields::default()
+    };
     let (body, names) = match plan.to {
         Api::Chat => (native_chat_body(plan, messages, options), HashMap::new()),
         _ => {
@@ -59,7 +63,8 @@ pub fn request(
             (merged(body, native), names)
         }
     };
-    let options = ReplyOptions { wants_usage: true, echo: object! {}, caller_tools: HashMap::new() };
+    let options =
+        ReplyOptions { wants_usage: true, is_compaction: false, echo: object! {}, caller_tools: HashMap::new() };
     let (model, edits) = (plan.model.to_owned(), ReplyEdits::default());
     let translator =
         ResponseTranslator { caller: Api::Chat, target: plan.to, model, names, options, edits, random: None };
@@ -68,6 +73,7 @@ pub fn request(
         dropped: std::mem::take(&mut dropped.fields),
         translator,
         is_prewarm: false,
+        lost_all_tools: false,
     })
 }
 
