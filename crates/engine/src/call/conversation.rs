@@ -115,8 +115,11 @@ impl<'a> Call<'a> {
         let signer = signature
             .flatten()
             .and_then(|digest| self.engine.limiter.limiter_state().affinity(signature_key(key, digest)));
-        if let Some(signer) = signer.filter(|signer| signer.target != owner.target) {
-            (affinity, owner) = (Some(signer), Owner { target: signer.target, first_message: 0 });
+        if let Some(signer) = signer {
+            affinity = Some(signer);
+            if signer.target != owner.target {
+                owner = Owner { target: signer.target, first_message: 0 };
+            }
         }
         Conversation { key, affinity, binding, owner, stored_owner: stored }
     }

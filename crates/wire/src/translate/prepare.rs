@@ -19,8 +19,8 @@ const NO_TOOLS_NOTICE: &str =
 pub(super) struct ReplyEdits {
     /// End the answer before the first of these.
     pub stop_sequences: Vec<String>,
-    /// Keep only the first tool call.
-    pub keeps_one_call: bool,
+    /// Drop any tool calls beyond this many.
+    pub max_calls: Option<usize>,
     /// Remove any prose or code fence around the answer's JSON.
     pub extracts_json: bool,
 }
@@ -67,7 +67,10 @@ pub(super) fn prepare(
         edits.extracts_json = true;
     }
     if plan.to == Api::Generate {
-        edits.keeps_one_call = std::mem::take(&mut conversation.forbids_parallel_calls);
+        edits.max_calls = std::mem::take(&mut conversation.forbids_parallel_calls).then_some(1);
+    }
+    if conversation.is_compaction {
+        edits.max_calls = Some(0);
     }
     if plan.to == Api::Generate || plan.rules.has(Rule::NeedsThoughtSignatures) {
         add_placeholder_signatures(conversation);

@@ -117,7 +117,7 @@ impl AnswerBuilder {
         let mut added_bytes = 0;
         match &mut event {
             StreamEvent::Text(_) | StreamEvent::Call(_) | StreamEvent::Stop(_) if self.is_stopped => return,
-            StreamEvent::Call(_) if self.translator.edits.keeps_one_call && self.answer.calls().next().is_some() => {
+            StreamEvent::Call(_) if self.translator.edits.max_calls == Some(self.answer.calls().count()) => {
                 return;
             }
             StreamEvent::Call(call) => self.rewrite_for_caller(call),
@@ -175,6 +175,9 @@ impl AnswerBuilder {
         let answer = &mut self.answer;
         if matches!(answer.stop, Stop::Length | Stop::Refused) {
             return Ok(());
+        }
+        if self.translator.options.is_compaction && answer.text().trim().is_empty() {
+            return refuse("the model wrote no summary");
         }
         if answer.stop == Stop::Unknown && answer.outputs.is_empty() && self.translator.random.is_some() {
             return refuse("the model stopped without an answer or a reason");

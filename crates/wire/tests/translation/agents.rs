@@ -253,3 +253,15 @@ fn an_untidy_history_or_schema_does_not_block_a_fallback() {
     assert_eq!(request["messages"][1]["content"][0]["input"], json!({"invalid_arguments": "{\"a"}));
     assert_eq!(translated.dropped, ["invalid_arguments", "tool_schema"]);
 }
+
+#[test]
+fn a_compaction_keeps_only_the_summary_and_fails_without_one() {
+    let body = json!({"input": [{"role": "user", "content": "Hi"}, {"type": "compaction_trigger"}]});
+    let translator = translate_json(Api::Responses, Api::Chat, &body).translator;
+    let reply = |text: &str| {
+        let message = json!({"content": text, "tool_calls": [{"id": "a", "function": {"name": "f"}}]});
+        translator.reply(&bytes(&json!({"choices": [{"message": message, "finish_reason": "tool_calls"}]})), NOW)
+    };
+    assert_eq!(parse(&reply("So").unwrap().0)["output"].as_array().unwrap().len(), 1);
+    assert!(reply("").is_err());
+}
