@@ -91,7 +91,7 @@ def test_the_programs_that_codex_runs_keep_their_own_openai_address(stand_in):
     ("files", "reason"),
     [
         ({".gemini/settings.json": '/* a */ {"security": {"auth": {"selectedType": "oauth-personal"}}}'}, "oauth"),
-        ({".gemini/.env": f"GOOGLE_GEMINI_BASE_URL={UNUSED}"}, ".env sets GOOGLE_GEMINI_BASE_URL"),
+        ({".gemini/.env": f"\ufeffGOOGLE_GEMINI_BASE_URL={UNUSED}"}, ".env sets GOOGLE_GEMINI_BASE_URL"),
         ({"work/.gemini/settings.json": '{"tools": {"sandbox": "docker"}} // b'}, "sandbox"),
     ],
 )

@@ -97,5 +97,5 @@ fn enclosing_folders() -> Vec<PathBuf> {
 
 /// A file's text, which is empty if the file cannot be read.
 fn read(path: impl AsRef<Path>) -> String {
-    std::fs::read_to_string(path).unwrap_or_default()
+    std::fs::read_to_string(path).unwrap_or_default().trim_start_matches('\u{feff}').to_owned()
 }
