@@ -1,8 +1,11 @@
 //! Remembers which target serves a conversation, and which target's signatures its history holds.
 
+use std::sync::OnceLock;
+
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Affinity;
-use tidegate_wire::{Binding, History, binding_of, signature_digests};
+use tidegate_wire::{Api, Binding, History, binding_of, signature_digests};
 
 use super::Call;
 use super::retry::TargetResponse;
@@ -26,9 +29,17 @@ pub(super) struct Conversation {
     pub key: Option<u64>,
     /// The target that served the previous turn.
     pub affinity: Option<Affinity>,
-    pub binding: Binding,
+    request: (Api, Bytes),
+    binding: OnceLock<Binding>,
     pub owner: Owner,
     stored_owner: Option<Owner>,
+}
+
+impl Conversation {
+    /// The first call parses the whole request, so a conversation that stays where it is should not need this.
+    pub fn binding(&self) -> Binding {
+        *self.binding.get_or_init(|| binding_of(self.request.0, &self.request.1))
+    }
 }
 
 /// One answered call on a route that has several targets.
@@ -40,7 +51,7 @@ pub(super) struct Turn {
 }
 
 /// Conversations that start alike share a key. If they are spread over equal targets, only their signatures differ.
-fn has_equal_targets(route: &Route) -> bool {
+pub(super) fn has_equal_targets(route: &Route) -> bool {
     route.targets.windows(2).any(|pair| pair[0].tier == pair[1].tier)
 }
 
@@ -83,19 +94,22 @@ impl<'a> Call<'a> {
     }
 
     pub(super) async fn conversation(&self, route: &Route) -> Conversation {
-        let mut owner = self.first_owner(route);
+        let (request, binding, owner) = ((self.api, self.body.clone()), OnceLock::new(), self.first_owner(route));
+        let mut conversation = Conversation { key: None, affinity: None, request, binding, owner, stored_owner: None };
         if route.targets.len() == 1 {
-            return Conversation { key: None, affinity: None, binding: Binding::Free, owner, stored_owner: None };
+            conversation.binding = Binding::Free.into();
+            return conversation;
         }
+        let mut owner = conversation.owner;
         let opening = History::of(self.api, &self.body, &self.scan, self.order.since).opening();
         let key = opening.map(|(digest, _)| self.conversation_key(&digest.to_le_bytes()));
         let previous = self.scan.previous_response.as_ref().map(|id| self.conversation_key(id.as_bytes()));
         let lookup_key = previous.or(key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
         let mut affinity = lookup_key.and_then(|key| self.engine.limiter.limiter_state().affinity(key));
-        let binding = binding_of(self.api, &self.body);
         // Affinities are lost in a restart, and then only the store can tell.
-        let may_be_stored = affinity.map_or(binding != Binding::Free, |affinity| affinity.has_stored_owner);
-        let stored = match lookup_key.filter(|_| may_be_stored) {
+        let may_be_stored =
+            || affinity.map_or_else(|| conversation.binding() != Binding::Free, |affinity| affinity.has_stored_owner);
+        let stored = match lookup_key.filter(|_| may_be_stored()) {
             Some(key) => self.carried_store("owner").load([key.to_string()]).await.into_values().next(),
             None => None,
         };
@@ -110,8 +124,8 @@ impl<'a> Call<'a> {
         } else if let Some(target) = affinity.map(|affinity| affinity.target).filter(is_untranslated_target) {
             owner.target = target;
         }
-        let signature =
-            (binding == Binding::Reasoning && has_equal_targets(route)).then(|| signature_digests(&self.body).last());
+        let signature = (has_equal_targets(route) && conversation.binding() == Binding::Reasoning)
+            .then(|| signature_digests(&self.body).last());
         let signer = signature
             .flatten()
             .and_then(|digest| self.engine.limiter.limiter_state().affinity(signature_key(key, digest)));
@@ -121,7 +135,7 @@ impl<'a> Call<'a> {
                 owner = Owner { target: signer.target, first_message: 0 };
             }
         }
-        Conversation { key, affinity, binding, owner, stored_owner: stored }
+        Conversation { key, affinity, owner, stored_owner: stored, ..conversation }
     }
 
     /// Records that `entry` answered, so that later turns prefer it and know whose signatures they hold.
@@ -149,12 +163,12 @@ impl<'a> Call<'a> {
         let answer_key = answered.success.stored_id().map(|id| self.conversation_key(id.as_bytes()));
         // Load balancing would otherwise cost a write for each plain call, whose history has nothing to protect.
         let may_be_bound =
-            self.scan.demand.offers_tools || conversation.binding != Binding::Free || self.api.stores_answers();
+            || self.scan.demand.offers_tools || self.api.stores_answers() || conversation.binding() != Binding::Free;
         // Without a stored owner, the next turn takes a target in the caller's dialect to be the owner.
         let would_be_taken_for_owner = upstream.translator.is_some() && self.speaks_callers_dialect(entry);
         let has_stored_owner = conversation.stored_owner.is_some()
             || would_be_taken_for_owner
-            || (may_be_bound && owner != self.first_owner(route));
+            || (owner != self.first_owner(route) && may_be_bound());
         if has_stored_owner {
             let is_unchanged = conversation.stored_owner == Some(owner);
             let keys = conversation.key.filter(|_| !is_unchanged).into_iter().chain(answer_key);

@@ -13,7 +13,7 @@ use tidegate_policy::{Class, LimiterState, Time};
 use tidegate_wire::{Binding, ResponseTranslator, classify, translated_answers};
 
 use super::admission::TargetLimits;
-use super::conversation::Conversation;
+use super::conversation::{Conversation, has_equal_targets};
 use super::reporter::CallReporter;
 use super::retry::{TargetError, TargetResponse};
 use super::stall::Fallbacks;
@@ -49,8 +49,8 @@ pub(super) struct RoutePlan<'s, 'a> {
 }
 
 /// Whether a conversation can go only to the target that holds its state or signed its reasoning.
-fn is_bound(route: &Route, conversation: &Conversation) -> bool {
-    match conversation.binding {
+fn is_bound(route: &Route, binding: Binding) -> bool {
+    match binding {
         Binding::Free => false,
         Binding::Reasoning => !route.drop_reasoning,
         Binding::Account(_) => true,
@@ -59,7 +59,7 @@ fn is_bound(route: &Route, conversation: &Conversation) -> bool {
 
 impl RoutePlan<'_, '_> {
     pub fn is_bound(&self) -> bool {
-        is_bound(self.route, &self.conversation)
+        is_bound(self.route, self.conversation.binding())
     }
 }
 
@@ -101,12 +101,26 @@ impl<'a> Call<'a> {
 
     /// The route's targets in the order in which to try them.
     fn rank_targets(&self, head: &Parts, route: &'a Route, conversation: &Conversation) -> Vec<&'a RouteTarget> {
-        let (now, is_bound) = (self.engine.limiter.now(), is_bound(route, conversation));
+        // A binding can only move the owner to the front. If the owner is there anyway, there is no need to find it.
+        let unbound =
+            (!has_equal_targets(route)).then(|| self.rank_with_binding(head, route, conversation, Binding::Free));
+        let unbound = unbound.filter(|ranked| self.target_id(ranked[0]) == conversation.owner.target);
+        unbound.unwrap_or_else(|| self.rank_with_binding(head, route, conversation, conversation.binding()))
+    }
+
+    fn rank_with_binding(
+        &self,
+        head: &Parts,
+        route: &'a Route,
+        conversation: &Conversation,
+        binding: Binding,
+    ) -> Vec<&'a RouteTarget> {
+        let (now, is_bound) = (self.engine.limiter.now(), is_bound(route, binding));
         let rank = |entry: &'a RouteTarget| {
             let id = self.target_id(entry);
             let affinity = conversation.affinity.filter(|affinity| affinity.target == id);
             let recent = affinity.filter(|affinity| now - affinity.at < PROMPT_CACHE_TTL_SECS);
-            let is_owner = conversation.binding != Binding::Free && conversation.owner.target == id;
+            let is_owner = binding != Binding::Free && conversation.owner.target == id;
             // A tier is a group of targets of equal rank. In its tier, the target of a recent turn goes first, and then
             // the one that signed the history. A target goes before earlier tiers if the call is bound to it, or if the
             // conversation recently used its prompt cache. A conversation never stays at a translated target for that.

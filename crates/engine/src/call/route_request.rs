@@ -8,6 +8,7 @@ use tidegate_wire::{
 };
 
 use super::admission::TargetLimits;
+use super::conversation::Owner;
 use super::fallback::RoutePlan;
 use super::reporter::CallReporter;
 use super::retry::{TargetError, TargetResponse};
@@ -43,10 +44,10 @@ impl<'a> Call<'a> {
         let owner = plan.conversation.owner;
         let is_owner = owner.target == self.target_id(entry) && !repairs.drops_reasoning;
         // In a conversation's first turn, no message came from a target.
-        let is_first_turn = plan.conversation.affinity.is_none() && plan.conversation.binding == Binding::Free;
+        let is_first_turn = || plan.conversation.affinity.is_none() && plan.conversation.binding() == Binding::Free;
         match is_owner {
             true => owner.first_message,
-            false if is_first_turn && !repairs.drops_reasoning => 0,
+            false if is_first_turn() && !repairs.drops_reasoning => 0,
             false => self.scan.messages.len(),
         }
     }
@@ -139,9 +140,9 @@ impl<'a> Call<'a> {
     ) -> Result<UpstreamRequest<'a>, Refusal> {
         let (route, conversation) = (plan.route, &plan.conversation);
         // The first target in the ranking is assumed to hold whatever the call is bound to.
-        let is_home = plan.is_bound() && entry == plan.ranked[0];
-        match conversation.binding {
-            _ if is_home => {}
+        let owns_history = conversation.owner == Owner { target: self.target_id(entry), first_message: 0 };
+        let is_home = entry == plan.ranked[0] && (owns_history || plan.is_bound());
+        match if is_home { Binding::Free } else { conversation.binding() } {
             Binding::Account(what) => {
                 return Err(invalid(format!("the call depends on what another target holds ({what})")));
             }
@@ -180,7 +181,7 @@ impl<'a> Call<'a> {
             }
             None => (self.body_with_messages(foreign_messages).await?, Vec::new(), None, false),
         };
-        if translator.is_none() && foreign_messages > 0 && conversation.binding == Binding::Reasoning {
+        if translator.is_none() && foreign_messages > 0 && conversation.binding() == Binding::Reasoning {
             body = process_body(&body, move |body| without_reasoning(api, body, foreign_messages)).await?;
             dropped.push("reasoning".into());
         }
@@ -196,7 +197,7 @@ impl<'a> Call<'a> {
         }
         let scan = if body.as_ptr() == self.body.as_ptr() { self.scan.clone() } else { scan_body(api, &body).await? };
         let may_change_target = translator.is_some() || route.targets.len() > 1;
-        let is_stored = may_change_target && self.api.stores_answers() && stored_messages::are_stored(&self.body);
+        let is_stored = may_change_target && self.api.stores_answers() && !self.scan.forbids_storage;
         let keeps_messages = is_stored && self.api == Api::Responses;
         let stores = (keeps_messages || translator.is_some()).then(|| ReplyStores {
             reasoning: self.carried_store(&self.label(entry)),

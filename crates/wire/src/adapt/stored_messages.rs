@@ -10,12 +10,6 @@ use crate::apis::responses::{OWN_MESSAGE_PREFIX, OWN_SUMMARY_PREFIX, own_summary
 use crate::json::{Fields, Node, Result};
 use crate::neutral::Carried;
 
-/// Whether a later request may refer to the messages in the reply to this one.
-pub fn are_stored(request: &[u8]) -> bool {
-    let request = Node::parse(request).and_then(Node::fields);
-    request.is_ok_and(|request| request.get("store").is_none_or(Node::is_true))
-}
-
 /// The text of each message in a reply, or in the last event of a stream.
 pub fn in_reply(json: &[u8]) -> Carried {
     let reply = Node::parse(json).and_then(Node::fields).unwrap_or_default();

@@ -33,6 +33,8 @@ pub struct Scan {
     pub previous_response: Option<String>,
     /// A hash of the ids of the files, answers and conversations that the provider will add to the input.
     pub references: Option<u64>,
+    /// The request has `store: false`, so no later call can refer to its answer.
+    pub forbids_storage: bool,
     /// The provider keeps working on the call after it replies.
     pub in_background: bool,
     /// The request pins inference to one region.
@@ -141,6 +143,7 @@ pub(super) fn scan_fields<'a>(
             }
             b"model" => (scan.model, scan.model_span) = (serde_json::from_slice(value).ok(), Some(span)),
             b"stream" => scan.demand.streamed = value == b"true",
+            b"store" => scan.forbids_storage = value == b"false",
             b"max_tokens" => caps[0] = positive_number(value),
             b"max_completion_tokens" => caps[1] = positive_number(value),
             b"max_output_tokens" => caps[2] = positive_number(value),
