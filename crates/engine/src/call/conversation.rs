@@ -36,7 +36,7 @@ pub(super) struct Conversation {
 }
 
 impl Conversation {
-    /// The first call parses the whole request, so a conversation that stays where it is should not need this.
+    /// Computed on first use, because it parses the whole request. A conversation that stays at its target skips that.
     pub fn binding(&self) -> Binding {
         *self.binding.get_or_init(|| binding_of(self.request.0, &self.request.1))
     }

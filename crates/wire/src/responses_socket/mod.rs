@@ -14,12 +14,8 @@ pub use error::SocketError;
 pub use history::History;
 pub use response_events::{ResponseEvents, interrupt_result};
 
-use crate::json::{Fields, Json};
-
-/// The object that has `fields`, with their values unchanged.
-fn to_object(fields: &Fields) -> Json {
-    fields.0.iter().fold(Json::empty_object(), |object, (name, value)| object.with(name, Json::verbatim(*value)))
-}
+use crate::apis::common::history::to_object;
+use crate::json::Json;
 
 /// The text of a server event, which names its lane if the lane has a name.
 fn on_lane(event: Json, lane: Option<&str>) -> String {

@@ -1,5 +1,6 @@
 //! Helpers that the APIs' modules share.
 
+pub(crate) mod gemini;
 pub(crate) mod history;
 pub(crate) mod ids;
 pub(crate) mod schema;

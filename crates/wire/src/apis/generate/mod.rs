@@ -5,6 +5,7 @@ mod read_request;
 mod write_reply;
 mod write_request;
 
+use super::common::gemini::is_upload;
 use super::common::history::*;
 use super::{AnswerField, Dialect, Protocol, StreamFormat};
 use crate::json::{Fields, Json, Node, Result};
@@ -49,15 +50,13 @@ fn is_signed(part: &Fields) -> bool {
 fn find_binding(request: Fields) -> BindingResult {
     let mut request = request.camel_cased();
     bound_if_any_field(&request, &["cachedContent"])?;
-    let is_upload = |part: &Fields| {
-        let uri = part.clone().take_object("fileData").unwrap_or_default().camel_cased().str_or_empty("fileUri");
-        !uri.is_empty() && (!uri.starts_with("http") || uri.contains("generativelanguage.googleapis.com"))
-    };
+    let file_uri =
+        |part: &Fields| part.clone().take_object("fileData").unwrap_or_default().camel_cased().str_or_empty("fileUri");
     let mut signed = false;
     for name in ["systemInstruction", "contents"] {
         for mut content in take_objects(&mut request, name).unwrap_or_default() {
             for part in take_objects(&mut content, "parts").unwrap_or_default() {
-                bound_if(is_upload(&part), FILE)?;
+                bound_if(is_upload(&file_uri(&part)), FILE)?;
                 bound_if(HOSTED_TOOL_PARTS.iter().any(|name| part.has(name)), HOSTED_TOOL)?;
                 signed |= is_signed(&part);
             }

@@ -1,5 +1,6 @@
 use super::{is_signed, take_objects};
 use crate::apis::DroppedFields;
+use crate::apis::common::gemini::{set_tool_choice, standard_base64};
 use crate::apis::common::schema::rewrite_subschemas;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
 use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
@@ -96,19 +97,13 @@ fn choose_tools(mut config: Fields, conversation: &mut Conversation, dropped: &m
     let mut calling = config.take_object("functionCallingConfig")?.camel_cased();
     let allowed = calling.take_strings("allowedFunctionNames")?;
     let mode = calling.take_string("mode")?.unwrap_or_default().to_ascii_uppercase();
-    conversation.tool_choice = match (mode.as_str(), allowed.as_slice()) {
-        ("" | "MODE_UNSPECIFIED" | "AUTO" | "VALIDATED", _) => ToolChoice::Auto,
-        ("NONE", _) => ToolChoice::None,
-        ("ANY", [name]) => ToolChoice::Named(name.clone()),
-        ("ANY", _) => ToolChoice::Required,
-        (other, _) => return unsupported("tool choice", other),
+    let choice = match mode.as_str() {
+        "" | "MODE_UNSPECIFIED" | "AUTO" | "VALIDATED" => ToolChoice::Auto,
+        "NONE" => ToolChoice::None,
+        "ANY" => ToolChoice::Required,
+        other => return unsupported("tool choice", other),
     };
-    if !allowed.is_empty() && !matches!(conversation.tool_choice, ToolChoice::Named(_)) {
-        conversation.tools.retain(|tool| allowed.contains(&tool.name));
-    }
-    for tool in &mut conversation.tools {
-        tool.strict = mode == "VALIDATED";
-    }
+    set_tool_choice(conversation, choice, &allowed, mode == "VALIDATED");
     calling.finish(&["streamFunctionCallArguments"], dropped)?;
     config.finish(&[], dropped)
 }
@@ -157,9 +152,7 @@ pub fn take_call(fields: &mut Fields) -> Result<ToolCall> {
 fn take_media(part: &mut Fields) -> Result<Option<Part>> {
     let media = if let Some(node) = part.take("inlineData") {
         let mut blob = node.fields()?.camel_cased();
-        // Google's SDK writes URL-safe base64, which the other vendors reject.
-        let mut base64 = blob.take_required("data")?.replace('-', "+").replace('_', "/");
-        base64.push_str(&"=".repeat(base64.len().next_multiple_of(4) - base64.len()));
+        let base64 = standard_base64(&blob.take_required("data")?);
         Media::Inline { media_type: blob.take_required("mimeType")?, base64 }
     } else if let Some(node) = part.take("fileData") {
         let mut file = node.fields()?.camel_cased();

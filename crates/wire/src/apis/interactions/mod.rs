@@ -8,6 +8,7 @@ use bytes::Bytes;
 use serde_json::json;
 use tidegate_policy::Class;
 
+use super::common::gemini::is_upload;
 use super::common::history::*;
 use super::{AnswerField, Dialect, EventTypes, PLACEHOLDER_SIGNATURE, Protocol, StreamFormat};
 use crate::json::{Fields, Json, Node, Result};
@@ -78,16 +79,12 @@ fn placeholder_thought() -> Json {
 
 fn find_binding(request: Fields) -> BindingResult {
     bound_if_any_field(&request, STATE_FIELDS)?;
-    let is_upload = |content: &Fields| {
-        let uri = content.str_or_empty("uri");
-        !uri.is_empty() && (!uri.starts_with("http") || uri.contains("generativelanguage.googleapis.com"))
-    };
     let mut signed = false;
     for item in objects(&request, "input") {
         bound_if(has_type_prefix(&item, HOSTED_TOOLS), HOSTED_TOOL)?;
         signed |= is_signed(&item);
         let contents = objects(&item, "content").into_iter().chain(item.objects("result")).chain([item]);
-        bound_if(contents.filter(is_content).any(|content| is_upload(&content)), FILE)?;
+        bound_if(contents.filter(is_content).any(|content| is_upload(&content.str_or_empty("uri"))), FILE)?;
     }
     Ok(signed)
 }

@@ -1,5 +1,6 @@
 use super::{is_content, is_signed, items};
 use crate::apis::DroppedFields;
+use crate::apis::common::gemini::{set_tool_choice, standard_base64};
 use crate::json::{Fields, Json, Node, Result, unsupported};
 use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
 
@@ -89,19 +90,13 @@ fn choose_tools(choice: Option<Node>, conversation: &mut Conversation) -> Result
             (allowed.str_or_empty("mode"), allowed.take_strings("tools")?)
         }
     };
-    conversation.tool_choice = match (mode.as_str(), allowed.as_slice()) {
-        ("" | "auto" | "validated", _) => ToolChoice::Auto,
-        ("none", _) => ToolChoice::None,
-        ("any", [name]) => ToolChoice::Named(name.clone()),
-        ("any", _) => ToolChoice::Required,
-        (other, _) => return unsupported("tool choice", other),
+    let choice = match mode.as_str() {
+        "" | "auto" | "validated" => ToolChoice::Auto,
+        "none" => ToolChoice::None,
+        "any" => ToolChoice::Required,
+        other => return unsupported("tool choice", other),
     };
-    if !allowed.is_empty() && !matches!(conversation.tool_choice, ToolChoice::Named(_)) {
-        conversation.tools.retain(|tool| allowed.contains(&tool.name));
-    }
-    for tool in &mut conversation.tools {
-        tool.strict = mode == "validated";
-    }
+    set_tool_choice(conversation, choice, &allowed, mode == "validated");
     Ok(())
 }
 
@@ -180,8 +175,5 @@ fn take_media(content: &mut Fields, default_type: Option<&str>) -> Result<Media>
     let Some(data) = content.take_string("data")? else {
         return Ok(Media::Url { url: content.take_required("uri")?, media_type });
     };
-    // Gemini also accepts URL-safe base64, which the other vendors reject.
-    let mut base64 = data.replace('-', "+").replace('_', "/");
-    base64.push_str(&"=".repeat(base64.len().next_multiple_of(4) - base64.len()));
-    Ok(Media::Inline { media_type: media_type.unwrap_or_default(), base64 })
+    Ok(Media::Inline { media_type: media_type.unwrap_or_default(), base64: standard_base64(&data) })
 }
