@@ -51,7 +51,8 @@ class Server:
 
     def wait_for(self, pattern):
         deadline = time.monotonic() + 60
-        while not (found := re.search(pattern, self.log.read_text())):
+        # The last line may be half written.
+        while not (found := re.search(pattern, self.log.read_text().rpartition("\n")[0])):
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
             time.sleep(0.01)
         return found
