@@ -2,6 +2,9 @@
 
 use serde_json::Value;
 
+use crate::prompt::Prompt;
+use crate::{PromptCache, Spec};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
     Chat,
@@ -28,7 +31,7 @@ impl Api {
 pub(crate) struct SimRequest {
     pub api: Api,
     pub model: String,
-    pub input_tokens: u64,
+    pub prompt: Prompt,
     pub max_output_tokens: Option<u64>,
     pub streamed: bool,
     pub wants_stream_usage: bool,
@@ -37,28 +40,20 @@ pub(crate) struct SimRequest {
     pub texts_to_embed: usize,
 }
 
-fn count_chars(value: &Value) -> usize {
-    match value {
-        Value::String(text) => text.chars().count(),
-        Value::Array(items) => items.iter().map(count_chars).sum(),
-        Value::Object(fields) => fields
-            .iter()
-            .filter(|(key, _)| !matches!(key.as_str(), "role" | "type"))
-            .map(|(_, value)| count_chars(value))
-            .sum(),
-        _ => 0,
-    }
-}
-
 impl SimRequest {
-    pub fn parse(api: Api, path: &str, body: &Value, chars_per_token: f64) -> SimRequest {
+    pub fn parse(api: Api, path: &str, body: &Value, spec: &Spec) -> SimRequest {
         let first_present =
             |pointers: &[&str]| pointers.iter().find_map(|pointer| body.pointer(pointer)).unwrap_or(&Value::Null);
         let conversation = first_present(&["/messages", "/input", "/contents"]);
         let messages = conversation.as_array().map_or(std::slice::from_ref(conversation), Vec::as_slice);
-        let extra_parts =
-            ["system", "instructions", "systemInstruction", "tools"].into_iter().filter_map(|key| body.get(key));
-        let tokens = |part: &Value| 4 + (count_chars(part) as f64 / chars_per_token).ceil() as u64;
+        let preamble =
+            ["tools", "system", "instructions", "systemInstruction"].into_iter().filter_map(|key| body.get(key));
+        let model = body["model"].as_str().unwrap_or("sim");
+        // Each model has a cache of its own. Gemini's API names the model in the path.
+        let cache_scope = if api == Api::Gemini { path.split(':').next() } else { Some(model) };
+        let cache_scope = cache_scope.filter(|_| spec.prompt_cache != PromptCache::Off && api != Api::Embeddings);
+        let mut prompt = Prompt::new(preamble.chain(messages), cache_scope, spec.chars_per_token);
+        prompt.apply_mark(body);
         let tool = first_present(&["/tools/0/function/name", "/tools/0/name", "/tools/0/functionDeclarations/0/name"]);
         let is_tool_result = |last: &Value| {
             last["role"] == "tool"
@@ -74,8 +69,8 @@ impl SimRequest {
         ]);
         SimRequest {
             api,
-            model: body["model"].as_str().unwrap_or("sim").to_owned(),
-            input_tokens: messages.iter().chain(extra_parts).map(tokens).sum(),
+            model: model.to_owned(),
+            prompt,
             max_output_tokens: if api == Api::Embeddings { Some(0) } else { max_output.as_u64() },
             streamed: body["stream"] == true || path.ends_with(":streamGenerateContent"),
             wants_stream_usage: body["stream_options"]["include_usage"] == true,

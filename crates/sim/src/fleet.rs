@@ -9,16 +9,14 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper_util::rt::TokioIo;
-use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
+use crate::conversation::{Conversation, random_text};
 use crate::{Api, Io};
 
 const SDK_RETRIES: u32 = 2;
 const SDK_MAX_WAIT_SECS: f64 = 60.0;
-const WORDS: [&str; 12] =
-    ["harbour", "ship", "the", "cargo", "of", "manifest", "berth", "and", "pilot", "checks", "a", "weight"];
 
 #[derive(Clone, Debug)]
 pub struct Fleet {
@@ -27,12 +25,20 @@ pub struct Fleet {
     pub agents: u64,
     /// Whether each agent sends its name in `x-tidegate-agent`.
     pub named: bool,
+    /// An agent's name is this and its number.
+    pub name: &'static str,
+    /// The value of `x-tidegate-profile`.
+    pub profile: Option<&'static str>,
     /// Calls per task. Each call sends the whole conversation so far.
     pub calls: u64,
     /// Tasks that each agent does, one after another.
     pub tasks: u64,
     /// The mean length, in characters, of the user message that each call adds to the conversation.
     pub step_chars: usize,
+    /// The length of a system prompt that all the agents have. Its text depends on `seed`.
+    pub shared_chars: usize,
+    /// The length of extra text in a task's first message, different for each task.
+    pub opening_chars: usize,
     pub max_tokens: u64,
     pub streamed: bool,
     /// Mean seconds that an agent spends between calls.
@@ -49,12 +55,16 @@ pub struct Progress {
     pub calls_wasted: AtomicU64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct FleetReport {
     pub tasks_done: u64,
     pub tasks_failed: u64,
     pub calls_wasted: u64,
     pub seconds: f64,
+    /// Over the tasks that were done; zero if none was.
+    pub mean_task_seconds: f64,
+    /// Each call's duration, with its retries, shortest first.
+    pub call_seconds: Vec<f64>,
 }
 
 struct Agent<C> {
@@ -63,6 +73,8 @@ struct Agent<C> {
     connect: C,
     sender: Option<SendRequest<Full<Bytes>>>,
     rng: fastrand::Rng,
+    task_seconds: Vec<f64>,
+    call_seconds: Vec<f64>,
 }
 
 impl Fleet {
@@ -71,9 +83,13 @@ impl Fleet {
         model: "sim",
         agents: 50,
         named: false,
+        name: "researcher",
+        profile: None,
         calls: 5,
         tasks: 1,
         step_chars: 1600,
+        shared_chars: 0,
+        opening_chars: 0,
         max_tokens: 200,
         streamed: false,
         think_time_secs: 0.0,
@@ -88,46 +104,37 @@ impl Fleet {
         I: Io,
     {
         let (started, mut seeds) = (Instant::now(), fastrand::Rng::with_seed(self.seed));
+        let system: Arc<str> = random_text(&mut fastrand::Rng::with_seed(!self.seed), self.shared_chars).into();
         let mut agents = JoinSet::new();
         for number in 1..=self.agents {
-            let mut agent =
-                Agent { fleet: self.clone(), number, connect: connect.clone(), sender: None, rng: seeds.fork() };
-            let progress = progress.clone();
+            let mut agent = Agent {
+                fleet: self.clone(),
+                number,
+                connect: connect.clone(),
+                sender: None,
+                rng: seeds.fork(),
+                task_seconds: Vec::new(),
+                call_seconds: Vec::new(),
+            };
+            let (progress, system) = (progress.clone(), system.clone());
             agents.spawn(async move {
                 for _ in 0..agent.fleet.tasks {
-                    agent.run_task(&progress).await;
+                    agent.run_task(&system, &progress).await;
                 }
+                (agent.task_seconds, agent.call_seconds)
             });
         }
-        agents.join_all().await;
+        let (tasks, calls): (Vec<_>, Vec<_>) = agents.join_all().await.into_iter().unzip();
+        let (task_seconds, mut call_seconds) = (tasks.concat(), calls.concat());
+        call_seconds.sort_by(f64::total_cmp);
         FleetReport {
             tasks_done: progress.tasks_done.load(Relaxed),
             tasks_failed: progress.tasks_failed.load(Relaxed),
             calls_wasted: progress.calls_wasted.load(Relaxed),
             seconds: started.elapsed().as_secs_f64(),
+            mean_task_seconds: task_seconds.iter().sum::<f64>() / task_seconds.len().max(1) as f64,
+            call_seconds,
         }
-    }
-
-    fn request(&self, conversation: &[String]) -> (&'static str, Bytes) {
-        let turns = ["user", "assistant"].into_iter().cycle().zip(conversation);
-        let (path, input_field, limit_field) = match self.api {
-            Api::Chat => ("/v1/chat/completions", "messages", "max_tokens"),
-            Api::Messages => ("/v1/messages", "messages", "max_tokens"),
-            Api::Responses => ("/v1/responses", "input", "max_output_tokens"),
-            Api::Embeddings => ("/v1/embeddings", "input", "dimensions"),
-            Api::Gemini if self.streamed => {
-                ("/v1beta/models/sim:streamGenerateContent?alt=sse", "contents", "maxOutputTokens")
-            }
-            Api::Gemini => ("/v1beta/models/sim:generateContent", "contents", "maxOutputTokens"),
-        };
-        let body = if self.api == Api::Gemini {
-            let input: Value = turns.map(|(role, text)| json!({"role": role, "parts": [{"text": text}]})).collect();
-            json!({input_field: input, "generationConfig": {limit_field: self.max_tokens}})
-        } else {
-            let input: Value = turns.map(|(role, text)| json!({"role": role, "content": text})).collect();
-            json!({"model": self.model, input_field: input, limit_field: self.max_tokens, "stream": self.streamed})
-        };
-        (path, body.to_string().into())
     }
 }
 
@@ -137,29 +144,27 @@ fn retry_after_secs(headers: &HeaderMap) -> Option<f64> {
 }
 
 impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
-    async fn run_task(&mut self, progress: &Progress) {
+    async fn run_task(&mut self, system: &str, progress: &Progress) {
         // A separate generator, so that the task's text does not depend on how many retries drew random numbers.
         let mut text_rng = self.rng.fork();
-        let mut conversation = Vec::new();
+        let (fleet, started) = (self.fleet.clone(), Instant::now());
+        let mut conversation = Conversation { fleet: &fleet, system, messages: Vec::new() };
         for calls_done in 0..self.fleet.calls {
-            let length = (self.fleet.step_chars as f64 * (0.3 + 1.4 * text_rng.f64())) as usize;
-            let mut text = String::new();
-            while text.len() < length {
-                text.extend([WORDS[text_rng.usize(..WORDS.len())], " "]);
-            }
-            conversation.push(text);
-            let (path, body) = self.fleet.request(&conversation);
-            if !self.call_succeeds(path, body).await {
+            conversation.extend(&mut text_rng);
+            let ((path, body), sent) = (conversation.request(), Instant::now());
+            let succeeded = self.call_succeeds(path, body).await;
+            self.call_seconds.push(sent.elapsed().as_secs_f64());
+            if !succeeded {
                 progress.tasks_failed.fetch_add(1, Relaxed);
                 progress.calls_wasted.fetch_add(calls_done, Relaxed);
                 return;
             }
             progress.calls_done.fetch_add(1, Relaxed);
-            conversation.push("Noted; the figures agree so far. ".repeat(7));
             if self.fleet.think_time_secs > 0.0 {
                 sleep(Duration::from_secs_f64(2.0 * self.fleet.think_time_secs * text_rng.f64())).await;
             }
         }
+        self.task_seconds.push(started.elapsed().as_secs_f64());
         progress.tasks_done.fetch_add(1, Relaxed);
     }
 
@@ -197,7 +202,10 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
         };
         let mut request = Request::post(path).header("host", "localhost").header("authorization", "Bearer simulated");
         if self.fleet.named {
-            request = request.header("x-tidegate-agent", format!("researcher-{}", self.number));
+            request = request.header("x-tidegate-agent", format!("{}-{}", self.fleet.name, self.number));
+        }
+        if let Some(profile) = self.fleet.profile {
+            request = request.header("x-tidegate-profile", profile);
         }
         sender.ready().await.ok()?;
         let (head, body) = sender.send_request(request.body(Full::new(body)).ok()?).await.ok()?.into_parts();

@@ -7,8 +7,13 @@
 
 mod allowance;
 mod api;
+mod cache;
+mod call;
+mod compute;
+mod conversation;
 mod errors;
 mod fleet;
+mod prompt;
 mod provider;
 mod replies;
 mod server;
@@ -17,7 +22,7 @@ mod spec;
 pub use api::Api;
 pub use fleet::{Fleet, FleetReport, Progress};
 pub use provider::{Provider, Stats};
-pub use spec::{Charge, Fault, HeaderStyle, Refill, Spec};
+pub use spec::{Charge, Fault, HeaderStyle, PromptCache, Refill, Spec};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 

@@ -7,11 +7,15 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::Value;
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::allowance::{Allowance, LimitRules};
 use crate::api::SimRequest;
-use crate::{Api, Charge, Fault, HeaderStyle, Spec, errors};
+use crate::cache::{Cache, CacheUse};
+use crate::call::AdmittedCall;
+use crate::compute::Compute;
+use crate::{Api, Charge, Fault, HeaderStyle, PromptCache, Spec, errors};
 
 /// The per-minute limits. Every array with one element per limit is in this order.
 const LIMIT_NAMES: [&str; 4] = ["requests", "tokens", "input-tokens", "output-tokens"];
@@ -25,14 +29,23 @@ pub struct Stats {
     pub faults: u64,
     pub in_flight: u64,
     pub most_in_flight: u64,
+    /// Calls whose client left before the reply ended.
+    pub disconnected: u64,
+    /// All the input of the calls that have started to run, cached or not.
+    pub input_tokens: u64,
+    pub cached_tokens: u64,
+    pub written_tokens: u64,
+    /// The time for which calls that have ended held a slot.
+    pub busy_seconds: f64,
 }
 
-struct ProviderState {
+pub(crate) struct ProviderState {
     spec: Spec,
     allowances: [Allowance; 4],
     /// The total admitted so far, for each limit.
     admitted: [f64; 4],
-    stats: Stats,
+    pub stats: Stats,
+    pub cache: Cache,
     rng: fastrand::Rng,
     /// How many times each request with an `x-sim-fault` header has been seen, by its hash.
     fault_counters: HashMap<u64, u64>,
@@ -40,7 +53,8 @@ struct ProviderState {
 
 #[derive(Clone)]
 pub struct Provider {
-    state: Arc<Mutex<ProviderState>>,
+    pub(crate) state: Arc<Mutex<ProviderState>>,
+    pub(crate) compute: Arc<Compute>,
     started: Instant,
     started_wall_time: SystemTime,
 }
@@ -49,27 +63,7 @@ pub(crate) type Headers = Vec<(String, String)>;
 
 pub(crate) enum Admission {
     Refused { status: u16, body: Value },
-    Admitted(AdmittedCall),
-}
-
-/// The call counts as in flight until this is dropped.
-pub(crate) struct AdmittedCall {
-    pub output_tokens: u64,
-    pub latency: Duration,
-    pub fault: Option<Fault>,
-    provider: Provider,
-}
-
-impl AdmittedCall {
-    pub fn mark_served(self) {
-        self.provider.state.lock().stats.served += 1;
-    }
-}
-
-impl Drop for AdmittedCall {
-    fn drop(&mut self) {
-        self.provider.state.lock().stats.in_flight -= 1;
-    }
+    Admitted(Box<AdmittedCall>),
 }
 
 /// The limits that `spec` sets, each with its index in `LIMIT_NAMES`.
@@ -83,15 +77,23 @@ fn limit_rules(spec: &Spec) -> impl Iterator<Item = (usize, LimitRules)> + use<>
 
 impl Provider {
     pub fn new(spec: Spec) -> Provider {
+        let compute = Arc::new(Compute::default());
+        compute.set_slots(spec.slots);
         let state = ProviderState {
             rng: fastrand::Rng::with_seed(spec.seed),
             spec,
             allowances: Default::default(),
             admitted: [0.0; 4],
             stats: Stats::default(),
+            cache: Cache::default(),
             fault_counters: HashMap::new(),
         };
-        Provider { state: Arc::new(Mutex::new(state)), started: Instant::now(), started_wall_time: SystemTime::now() }
+        Provider {
+            state: Arc::new(Mutex::new(state)),
+            compute,
+            started: Instant::now(),
+            started_wall_time: SystemTime::now(),
+        }
     }
 
     pub fn stats(&self) -> Stats {
@@ -100,7 +102,9 @@ impl Provider {
 
     /// Changes the limits or the faults of a running provider.
     pub fn change(&self, change: impl FnOnce(&mut Spec)) {
-        change(&mut self.state.lock().spec);
+        let spec = &mut self.state.lock().spec;
+        change(spec);
+        self.compute.set_slots(spec.slots);
     }
 
     /// A lower bound, in seconds, on the time to serve all the calls admitted so far under the current limits.
@@ -110,8 +114,8 @@ impl Provider {
             + state.spec.latency
     }
 
-    pub(crate) fn chars_per_token(&self) -> f64 {
-        self.state.lock().spec.chars_per_token
+    pub(crate) fn spec(&self) -> Spec {
+        self.state.lock().spec.clone()
     }
 
     /// Returns how many times the request with this hash has been seen, including this time.
@@ -125,7 +129,12 @@ impl Provider {
         *count
     }
 
-    pub(crate) fn admit(&self, request: &SimRequest, requested_fault: Option<Fault>) -> (Admission, Headers) {
+    pub(crate) fn admit(
+        &self,
+        request: &SimRequest,
+        requested_fault: Option<Fault>,
+        client: oneshot::Sender<()>,
+    ) -> (Admission, Headers) {
         let elapsed = self.started.elapsed();
         let state = &mut *self.state.lock();
         for (index, rules) in limit_rules(&state.spec) {
@@ -141,7 +150,12 @@ impl Provider {
         }
         let output = state.rng.u64(state.spec.reply_tokens.div_ceil(2)..=state.spec.reply_tokens * 3 / 2);
         let output = output.min(request.max_output_tokens.unwrap_or(u64::MAX));
-        let admission = match state.charge(request, output, &mut headers) {
+        // A vendor looks in its cache on arrival, and a server when it processes the prompt.
+        let cache_use = match state.spec.prompt_cache {
+            PromptCache::Hosted => state.cache.look_up(&state.spec, request),
+            PromptCache::Off | PromptCache::Server => CacheUse::default(),
+        };
+        let admission = match state.charge(request, cache_use.read, output, &mut headers) {
             Err(body) => {
                 state.stats.throttled += 1;
                 Admission::Refused { status: 429, body }
@@ -149,8 +163,20 @@ impl Provider {
             Ok(()) => {
                 state.stats.in_flight += 1;
                 state.stats.most_in_flight = state.stats.most_in_flight.max(state.stats.in_flight);
-                let latency = Duration::from_secs_f64(state.spec.latency * (0.5 + state.rng.f64()));
-                Admission::Admitted(AdmittedCall { output_tokens: output, latency, fault, provider: self.clone() })
+                state.cache.renew(request, cache_use.read);
+                let Spec { latency, spread, .. } = state.spec;
+                let latency = Duration::from_secs_f64(latency * (1.0 - spread + 2.0 * spread * state.rng.f64()));
+                Admission::Admitted(Box::new(AdmittedCall {
+                    provider: self.clone(),
+                    spec: state.spec.clone(),
+                    output_tokens: output,
+                    latency,
+                    fault,
+                    cache_use,
+                    client,
+                    slot_taken_at: None,
+                    is_finished: false,
+                }))
             }
         };
         if state.spec.says == HeaderStyle::Headers {
@@ -171,14 +197,15 @@ impl ProviderState {
     }
 
     /// Charges the call to every limit. If any limit refuses it, charges nothing and returns the body of the 429.
-    fn charge(&mut self, request: &SimRequest, output: u64, headers: &mut Headers) -> Result<(), Value> {
+    fn charge(&mut self, request: &SimRequest, cached: u64, output: u64, headers: &mut Headers) -> Result<(), Value> {
+        let input = request.prompt.tokens;
         let max_output = request.max_output_tokens.unwrap_or(output);
         let tokens = match self.spec.charge {
-            Charge::Larger => request.input_tokens.max(max_output),
-            Charge::Sum => request.input_tokens + max_output,
-            Charge::Used => request.input_tokens + output,
+            Charge::Larger => input.max(max_output),
+            Charge::Sum => input + max_output,
+            Charge::Used => input + output,
         };
-        let amounts = [1, tokens, request.input_tokens, output].map(|cost| cost as f64);
+        let amounts = [1, tokens, input - cached, output].map(|cost| cost as f64);
         if let Some((index, rules)) = limit_rules(&self.spec).find(|(index, rules)| amounts[*index] > rules.limit) {
             let (name, limit, cost) = (LIMIT_NAMES[index], rules.limit as u64, amounts[index]);
             let message = format!("Request too large on {name} per min: Limit {limit}, Requested {cost}.");

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::Api;
 use crate::api::SimRequest;
+use crate::cache::CacheUse;
 
 const WORD: &str = "ok. ";
 const TOOL_ARGUMENTS: [&str; 2] = [r#"{"query":"#, r#""tide"}"#];
@@ -15,6 +16,7 @@ type StreamEvents = (Vec<Value>, Vec<Value>, Vec<Value>);
 pub(crate) struct Answer<'a> {
     pub request: &'a SimRequest,
     pub output_tokens: u64,
+    pub cache_use: Option<CacheUse>,
 }
 
 /// Formats one server-sent event. For Anthropic and the Responses API, the event is named after `data["type"]`.
@@ -33,9 +35,9 @@ impl Answer<'_> {
     }
 
     fn usage(&self) -> Value {
-        let (input, output) = (self.request.input_tokens, self.output_tokens);
+        let (input, output) = (self.request.prompt.tokens, self.output_tokens);
         let total = input + output;
-        match self.request.api {
+        let mut usage = match self.request.api {
             Api::Chat | Api::Embeddings => {
                 json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": total})
             }
@@ -45,7 +47,21 @@ impl Answer<'_> {
             }),
             Api::Messages => json!({"input_tokens": input, "output_tokens": output}),
             Api::Gemini => json!({"promptTokenCount": input, "candidatesTokenCount": output, "totalTokenCount": total}),
+        };
+        let Some(CacheUse { read, written }) = self.cache_use else { return usage };
+        let details = json!({"cached_tokens": read, "cache_write_tokens": written});
+        match self.request.api {
+            Api::Chat => usage["prompt_tokens_details"] = details,
+            Api::Responses => usage["input_tokens_details"] = details,
+            Api::Messages => {
+                usage["input_tokens"] = json!(input - read - written);
+                usage["cache_read_input_tokens"] = json!(read);
+                usage["cache_creation_input_tokens"] = json!(written);
+            }
+            Api::Gemini if read > 0 => usage["cachedContentTokenCount"] = json!(read),
+            Api::Gemini | Api::Embeddings => {}
         }
+        usage
     }
 
     pub fn unstreamed(&self) -> Value {

@@ -9,34 +9,37 @@ use clap::ValueEnum;
 use http::request::Parts;
 use http::{Request, Response};
 use http_body_util::channel::{Channel, Sender};
-use http_body_util::{BodyExt, Either, Full, Limited};
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use crate::api::SimRequest;
-use crate::provider::{Admission, AdmittedCall, Headers};
+use crate::call::AdmittedCall;
+use crate::provider::{Admission, Headers};
 use crate::replies::{Answer, event};
 use crate::{Api, Fault, Io, Provider, errors};
 
-type Reply = Response<Either<Full<Bytes>, Channel<Bytes>>>;
+type Reply = Response<BoxBody<Bytes, Infallible>>;
 
 const MAX_BODY_BYTES: usize = 64 << 20;
 /// How long a stalled reply hangs if the caller never disconnects.
 const STALL_DURATION: Duration = Duration::from_secs(3600);
 
-fn reply(status: u16, headers: Headers, content_type: &str, body: Either<Full<Bytes>, Channel<Bytes>>) -> Reply {
+fn reply(status: u16, headers: Headers, content_type: &str, body: BoxBody<Bytes, Infallible>) -> Reply {
     let builder = Response::builder().status(status).header("content-type", content_type);
     let builder = headers.into_iter().fold(builder, |builder, (name, value)| builder.header(name, value));
     builder.body(body).expect("the simulator's own headers are valid")
 }
 
 fn json_reply(status: u16, headers: Headers, body: impl ToString) -> Reply {
-    reply(status, headers, "application/json", Either::Left(Full::from(body.to_string())))
+    reply(status, headers, "application/json", Full::from(body.to_string()).boxed())
 }
 
 impl Provider {
@@ -64,6 +67,7 @@ impl Provider {
         let path = head.uri.path();
         let Some(api) = Api::from_path(path) else {
             let (status, body) = match path {
+                "/health" => (200, json!({"status": "ok"})),
                 "/sim/stats" => (200, json!(self.stats())),
                 "/v1/models" => (200, json!({"object": "list", "data": [{"id": "sim", "object": "model"}]})),
                 _ => (404, errors::error(Api::Chat, 404, "not_found", "The simulator has no such path.")),
@@ -78,24 +82,24 @@ impl Provider {
         let Ok(requested_fault) = self.requested_fault(&head, &bytes) else {
             return invalid("x-sim-fault takes a fault from `tidegate sim --help`, then optionally `*` and a count.");
         };
-        let parsed = SimRequest::parse(api, path, &json, self.chars_per_token());
-        let (call, headers) = match self.admit(&parsed, requested_fault) {
+        let parsed = SimRequest::parse(api, path, &json, &self.spec());
+        // On a disconnect Hyper drops this future or the body, whichever holds `connected` at the time.
+        let (client, connected) = oneshot::channel();
+        let (call, headers) = match self.admit(&parsed, requested_fault, client) {
             (Admission::Refused { status, body }, headers) => return json_reply(status, headers, body),
-            (Admission::Admitted(call), headers) => (call, headers),
+            (Admission::Admitted(call), headers) => (*call, headers),
         };
-        let answer = Answer { request: &parsed, output_tokens: call.output_tokens };
-        if parsed.streamed {
-            let (sender, body) = Channel::new(1);
-            tokio::spawn(stream(sender, api, answer.stream(), call));
-            return reply(200, headers, "text/event-stream", Either::Right(body));
-        }
-        sleep(if call.fault == Some(Fault::Stall) { STALL_DURATION } else { call.latency }).await;
-        let mut text = answer.unstreamed().to_string();
-        match call.fault {
-            Some(_) => text.truncate(text.floor_char_boundary(text.len() / 2)),
-            None => call.mark_served(),
-        }
-        json_reply(200, headers, text)
+        let reply = if call.spec.ignore_disconnects {
+            tokio::spawn(answer(parsed, call, headers)).await.expect("answering does not panic")
+        } else {
+            answer(parsed, call, headers).await
+        };
+        // Of the combinators that can own a value, only `map_err` keeps the length of the body.
+        let hold = move |never: Infallible| {
+            let _ = &connected;
+            never
+        };
+        reply.map(|body| body.map_err(hold).boxed())
     }
 
     /// Returns the fault that the request asks for. `x-sim-fault: cut` fails every time, and `x-sim-fault: cut*2` fails
@@ -112,32 +116,44 @@ impl Provider {
     }
 }
 
-async fn stream(mut sender: Sender<Bytes>, api: Api, mut parts: Vec<String>, call: AdmittedCall) {
+async fn answer(request: SimRequest, mut call: AdmittedCall, headers: Headers) -> Reply {
+    call.reach_first_token(&request).await;
+    let answer = Answer { request: &request, output_tokens: call.output_tokens, cache_use: call.reported_cache_use() };
+    if request.streamed {
+        let (sender, body) = Channel::new(1);
+        tokio::spawn(stream(sender, request.api, answer.stream(), call));
+        return reply(200, headers, "text/event-stream", body.boxed());
+    }
+    call.generate(if call.fault == Some(Fault::Stall) { STALL_DURATION } else { call.latency }).await;
+    let mut text = answer.unstreamed().to_string();
+    if call.fault.is_some() {
+        text.truncate(text.floor_char_boundary(text.len() / 2));
+    }
+    call.finish();
+    json_reply(200, headers, text)
+}
+
+async fn stream(mut sender: Sender<Bytes>, api: Api, mut parts: Vec<String>, mut call: AdmittedCall) {
     let interval = call.latency / (parts.len() as u32 - 1);
     match call.fault.map(|fault| errors::for_fault(api, fault)) {
         Some(Some((_, error))) => parts = vec![parts.swap_remove(0), event(&error)],
         Some(None) => parts.truncate(2), // A cut or a stall: only the opening and the first content event are sent.
         None => {}
     }
-    for (index, part) in parts.into_iter().enumerate() {
-        if index > 0 {
-            sleep(interval).await;
-        }
-        if sender.send_data(part.into()).await.is_err() {
-            return;
-        }
-    }
-    match call.fault {
-        // An empty write sends nothing, but fails once the caller has disconnected.
-        Some(Fault::Stall) => {
-            for _ in 0..STALL_DURATION.as_secs() {
-                sleep(Duration::from_secs(1)).await;
-                if sender.send_data(Bytes::new()).await.is_err() {
-                    return;
-                }
+    let send_all = async {
+        for (index, part) in parts.into_iter().enumerate() {
+            if index > 0 {
+                call.provider.compute.generate(interval, call.spec.slowdown).await;
             }
+            let _ = sender.send_data(part.into()).await;
         }
-        Some(_) => {}
-        None => call.mark_served(),
+        if call.fault == Some(Fault::Stall) {
+            sleep(STALL_DURATION).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = send_all => call.finish(),
+        () = call.client.closed(), if !call.spec.ignore_disconnects => {}
     }
 }

@@ -58,6 +58,16 @@ pub enum Fault {
     Stall,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum PromptCache {
+    /// No prompt cache
+    Off,
+    /// A vendor's: from 1,024 tokens, for five minutes, and readable from the writer's first token
+    Hosted,
+    /// A self-hosted server's: any prefix, until it is evicted, and readable once the prompt is processed
+    Server,
+}
+
 fn number_in(text: &str, range: std::ops::RangeInclusive<f64>) -> Result<f64, String> {
     let wanted = || format!("expected a number from {} to {}", range.start(), range.end());
     text.parse().ok().filter(|number| range.contains(number)).ok_or_else(wanted)
@@ -104,6 +114,33 @@ pub struct Spec {
     /// Mean seconds that a reply takes
     #[arg(long, default_value_t = Spec::DEFAULT.latency, value_parser = |text: &str| number_in(text, 0.0..=3600.0))]
     pub latency: f64,
+    /// How far a reply's time varies either way, as a fraction of --latency
+    #[arg(long, default_value_t = Spec::DEFAULT.spread, value_parser = |text: &str| number_in(text, 0.0..=1.0))]
+    pub spread: f64,
+    /// The fraction of a reply's time that passes before its first token, and before a stream's headers
+    #[arg(long, default_value_t = Spec::DEFAULT.first_token, value_parser = |text: &str| number_in(text, 0.0..=1.0))]
+    pub first_token: f64,
+    /// The kind of prompt cache
+    #[arg(long, value_enum, default_value_t = Spec::DEFAULT.prompt_cache)]
+    pub prompt_cache: PromptCache,
+    /// The tokens that `--prompt-cache server` holds [default: no limit]
+    #[arg(long)]
+    pub cache_tokens: Option<u64>,
+    /// Leave cache reads and writes out of each reply's usage
+    #[arg(long)]
+    pub hide_cached_tokens: bool,
+    /// The number of calls that run at once. Others wait in order of arrival, and are never refused
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub slots: Option<u64>,
+    /// Uncached input tokens processed per second, one call at a time, before --latency starts
+    #[arg(long, value_parser = |text: &str| number_in(text, 1.0..=1e9))]
+    pub prefill: Option<f64>,
+    /// The fraction by which each other running call lengthens a reply
+    #[arg(long, default_value_t = Spec::DEFAULT.slowdown, value_parser = |text: &str| number_in(text, 0.0..=10.0))]
+    pub slowdown: f64,
+    /// Run a call to its end even if its client disconnects
+    #[arg(long)]
+    pub ignore_disconnects: bool,
     /// The fraction of calls that fail with one of --faults
     #[arg(long, default_value_t = Spec::DEFAULT.fault_rate, value_parser = |text: &str| number_in(text, 0.0..=1.0))]
     pub fault_rate: f64,
@@ -136,6 +173,15 @@ impl Spec {
         chars_per_token: 4.0,
         reply_tokens: 60,
         latency: 0.4,
+        spread: 0.5,
+        first_token: 0.0,
+        prompt_cache: PromptCache::Off,
+        cache_tokens: None,
+        hide_cached_tokens: false,
+        slots: None,
+        prefill: None,
+        slowdown: 0.0,
+        ignore_disconnects: false,
         fault_rate: 0.0,
         faults: Vec::new(),
         outage_after: None,
