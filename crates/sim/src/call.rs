@@ -87,6 +87,7 @@ impl Drop for AdmittedCall {
             stats.disconnected += 1;
         } else if self.fault.is_none() {
             stats.served += 1;
+            stats.output_tokens += self.output_tokens;
         }
         if let Some(taken_at) = self.slot_taken_at {
             stats.busy_seconds += taken_at.elapsed().as_secs_f64();

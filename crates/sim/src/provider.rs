@@ -35,6 +35,8 @@ pub struct Stats {
     pub input_tokens: u64,
     pub cached_tokens: u64,
     pub written_tokens: u64,
+    /// The output of the calls that were served.
+    pub output_tokens: u64,
     /// The time for which calls that have ended held a slot.
     pub busy_seconds: f64,
 }
