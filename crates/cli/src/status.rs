@@ -87,16 +87,17 @@ fn format_amount(amount: &Value, limit: &Value) -> String {
     join_present([usd, tokens], ", ")
 }
 
-fn agent_row(Agent { name, key, used, .. }: &Agent) -> [String; 6] {
+fn agent_row(Agent { name, key, used, .. }: &Agent) -> [String; 7] {
     let [calls, failed, tokens] = [used.calls, used.failed, used.tokens()].map(|count| HumanCount(count).to_string());
     let usd = format!("{}${:.4}", if used.estimated_usd > 0.0 { "about " } else { "" }, used.usd);
     let key = key.as_deref().map_or(String::new(), |key| format!("key {key}"));
-    [display_name(name), calls, failed, tokens, usd, key]
+    let cached = format!("{}%", (used.prompt_cache.hit_rate * 100.0).round());
+    [display_name(name), calls, failed, tokens, cached, usd, key]
 }
 
 fn describe(Overview { status, agents, tasks, budgets, stopped, inbox }: &Overview) -> String {
     let (totals, text) = (status.totals, |value: &Value| value.as_str().unwrap_or_default().to_owned());
-    let header = format!(
+    let mut header = format!(
         "Tidegate {}: {}, replicas {}, started {}\n{} running, {} waiting; {} calls, {} failed, {} tokens, ${:.2}\n",
         sanitize(&status.version),
         sanitize(&status.health.status),
@@ -109,6 +110,9 @@ fn describe(Overview { status, agents, tasks, budgets, stopped, inbox }: &Overvi
         HumanCount(totals.tokens()),
         totals.usd
     );
+    if totals.prompt_cache.is_notable() {
+        header += &format!("{}\n", totals.prompt_cache);
+    }
     let budget_row = |budget: &Value| {
         let (owner, limit) = (format!("{} {}", text(&budget["scope"]), text(&budget["name"])), &budget["limit"]);
         [owner, format_amount(&budget["spent"], limit), format_amount(limit, limit), text(&budget["period"])]
@@ -125,7 +129,7 @@ fn describe(Overview { status, agents, tasks, budgets, stopped, inbox }: &Overvi
         (status.pool_count == 0).then(|| "No call has come through yet.\n".into()),
         (hidden_pools > 0).then(|| format!("There are {hidden_pools} more pools; see --limit.\n")),
         (!agents.is_empty())
-            .then(|| table(["AGENT", "CALLS", "FAILED", "TOKENS", "COST", ""], agents.iter().map(agent_row))),
+            .then(|| table(["AGENT", "CALLS", "FAILED", "TOKENS", "CACHED", "COST", ""], agents.iter().map(agent_row))),
         (!tasks.is_empty()).then(|| table(["TASK", "AGENT", "MODEL"], tasks.iter().map(task_row))),
         (!budgets.is_empty()).then(|| table(["BUDGET", "SPENT", "OF", "PER"], budgets.iter().map(budget_row))),
     ];

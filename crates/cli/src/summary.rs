@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use indicatif::HumanCount;
 use tidegate_engine::Event;
+use tidegate_monitor::PromptCacheUse;
 use tidegate_policy::{Charge, Class, Limit, Period, Resource};
 
 use crate::text::{join_present, sanitize};
@@ -77,7 +78,7 @@ impl Display for RunSummary {
         }
         let RunSummary { retries, throttles, longest_wait, .. } = self;
         writeln!(f, "\n  retries {retries}, provider throttles {throttles}, longest wait {longest_wait:.1} s")?;
-        let Charge { usage, usd, lacks_usage, lacks_price } = self.charged;
+        let Charge { usage, usd, lacks_usage, lacks_price, .. } = self.charged;
         write!(f, "  tokens {} in, {} out; ${usd:.4}", HumanCount(usage.input), HumanCount(usage.output))?;
         if lacks_usage || lacks_price {
             let missing = [lacks_usage.then_some("a call's usage"), lacks_price.then_some("a model's price")];
@@ -85,6 +86,10 @@ impl Display for RunSummary {
             write!(f, ", of which ${:.4} is estimated, for want of {missing}", self.estimated_usd)?;
         }
         writeln!(f)?;
+        let prompt_cache = PromptCacheUse::of(&self.charged);
+        if prompt_cache.is_notable() {
+            writeln!(f, "  {prompt_cache}")?;
+        }
         for ((target, ..), limit) in &self.limits {
             writeln!(f, "  {target}: {limit}")?;
         }

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { budgetKey, budgetsSection } from "./budgets.js";
 import { h } from "./dom.js";
-import { ago, compact, counted, usd, whole } from "./format.js";
+import { NONE, ago, compact, counted, promptCache, usd, whole } from "./format.js";
 import { guardsPanel } from "./guards.js";
 import { SteadyList } from "./steady.js";
 import { agentLink, button, code, empty, field, heading, href, loading, meter, section, table } from "./widgets.js";
@@ -20,6 +20,10 @@ function agentsTable(agents, sort, now) {
     usd(agent.usd),
     agent.estimated_usd > 0 && h("small.muted.below", null, `${usd(agent.estimated_usd)} estimated`),
   ];
+  const cached = (agent) => {
+    const [rate, dollars] = promptCache(agent.prompt_cache) ?? [NONE];
+    return [rate, dollars && h("small.muted.below", null, dollars)];
+  };
   const columns = [
     {
       title: "Agent",
@@ -34,6 +38,7 @@ function agentsTable(agents, sort, now) {
     { title: "Tokens in", class: "number", cell: (agent) => compact(agent.input_tokens) },
     { title: "Tokens out", class: "number", cell: (agent) => compact(agent.output_tokens) },
     { title: "Spend", class: "number", cell: spend },
+    { title: "Prompt cache", class: "number", cell: cached },
     { title: "Calls", class: "number", cell: (agent) => whole(agent.calls) },
     { title: "Failed", class: "number", cell: (agent) => whole(agent.failed) },
     { title: "Last seen", class: "number", cell: (agent) => ago(agent.last_seen, now) },

@@ -28,6 +28,9 @@ import { key } from "./session.js";
  * @property {{waiting: number[], wait_seconds: number[]}} history
  * @property {{name: string | null, tokens: number, waiting: number}[]} users
  *
+ * @typedef {{read_tokens: number, hit_rate: number, saved_usd: number | null}} PromptCache
+ * @typedef {"calls" | "failed" | "retries" | "input_tokens" | "output_tokens" | "usd"} Total
+ *
  * @typedef {object} Status
  * @property {string} version
  * @property {number} now
@@ -37,7 +40,7 @@ import { key } from "./session.js";
  * @property {boolean} records_prompts
  * @property {number} waiting
  * @property {number} in_flight
- * @property {Record<"calls" | "failed" | "retries" | "input_tokens" | "output_tokens" | "usd", number>} totals
+ * @property {Record<Total, number> & {prompt_cache: PromptCache}} totals
  * @property {number} pool_count
  * @property {Pool[]} pools
  */

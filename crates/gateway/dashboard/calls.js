@@ -2,7 +2,7 @@
 
 import { get, segment } from "./api.js";
 import { h } from "./dom.js";
-import { NONE, compact, counted, duration, moment, usd, whole, words } from "./format.js";
+import { NONE, compact, counted, duration, moment, promptCache, usd, whole, words } from "./format.js";
 import { SteadyList } from "./steady.js";
 import * as ui from "./widgets.js";
 
@@ -56,15 +56,24 @@ function explanation(call, detail, status) {
       ["Error", call.error],
       ["Tokens", tokens],
       ["Cost", call.usd == null ? null : usd(call.usd)],
+      ["Prompt cache", promptCache(call.prompt_cache)?.join(", ")],
       ["Call", call.id],
     ]),
     detail?.forgotten ? h("p.muted", null, "The gateway no longer remembers this call.") : prompt(detail, status),
   );
 }
 
+/** Why the call waits, or else what was unusual about it. */
+function remark({ state, error, attempts, timeline }) {
+  const latest = timeline.at(-1);
+  if (state === "waiting" && latest?.kind === "held") return latest.text.replace(/^waiting /, "");
+  if (error) return error;
+  if (attempts > 1) return counted(attempts, "attempt");
+  return timeline.some((moment) => moment.kind === "passed_over") && "fell back";
+}
+
 function summary(call) {
-  const passedOver = call.timeline.some((moment) => moment.kind === "passed_over");
-  const note = call.error ?? (call.attempts > 1 ? counted(call.attempts, "attempt") : passedOver && "fell back");
+  const note = remark(call);
   const cells = [
     moment(call.started_at),
     call.agent ?? ui.muted("No name"),

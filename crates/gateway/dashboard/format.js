@@ -21,6 +21,16 @@ export function usd(value) {
   return value > 0 && value < 0.01 ? fractions(Number(value)) : cents(Number(value));
 }
 
+/**
+ * The hit rate, then any dollars saved or lost. Null if no prompt cache was read or paid for.
+ * @param {import("./api.js").PromptCache | null} cache
+ */
+export function promptCache(cache) {
+  if (!cache?.read_tokens && !cache?.saved_usd) return null;
+  const { hit_rate: rate, saved_usd: saved } = cache;
+  return saved ? [percent(rate), saved > 0 ? `saved ${usd(saved)}` : `cost ${usd(-saved)} extra`] : [percent(rate)];
+}
+
 export function duration(seconds) {
   if (seconds < 0.0005) return "0 s";
   if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;

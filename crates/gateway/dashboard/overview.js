@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { budgetName, isSpent } from "./budgets.js";
 import { h } from "./dom.js";
-import { compact, counted, duration, limitName, moment, percent, usd, whole } from "./format.js";
+import { compact, counted, duration, limitName, moment, percent, promptCache, usd, whole } from "./format.js";
 import { bindingLimit, poolCard, shareOf } from "./pool.js";
 import { SteadyList } from "./steady.js";
 import { agentLink, button, code, empty, facts, href, loading } from "./widgets.js";
@@ -152,6 +152,7 @@ function totals({ totals, waiting, in_flight, started_at }) {
       ["Retries", compact(totals.retries)],
       ["Tokens", compact(totals.input_tokens + totals.output_tokens)],
       ["Spend", usd(totals.usd)],
+      ["Prompt cache", promptCache(totals.prompt_cache)?.join(", ")],
     ]),
     h("small.muted", null, `This replica, since ${moment(started_at)}`),
   );

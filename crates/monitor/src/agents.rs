@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use serde::{Deserialize, Serialize};
 use tidegate_policy::{Charge, FastHashMap, PoolId, Rolling, Time};
 
+use crate::PromptCacheUse;
 use crate::timeline::CallTimeline;
 
 /// When this many agents are tracked, the least recently seen half is evicted.
@@ -24,6 +25,8 @@ pub struct Totals {
     pub estimated_usd: f64,
     /// Attempts charged at a conservative default price, because the model's price is unknown.
     pub unpriced: u64,
+    #[serde(default)]
+    pub prompt_cache: PromptCacheUse,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -67,6 +70,7 @@ impl Totals {
         self.usd += charge.usd;
         self.estimated_usd += if charge.is_estimated() { charge.usd } else { 0.0 };
         self.unpriced += u64::from(charge.lacks_price);
+        self.prompt_cache = self.prompt_cache.plus(charge, self.input_tokens);
     }
 
     pub fn tokens(&self) -> u64 {

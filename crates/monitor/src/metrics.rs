@@ -1,8 +1,8 @@
 //! Prometheus metrics. Label cardinality is bounded: no label names an agent, and the number of models is capped.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use prometheus_client::encoding::text;
@@ -32,6 +32,8 @@ struct ModelSeries {
     /// Input tokens, the part of them read from the provider's cache, and output tokens.
     tokens: [Counter; 3],
     usd: Counter<f64>,
+    /// A model with no known price has no such series.
+    cache_saved_usd: OnceLock<Gauge<f64, AtomicU64>>,
     duration: Histogram,
     wait: Histogram,
 }
@@ -47,6 +49,8 @@ pub(crate) struct Metrics {
     tokens: Family<Labels, Counter>,
     estimated: Family<Labels, Counter>,
     usd: Family<Labels, Counter<f64>>,
+    /// A gauge, because a write to the cache lowers it.
+    cache_saved_usd: Gauges,
     duration: Histograms,
     wait: Histograms,
 }
@@ -66,6 +70,7 @@ impl Metrics {
         let histograms = || Histograms::new_with_constructor(|| Histogram::new(BUCKETS_SECS));
         let mut counters = |name, help| register(&mut registry, name, help, Family::default());
         let usd_help = "Total cost of calls in USD, including estimated costs";
+        let saved_help = "USD that providers' prompt caches have saved, net of premiums for writes";
         Metrics {
             calls: counters("calls", "Calls that have ended"),
             failed_attempts: counters("failed_attempts", "Attempts that failed"),
@@ -73,6 +78,7 @@ impl Metrics {
             tokens: counters("tokens", "Tokens that calls used"),
             estimated: counters("estimated_calls", "Calls whose tokens and cost are estimates"),
             usd: register(&mut registry, "cost_usd", usd_help, Family::default()),
+            cache_saved_usd: register(&mut registry, "prompt_cache_saved_usd", saved_help, Gauges::default()),
             duration: register(&mut registry, "call_seconds", "Time from a call's arrival to its end", histograms()),
             wait: register(&mut registry, "wait_seconds", "Time that a call spent waiting", histograms()),
             registry,
@@ -99,6 +105,7 @@ impl Metrics {
                 tokens: ["input", "cache_read", "output"]
                     .map(|kind| self.tokens.get_or_create_owned(&labels_with("type", kind))),
                 usd: self.usd.get_or_create_owned(&base_labels),
+                cache_saved_usd: OnceLock::new(),
                 duration: self.duration.get_or_create_owned(&base_labels),
                 wait: self.wait.get_or_create_owned(&base_labels),
             })
@@ -122,6 +129,10 @@ impl Metrics {
                     counter.inc_by(tokens);
                 }
                 series.usd.inc_by(charge.usd);
+                if let Some(usd) = charge.cache_saved_usd {
+                    let create = || self.cache_saved_usd.get_or_create_owned(&labels([("model", &series.label)]));
+                    series.cache_saved_usd.get_or_init(create).inc_by(usd);
+                }
             }
             Event::PassedOver { route, target, class, .. } => {
                 let model = &self.series(target, true).label;

@@ -103,8 +103,10 @@ impl Observer for CallRecorder {
                 seconds = now.since(timeline.started_at),
                 waited = timeline.waited(now),
                 input_tokens = usage.map(|usage| usage.input),
+                cache_read_tokens = usage.map(|usage| usage.cache_read),
                 output_tokens = usage.map(|usage| usage.output),
                 usd = timeline.charge.map(|charge| charge.usd),
+                prompt_cache_saved_usd = timeline.charge.and_then(|charge| charge.cache_saved_usd),
                 estimated = timeline.is_estimated().then_some(true),
                 "call"
             );

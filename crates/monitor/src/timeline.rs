@@ -6,6 +6,8 @@ use serde::Serialize;
 use tidegate_engine::{CallInfo, Event};
 use tidegate_policy::{Blocker, Charge, Class, PoolId, Time};
 
+use crate::PromptCacheUse;
+
 /// Once a timeline has this many steps, each new step evicts the one in the middle, so the first and the latest remain.
 const MAX_STEPS: usize = 64;
 /// Model names come from the caller unvalidated, so they are truncated to this length.
@@ -100,6 +102,7 @@ pub struct CallView {
     output_tokens: Option<u64>,
     usd: Option<f64>,
     estimated: bool,
+    prompt_cache: Option<PromptCacheUse>,
     timeline: Vec<StepView>,
     /// `None` in listings, which omit the field. `Some(None)` if the prompt was not recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -134,7 +137,7 @@ impl StepKind {
         match self {
             StepKind::Queued(Some(blocker)) => ("queued", format!("waits for {blocker}")),
             StepKind::Queued(None) => ("queued", "waits for its turn".into()),
-            StepKind::Held(why) => ("held", format!("waits, because {why}")),
+            StepKind::Held(why) => ("held", why.to_string()),
             StepKind::Sent(attempt) => ("sent", format!("attempt {attempt}")),
             StepKind::Failed(why) => ("failed", why.to_string()),
             StepKind::Backoff(0.0) => ("backoff", "tries again when the pool lets it".into()),
@@ -167,11 +170,14 @@ impl CallTimeline {
         self.error.map_or(if self.state == State::Abandoned { "abandoned" } else { "answered" }, Class::name)
     }
 
-    /// Whether the call did anything but succeed promptly: it failed, waited outside the queue, was retried or
-    /// abandoned, fell back to another target, or waited a second or more.
+    /// Whether the call did anything but succeed promptly: it failed, was retried or abandoned, fell back to another
+    /// target, or waited a second or more.
     pub fn is_troubled(&self, now: Time) -> bool {
         let is_problem = |step: &Step| {
-            !matches!(step.kind, StepKind::Queued(_) | StepKind::Sent(_) | StepKind::Ended(State::Answered, _))
+            !matches!(
+                step.kind,
+                StepKind::Queued(_) | StepKind::Held(_) | StepKind::Sent(_) | StepKind::Ended(State::Answered, _)
+            )
         };
         self.waited(now) >= 1.0 || self.steps.iter().any(is_problem)
     }
@@ -248,6 +254,7 @@ impl CallTimeline {
             output_tokens: self.charge.map(|charge| charge.usage.output),
             usd: self.charge.map(|charge| charge.usd),
             estimated: self.is_estimated(),
+            prompt_cache: self.charge.as_ref().map(PromptCacheUse::of),
             timeline: self.step_views().collect(),
             prompt: None,
         }

@@ -35,6 +35,8 @@ impl From<Usage> for UsageReport {
 pub struct Charge {
     pub usage: Usage,
     pub usd: f64,
+    /// What the provider's prompt cache saved, net of premiums for writes. `None` if no model had a known price.
+    pub cache_saved_usd: Option<f64>,
     /// The provider did not report usage.
     pub lacks_usage: bool,
     /// The model has no known price, so a conservative default is used.
@@ -54,6 +56,7 @@ impl Charge {
         Charge {
             usage: self.usage.plus(other.usage),
             usd: self.usd + other.usd,
+            cache_saved_usd: self.cache_saved_usd.into_iter().chain(other.cache_saved_usd).reduce(|a, b| a + b),
             lacks_usage: self.lacks_usage || other.lacks_usage,
             lacks_price: self.lacks_price || other.lacks_price,
         }
@@ -67,11 +70,12 @@ impl Charge {
     pub fn beyond(self, charged: Amount) -> Charge {
         let total = self.amount();
         let new = total.minus(charged);
-        let part = |tokens: u64| (tokens as f64 * new.tokens / total.tokens.max(1.0)).round() as u64;
+        let share = new.tokens / total.tokens.max(1.0);
+        let part = |tokens: u64| (tokens as f64 * share).round() as u64;
         let Usage { input, cache_read, output, .. } = self.usage;
         let usage =
             Usage { input: part(input), cache_read: part(cache_read), output: part(output), ..Usage::default() };
-        Charge { usage, usd: new.usd, ..self }
+        Charge { usage, usd: new.usd, cache_saved_usd: self.cache_saved_usd.map(|usd| usd * share), ..self }
     }
 }
 

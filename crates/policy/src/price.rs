@@ -104,6 +104,11 @@ impl Price {
         (token_cost / 1e6 + unit_cost) * tier_factor * region_factor + searches as f64 * self.per_search
     }
 
+    /// What `usage` would cost with no prompt cache, less what it costs. Premiums for writes can make it negative.
+    pub fn cache_saving(&self, usage: &Usage) -> f64 {
+        self.of(&Usage { cache_read: 0, cache_write: 0, long_cache_write: 0, ..*usage }) - self.of(usage)
+    }
+
     pub fn is_free(&self) -> bool {
         let units = [self.per_call, self.per_image, self.per_second, self.per_character];
         [self.input, self.output].into_iter().chain(units).all(|price| price == 0.0)

@@ -84,7 +84,8 @@ impl Biller {
             // A request may leave its model to a stored prompt, or name it by an alias.
             let model_price = self.price_of(model.or(report.model.as_deref().filter(|_| self.price.is_unknown)));
             let usd = model_price.price.of(&usage);
-            Charge { usage, usd, lacks_usage: report.is_estimate, lacks_price: model_price.is_guess }
+            let cache_saved_usd = (!model_price.is_guess).then(|| model_price.price.cache_saving(&usage));
+            Charge { usage, usd, cache_saved_usd, lacks_usage: report.is_estimate, lacks_price: model_price.is_guess }
         };
         let usage_by_model = report.usage_by_model.iter().map(|(model, usage)| priced(model.as_deref(), *usage));
         let charge = usage_by_model.reduce(Charge::plus).unwrap_or_else(|| priced(None, report.usage));

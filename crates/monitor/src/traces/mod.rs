@@ -124,6 +124,7 @@ impl CallSpan {
         self.set("tidegate.waited_seconds", timeline.ended_at.map(|end| timeline.waited(end)));
         self.set("tidegate.usage_estimated", timeline.is_estimated().then_some(true));
         self.set("tidegate.cost_usd", timeline.charge.map(|charge| charge.usd));
+        self.set("tidegate.prompt_cache_saved_usd", timeline.charge.and_then(|charge| charge.cache_saved_usd));
         if timeline.state != State::Answered {
             self.set("error.type", Some(timeline.outcome()));
             span.set_status(Status::error(timeline.outcome()));

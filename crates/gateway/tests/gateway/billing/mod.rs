@@ -4,6 +4,7 @@ mod holds;
 mod jobs;
 mod passed_through;
 mod prices;
+mod prompt_cache;
 mod property;
 
 use serde_json::Value;
