@@ -1,0 +1,1 @@
+"""What scheduling for the prefix cache gains on self-hosted servers."""
