@@ -77,20 +77,21 @@ def launch_tidegate(binary: Path, urls: list[str], site: Site) -> Launch:
 def measure(binary: Path, server: Simulator, count: int, workload: Workload, only: list[str]) -> dict[str, list[Task]]:
     """One contestant at a time, on new servers, since fleets that run side by side compete for the CPU."""
 
-    def contest(gateway: Callable[[list[str], Site], Launch] | None) -> list[Task]:
+    def contest(gateway: Callable[[list[str], Site], Launch] | None, fleets: int = 1) -> list[list[Task]]:
         with contextlib.ExitStack() as stack:
             ports = [stack.enter_context(serving(server.launch)).port for _ in range(count)]
             urls = [f"http://127.0.0.1:{port}" for port in ports]
             port = stack.enter_context(serving(partial(gateway, urls), ports[0])).port if gateway else ports[0]
-            return run(workload, port, BATCH)
+            return [run(workload, port, BATCH, fleet) for fleet in range(fleets)]
 
     results = {}
     if "direct" in only and count == 1:
-        results["Direct"] = contest(None)
+        results["Direct"] = contest(None)[0]
     if "vllm-router" in only:
         program, version = from_pypi("vllm-router")
         for name, config in settings(server, workload).items():
-            results[f"vllm-router {version}, {name}"] = contest(partial(launch_router, program, config))
+            results[f"vllm-router {version}, {name}"] = contest(partial(launch_router, program, config))[0]
     if "tidegate" in only:
-        results["Tidegate"] = contest(partial(launch_tidegate, binary))
+        # Tidegate is told nothing, so the first fleet pays for what it learns.
+        results["Tidegate"], results["Tidegate, next fleet"] = contest(partial(launch_tidegate, binary), fleets=2)
     return results

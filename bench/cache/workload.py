@@ -60,12 +60,15 @@ def post(port: int, headers: dict[str, str], body: dict[str, object]) -> Any:
         return json.load(response)
 
 
-def run(workload: Workload, port: int, headers: dict[str, str], **fields: object) -> list[Task]:
-    """All agents start together. A call is not retried, and a task ends at its first failure."""
+def run(workload: Workload, port: int, headers: dict[str, str], fleet: int = 0, **fields: object) -> list[Task]:
+    """All agents start together. A call is not retried, and a task ends at its first failure.
+
+    Each `fleet` has texts of its own.
+    """
     ready = threading.Barrier(workload.agents)
 
     def converse(agent: int) -> Task:
-        task, session, draw = Task(), f"agent-{agent}", random.Random(agent)
+        task, session, draw = Task(), f"agent-{agent}", random.Random(fleet * workload.agents + agent)
         messages: list[dict[str, str]] = []
         ready.wait()
         start = time.monotonic()

@@ -159,7 +159,7 @@ pub(crate) fn limit_parts(blocker: Blocker) -> Option<(&'static str, Option<&'st
             (resource, Some(period), limit.amount, limit.source)
         }
         Blocker::Concurrency { limit, source } => ("concurrency", None, f64::from(limit), source),
-        Blocker::Pause | Blocker::Ramp => return None,
+        Blocker::Pause | Blocker::Ramp | Blocker::Held(_) => return None,
     };
     let source = match source {
         Source::Configuration => "configuration",

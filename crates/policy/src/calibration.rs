@@ -54,7 +54,7 @@ impl Average {
         self.add(tokens.min(cap));
     }
 
-    fn above_mean(&self, deviations: f64) -> Option<f64> {
+    pub fn above_mean(&self, deviations: f64) -> Option<f64> {
         (self.samples > 0).then_some(self.mean + deviations * self.deviation)
     }
 }
@@ -70,7 +70,11 @@ pub(crate) struct Calibration {
     /// The input tokens that the provider adds to a call that refers to stored or fetched input.
     #[serde(rename = "hidden")]
     hidden_input: Average,
+    /// Of the input that is not known to be cached, the share that really is not. Others may have cached the rest.
     uncached_share: Average,
+    /// Of the input that is believed to be cached, the share that is not.
+    #[serde(default)]
+    missed_share: Average,
     output: Average,
     /// The latest call's input was an outlier, and was left out of the fit.
     #[serde(default)]
@@ -96,6 +100,7 @@ impl Default for Calibration {
             input_error: Average::default(),
             hidden_input: Average::default(),
             uncached_share: Average::default(),
+            missed_share: Average::default(),
             output: Average::default(),
             after_outlier: false,
             peak_output: None,
@@ -121,7 +126,10 @@ impl Calibration {
     fn size(&self, demand: &Demand, caution: f64) -> Size {
         let hidden_input = if demand.hidden_input { self.hidden_input.above_mean(caution).unwrap_or(0.0) } else { 0.0 };
         let input = self.visible_input(demand) * (1.0 + caution * self.input_error.mean) + hidden_input;
-        let uncached_share = self.uncached_share.above_mean(caution).filter(|_| demand.cacheable).unwrap_or(1.0);
+        let of_cold = self.uncached_share.above_mean(caution).filter(|_| demand.cacheable && !demand.is_warm());
+        let of_warm = self.missed_share.above_mean(caution).unwrap_or(0.0);
+        let uncached_share =
+            (1.0 - demand.cached_share) * of_cold.unwrap_or(1.0).min(1.0) + demand.cached_share * of_warm;
         let output =
             self.output.above_mean(caution).unwrap_or(DEFAULT_OUTPUT_TOKENS).min(demand.output_cap.unwrap_or(f64::MAX));
         Size::new(demand, input, input * uncached_share.min(1.0), output)
@@ -147,24 +155,37 @@ impl Calibration {
     pub fn estimate(&self, demand: &Demand) -> Estimate {
         let Size { input, output, .. } = self.cautious_size(demand);
         // The tokenizer is unknown until usage has been reported, so allow a wide margin.
-        let margin = if self.input_error.samples == 0 { 3.0 } else { 1.25 };
+        let margin = if self.knows_tokenizer() { 1.25 } else { 3.0 };
         let max_input = self.size(demand, 3.0).input * margin;
         let likely =
             Usage { input: input.ceil() as u64, output: output.ceil() as u64, tier: demand.tier, ..Usage::default() };
         Estimate { likely, max_input: max_input.ceil() as u64, peak_output: self.peak_output.map(|peak| peak as u64) }
     }
 
+    /// Whether reported usage has shown how the provider's tokenizer counts.
+    pub fn knows_tokenizer(&self) -> bool {
+        self.input_error.samples > 0
+    }
+
     pub fn learn(&mut self, demand: &Demand, usage: &Usage) {
-        let (actual, estimate) = (usage.input as f64, demand.input.total());
         if demand.output_cap != Some(0.0) {
             self.output.add_tokens(usage.output as f64);
             self.peak_output = Some((PEAK_DECAY * self.peak_output.unwrap_or(0.0)).max(usage.output as f64));
         }
+        self.learn_input(demand, usage);
+    }
+
+    pub fn learn_input(&mut self, demand: &Demand, usage: &Usage) {
+        let (actual, estimate) = (usage.input as f64, demand.input.total());
         if actual == 0.0 || estimate <= 0.0 {
             return;
         }
-        if demand.cacheable {
-            self.uncached_share.add(Size::used(demand, usage).uncached / actual);
+        let uncached_share = Size::used(demand, usage).uncached / actual;
+        let cold_share = 1.0 - demand.cached_share;
+        if demand.is_warm() {
+            self.missed_share.add((uncached_share - cold_share).max(0.0) / demand.cached_share);
+        } else if demand.cacheable {
+            self.uncached_share.add((uncached_share / cold_share).min(1.0));
         }
         if demand.hidden_input {
             self.hidden_input.add_tokens((actual - self.visible_input(demand)).max(0.0));
@@ -179,12 +200,18 @@ impl Calibration {
     /// the fit is wrong, so it is reset.
     fn accept_sample(&mut self, demand: &Demand, actual: f64) -> bool {
         let expected = self.visible_input(demand);
-        let is_outlier =
-            self.input_error.samples > 0 && actual.max(expected) > OUTLIER_FACTOR * actual.min(expected) + 100.0;
+        let is_outlier = self.knows_tokenizer() && actual.max(expected) > OUTLIER_FACTOR * actual.min(expected) + 100.0;
         let is_second_outlier = std::mem::replace(&mut self.after_outlier, is_outlier) && is_outlier;
         if is_second_outlier {
-            let Calibration { hidden_input, uncached_share, output, peak_output, .. } = *self;
-            *self = Calibration { hidden_input, uncached_share, output, peak_output, ..Calibration::default() };
+            let Calibration { hidden_input, uncached_share, missed_share, output, peak_output, .. } = *self;
+            *self = Calibration {
+                hidden_input,
+                uncached_share,
+                missed_share,
+                output,
+                peak_output,
+                ..Calibration::default()
+            };
         }
         !is_outlier || is_second_outlier
     }

@@ -49,9 +49,16 @@ pub struct Demand {
     /// A hash of the end-user ID sent to the provider, or zero.
     #[serde(default)]
     pub user: u64,
+    /// The share of the input that is believed to be in the provider's prompt cache.
+    #[serde(default)]
+    pub cached_share: f64,
 }
 
 impl Demand {
+    pub(crate) fn is_warm(&self) -> bool {
+        self.cached_share >= 0.5
+    }
+
     /// Roughly the most tokens that a provider would reserve for the call.
     pub(crate) fn max_tokens(&self) -> f64 {
         self.input.total() + self.output_cap.unwrap_or(UNCAPPED_OUTPUT)

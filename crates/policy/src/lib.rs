@@ -1,7 +1,7 @@
 //! Tidegate's decision logic: rate limits, fair queueing, budgets, retries, circuit breakers and runaway guards.
 //!
 //! Start at [`LimiterState`], which holds all of it for one replica, then read [`Pool`], which admits calls against one
-//! provider quota.
+//! provider quota. [`Scheduler`] orders calls for prompt caches and for servers that queue.
 //!
 //! Nothing here does I/O, reads a clock or draws a random number. Time and randomness are arguments, so the gateway and
 //! the libraries behave alike and tests run on a virtual clock.
@@ -27,6 +27,7 @@ mod profile;
 mod retry;
 mod rolling;
 mod saved_positions;
+mod schedule;
 mod similarity;
 mod stall;
 mod time;
@@ -56,6 +57,10 @@ pub use price::{Amount, Factors, LongContext, Price};
 pub use profile::{CallAllowance, Priority, Profile};
 pub use retry::{InvalidSetting, RetryPolicy};
 pub use rolling::Rolling;
+pub use schedule::{
+    Arrival, CacheScope, Candidate, Hold, PROMPT_CACHE_TTL_SECS, Prefix, Prompt, Schedule, Scheduler, WarmPrefix,
+    Warmth,
+};
 pub use similarity::{DEFAULT_SIMILARITY, may_mean_the_same, similarity};
 pub use stall::MIN_OVERDUE;
 pub use time::{ResetTimeZone, Time};

@@ -233,6 +233,18 @@ impl Attempt<'_, '_> {
         }
     }
 
+    /// Tells the scheduler if the provider has processed the prompt, and returns whether it has. Anthropic's usage
+    /// shows that at once, which may be long before any content.
+    fn note_start(&self, stream: &Stream) -> bool {
+        let usage = stream.inspector.seen().report.map(|report| report.usage);
+        let has_started =
+            stream.has_content || usage.is_some_and(|usage| usage.cache_read > 0 || usage.cache_write > 0);
+        if has_started {
+            self.lease.mark_started(usage.as_ref());
+        }
+        has_started
+    }
+
     /// Buffers a stream until it has content. Until then a failure can be retried without the caller noticing.
     async fn open_stream(
         &self,
@@ -252,9 +264,11 @@ impl Attempt<'_, '_> {
             (true, true) => renewed_at + HOLD_OPENING_WITH_FALLBACK_SECS,
         };
         call.status.note_alive();
+        let mut has_started = self.lease.ticket.is_none();
         poll_fn(|cx| {
             let (now, previous_byte_at) = (clock.now(), stream.last_byte_at);
             stream.read_available(cx, now);
+            has_started = has_started || self.note_start(&stream);
             // Release buffered events only when the provider sends more. Otherwise they would restart the caller's
             // timeout while the provider is silent.
             let is_release_due =

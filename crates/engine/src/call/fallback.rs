@@ -3,17 +3,17 @@
 //! On the first pass the call waits only briefly at each target. If none has answered, it goes back to the one that
 //! will be available soonest, since a busy primary is better than no answer.
 
-use std::cmp::Ordering;
 use std::pin::Pin;
 
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode};
-use tidegate_policy::{Class, LimiterState, Time};
-use tidegate_wire::{Binding, ResponseTranslator, classify, translated_answers};
+use tidegate_policy::{Class, Time};
+use tidegate_wire::{ResponseTranslator, classify, translated_answers};
 
 use super::admission::TargetLimits;
-use super::conversation::{Conversation, has_equal_targets};
+use super::conversation::Conversation;
+use super::ranking::is_bound;
 use super::reporter::CallReporter;
 use super::retry::{TargetError, TargetResponse};
 use super::stall::Fallbacks;
@@ -26,8 +26,6 @@ use crate::hash::short_hash;
 use crate::reply::{DROPPED, SHOULD_RETRY, TRIED};
 use crate::{Event, Observer, Payload, Refusal, Reply};
 
-/// Seconds for which providers keep a prompt cache that is not used.
-const PROMPT_CACHE_TTL_SECS: f64 = 300.0;
 const MAX_QUOTED_BYTES: usize = 300;
 
 pub(super) struct VisitedTarget<'a> {
@@ -46,15 +44,6 @@ pub(super) struct RoutePlan<'s, 'a> {
     pub ranked: Vec<&'a RouteTarget>,
     pub conversation: Conversation,
     cache_key: Option<CacheKey>,
-}
-
-/// Whether a conversation can go only to the target that holds its state or signed its reasoning.
-fn is_bound(route: &Route, binding: Binding) -> bool {
-    match binding {
-        Binding::Free => false,
-        Binding::Reasoning => !route.drop_reasoning,
-        Binding::Account(_) => true,
-    }
 }
 
 impl RoutePlan<'_, '_> {
@@ -97,57 +86,6 @@ impl<'a> VisitedTarget<'a> {
 impl<'a> Call<'a> {
     pub(super) fn label(&self, entry: &RouteTarget) -> String {
         format!("{}/{}", self.engine.settings.providers[entry.provider].name, entry.model)
-    }
-
-    /// The route's targets in the order in which to try them.
-    fn rank_targets(&self, head: &Parts, route: &'a Route, conversation: &Conversation) -> Vec<&'a RouteTarget> {
-        // A binding can only move the owner to the front. If the owner is there anyway, there is no need to find it.
-        let unbound =
-            (!has_equal_targets(route)).then(|| self.rank_with_binding(head, route, conversation, Binding::Free));
-        let unbound = unbound.filter(|ranked| self.target_id(ranked[0]) == conversation.owner.target);
-        unbound.unwrap_or_else(|| self.rank_with_binding(head, route, conversation, conversation.binding()))
-    }
-
-    fn rank_with_binding(
-        &self,
-        head: &Parts,
-        route: &'a Route,
-        conversation: &Conversation,
-        binding: Binding,
-    ) -> Vec<&'a RouteTarget> {
-        let (now, is_bound) = (self.engine.limiter.now(), is_bound(route, binding));
-        let rank = |entry: &'a RouteTarget| {
-            let id = self.target_id(entry);
-            let affinity = conversation.affinity.filter(|affinity| affinity.target == id);
-            let recent = affinity.filter(|affinity| now - affinity.at < PROMPT_CACHE_TTL_SECS);
-            let is_owner = binding != Binding::Free && conversation.owner.target == id;
-            // A tier is a group of targets of equal rank. In its tier, the target of a recent turn goes first, and then
-            // the one that signed the history. A target goes before earlier tiers if the call is bound to it, or if the
-            // conversation recently used its prompt cache. A conversation never stays at a translated target for that.
-            let has_warm_cache = recent.is_some_and(|affinity| affinity.cached) && conversation.owner.target == id;
-            let outranks_tiers = if is_bound { is_owner } else { has_warm_cache };
-            let tier = (!outranks_tiers).then_some(entry.tier);
-            let resolve = || self.route_target(head, route, entry, self.api_at(head, entry)?);
-            let mut target = (route.targets.len() > 1 && !is_bound).then(|| resolve().ok()).flatten();
-            target.iter_mut().for_each(|target| target.narrow_to(self.scan.demand.tier));
-            // A call that is bound to provider-held state is not load-balanced. If it has no affinity, that state is
-            // assumed to be at the tier's first target.
-            let (demoted, headroom) = target.map_or((false, 0.0), |target| {
-                let read_load = |state: &mut LimiterState, now| {
-                    (state.is_demoted(target.circuit, now), state.headroom(target.pool, target.account, now))
-                };
-                let (demoted, headroom) = self.engine.limiter.with_state(read_load);
-                let tie_breaker = 1e-9 * self.engine.random();
-                (demoted, headroom + tie_breaker)
-            });
-            let keeps_breaking =
-                self.engine.quirks.broken_streams.keeps_breaking(id, conversation.key, self.engine.clock.now());
-            // The lowest tuple goes first. A target is demoted if it has stalled, or keeps cutting streams short.
-            ((demoted || (!is_bound && keeps_breaking), tier, recent.is_none(), !is_owner, -headroom), entry)
-        };
-        let mut ranked: Vec<_> = route.targets.iter().map(rank).collect();
-        ranked.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
-        ranked.into_iter().map(|(_, entry)| entry).collect()
     }
 
     /// Why the route's `entry` should be skipped, given the `earlier` targets, of which `first` was tried first.

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use http::response::Parts;
 use tidegate_policy::{BreakerError, Class, Denial, Priority, Request, Time};
 use tidegate_wire::Api;
@@ -19,7 +20,7 @@ use super::upstream_request::UpstreamRequest;
 use super::{Call, denial};
 use crate::billing::{AttemptBill, Biller};
 use crate::event::Observers;
-use crate::limiter::{AdmissionError, AdmissionRequest, Lease};
+use crate::limiter::{AdmissionError, AdmissionRequest, Lease, Ticket};
 use crate::{Payload, Refusal, Reply};
 
 pub(super) struct TargetResponse {
@@ -74,15 +75,21 @@ impl<'a> Call<'a> {
         let mut last_error: Option<AttemptError> = None;
         loop {
             let last_failure = last_error.as_ref().map(|last_error| last_error.failure.class);
+            let ticket = self.schedule(upstream, limits, &reporter.observers).await;
             let mut lease = match self.admit(upstream, last_failure, limits, &reporter.observers).await {
                 Ok(lease) => lease,
                 Err(error) => return Err(self.not_admitted(upstream, &error, last_error, reporter)),
             };
+            lease.ticket = ticket.inspect(Ticket::mark_sent);
             let sent = engine.clock.now();
             let number = self.retries.start_attempt(&reporter.observers, &upstream.target.label);
             let attempt_error = match self.send(upstream, &mut lease, sent, fallbacks, reporter).await {
-                Ok((head, success)) => return Ok(TargetResponse { head, success, lease, turn: None }),
-                Err(attempt_error) => attempt_error,
+                Some(Ok((head, success))) => return Ok(TargetResponse { head, success, lease, turn: None }),
+                Some(Err(attempt_error)) => attempt_error,
+                None => {
+                    self.withdraw(upstream, lease, sent, &reporter.observers);
+                    continue;
+                }
             };
             reporter.attempt_failed(number, &attempt_error);
             last_error = Some(Box::pin(self.recover(upstream, attempt_error, lease, limits, reporter)).await?);
@@ -123,6 +130,7 @@ impl<'a> Call<'a> {
     }
 
     /// Opens a bill for the attempt, and sends the attempt. If the target stalls, races it against `fallbacks`.
+    /// Returns `None` if the scheduler withdraws the attempt.
     async fn send(
         &mut self,
         upstream: &mut UpstreamRequest<'_>,
@@ -130,7 +138,7 @@ impl<'a> Call<'a> {
         sent: Time,
         fallbacks: Option<Fallbacks<'_, 'a>>,
         reporter: &mut CallReporter,
-    ) -> AttemptResult {
+    ) -> Option<AttemptResult> {
         upstream.target.refresh_key();
         let UpstreamRequest { target, scan, price, .. } = &*upstream;
         let biller = Biller::new(&self.engine.billing, target, *price, &self.caller, reporter.tracker.clone());
@@ -144,11 +152,12 @@ impl<'a> Call<'a> {
             let mut running = pin!(attempt.run());
             tokio::select! {
                 biased;
-                result = &mut running => (result, self.retries),
+                result = &mut running => (Some(result), self.retries),
+                Some(()) = OptionFuture::from(lease.ticket.as_ref().map(Ticket::withdrawn)) => (None, self.retries),
                 fallbacks = self.until_stuck(lease, fallbacks) => {
-                    let hedged = Box::pin(self.hedge(&attempt, running, fallbacks, reporter)).await;
+                    let (result, retries) = Box::pin(self.hedge(&attempt, running, fallbacks, reporter)).await;
                     reporter.set_target(target);
-                    hedged
+                    (Some(result), retries)
                 }
             }
         };

@@ -52,6 +52,8 @@ pub(super) struct UpstreamRequest<'a> {
     pub has_failed: bool,
     /// Another call with the same body failed at this provider recently.
     pub was_known_to_fail: bool,
+    /// An attempt was taken back from the server's queue. That is done only once.
+    pub was_withdrawn: bool,
 }
 
 /// The equivalent of `api` at a provider of `kind`, if there is one.
@@ -138,6 +140,7 @@ impl<'a> Call<'a> {
             failures: FailureHistory::default(),
             has_failed: false,
             was_known_to_fail: false,
+            was_withdrawn: false,
         })
     }
 

@@ -1,6 +1,7 @@
 //! A provider's address, and how a caller's path is joined to it.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use http::Uri;
@@ -26,6 +27,7 @@ pub struct BaseUrl {
     /// In OpenAI calls, `path` replaces the request's `/v1` prefix. Otherwise it goes before that prefix.
     replaces_v1: bool,
     is_default: bool,
+    is_private: bool,
 }
 
 impl FromStr for BaseUrl {
@@ -48,7 +50,17 @@ impl FromStr for BaseUrl {
             return Err(BaseUrlError::Operation(operation));
         }
         let origin = format!("{scheme}://{authority}").parse().map_err(|_| BaseUrlError::Malformed)?;
-        Ok(BaseUrl { origin, replaces_v1: path.split('/').any(is_version), path, is_default: false })
+        let (replaces_v1, is_private) = (path.split('/').any(is_version), is_private(authority.host()));
+        Ok(BaseUrl { origin, replaces_v1, path, is_default: false, is_private })
+    }
+}
+
+fn is_private(host: &str) -> bool {
+    const PRIVATE_DOMAINS: [&str; 7] = ["localhost", "local", "internal", "lan", "svc", "arpa", "test"];
+    match host.trim_matches(['[', ']']).parse() {
+        Ok(IpAddr::V4(ip)) => ip.is_loopback() || ip.is_private() || ip.is_unspecified(),
+        Ok(IpAddr::V6(ip)) => ip.is_loopback() || ip.is_unique_local(),
+        Err(_) => host.rsplit_once('.').is_none_or(|(_, domain)| PRIVATE_DOMAINS.contains(&domain)),
     }
 }
 
@@ -66,6 +78,11 @@ impl BaseUrl {
     /// Uses the URL as the OpenAI SDKs do: paths such as `/chat/completions` are appended to it with no `/v1` between.
     pub fn as_openai_base(self) -> BaseUrl {
         BaseUrl { replaces_v1: true, ..self }
+    }
+
+    /// Whether the host is this machine or on a private network.
+    pub(crate) fn is_private(&self) -> bool {
+        self.is_private
     }
 
     pub(super) fn marked_default(self) -> BaseUrl {

@@ -87,6 +87,15 @@ impl Kind {
         }
     }
 
+    /// Whether the vendor documents a prompt cache that needs no marks, and that a repeated prefix can count on.
+    pub(crate) fn has_automatic_cache(self) -> bool {
+        matches!(self, Kind::Openai | Kind::Azure | Kind::Deepseek)
+    }
+
+    pub(crate) fn may_be_self_hosted(self) -> bool {
+        matches!(self, Kind::Ollama | Kind::OpenaiCompatible)
+    }
+
     /// Whether the provider offers OpenAI's Responses API.
     pub(crate) fn has_responses(self) -> bool {
         !matches!(self, Kind::Mistral | Kind::Cerebras | Kind::Deepseek | Kind::Together)

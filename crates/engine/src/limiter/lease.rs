@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tidegate_policy::{
     Account, Affinity, Amount, Budget, CallId, Charge, CircuitId, CounterReading, LimiterState, Period, Pool, PoolId,
-    ProviderFeedback, QueuePosition, Requeue, Settlement, Time, Verdict,
+    ProviderFeedback, QueuePosition, Requeue, Settlement, Time, Usage, Verdict,
 };
 use tidegate_wire::UsageSeen;
 
 use super::budget_hold::LOW_FRACTION;
-use super::{AdmissionRequest, Limiter, State};
+use super::{AdmissionRequest, Limiter, State, Ticket};
 use crate::Event;
 
 /// Prices the attempt that a lease was granted for.
@@ -42,6 +42,8 @@ pub(crate) struct Lease {
     held: Amount,
     /// `None` for a tool call.
     pub bill: Option<Box<dyn Bill>>,
+    /// `None` if the scheduler has no say in the call.
+    pub ticket: Option<Ticket>,
     /// The call was admitted near a limit, so other replicas may be waiting for the capacity that it releases.
     pub(super) near_limit: bool,
     is_sent: AtomicBool,
@@ -64,6 +66,7 @@ impl Lease {
             budgets: admission.claim.as_ref().map(|claim| claim.budgets.clone()).unwrap_or_default(),
             held: admission.claim.as_ref().map(|claim| claim.max_cost).unwrap_or_default(),
             bill: None,
+            ticket: None,
             near_limit: false,
             is_sent: AtomicBool::new(false),
             is_hedged: AtomicBool::new(false),
@@ -73,6 +76,16 @@ impl Lease {
 
     pub fn mark_sent(&self) {
         self.is_sent.store(true, Relaxed);
+    }
+
+    /// Records that a stream has begun, with the usage that it has shown so far.
+    pub fn mark_started(&self, usage: Option<&Usage>) {
+        let Some(ticket) = &self.ticket else { return };
+        if let Some(usage) = usage {
+            self.limiter
+                .with_state(|state, now| state.with_pool(self.pool, now, |pool| pool.calibrate(self.call, usage)));
+        }
+        ticket.mark_started(usage);
     }
 
     pub fn has_budgets(&self) -> bool {
@@ -119,7 +132,15 @@ impl Lease {
 
     pub fn finish(mut self, feedback: Option<ProviderFeedback>, settlement: Settlement) -> Requeue {
         self.is_settled = true;
-        self.settle(feedback, settlement).unwrap_or(Requeue::Unchanged)
+        let is_answered = feedback.as_ref().is_none_or(|feedback| feedback.verdict == Verdict::Accepted);
+        let requeue = self.settle(feedback, settlement).unwrap_or(Requeue::Unchanged);
+        // This comes last, so that the calls that waited for this one find the limits that its headers showed.
+        match (self.ticket.take().filter(|_| is_answered), settlement) {
+            (Some(ticket), Settlement::Used(usage)) => ticket.finish(Some(usage)),
+            (Some(ticket), Settlement::Unknown) => ticket.finish(None),
+            _ => {}
+        }
+        requeue
     }
 
     /// Ends a failed attempt, and updates `order` to the call's queue position for a retry after `delay` seconds.

@@ -8,6 +8,7 @@ mod lease;
 mod log;
 mod membership;
 mod replicator;
+mod schedule;
 mod stats;
 
 use std::sync::Arc;
@@ -20,6 +21,8 @@ use budget_queue::BudgetQueue;
 pub(crate) use lease::{Bill, Lease};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 pub(crate) use replicator::Replicator;
+use schedule::ScheduleState;
+pub(crate) use schedule::Ticket;
 pub use stats::{PoolListing, PoolStats};
 use tidegate_policy::{
     Blocker, BreakerRules, BudgetRequest, CallId, CircuitId, Decision, FastHashMap, GuardRules, LimiterState, Period,
@@ -161,6 +164,8 @@ impl State {
 pub(crate) struct Limiter {
     me: Replica,
     state: Mutex<State>,
+    /// Has its own lock, because no other replica shares it.
+    schedule: Mutex<ScheduleState>,
     clock: Clock,
     /// Seconds by which the store's clock is ahead of ours, as the bits of an `f64`.
     clock_offset: AtomicU64,
@@ -205,6 +210,7 @@ impl Limiter {
         let limiter = Arc::new(Limiter {
             me,
             state: Mutex::new(state),
+            schedule: Mutex::default(),
             clock,
             clock_offset: AtomicU64::new(0),
             observer,
@@ -333,15 +339,17 @@ impl Limiter {
     }
 
     pub fn activity(&self) -> Activity {
+        let (held, hold) =
+            self.change_schedule(|state, _| (state.held.len(), state.held.values().next().map(|(_, hold)| *hold)));
         let state = self.lock();
         let longest =
             state.next_dispatch.iter().max_by_key(|(pool, _)| state.limiter_state.pool(**pool).map(Pool::waiting));
         let budget_waiters: usize = state.budget_queues.values().map(BudgetQueue::len).sum();
         Activity {
-            waiting: state.wait_slots.len() + budget_waiters,
+            waiting: state.wait_slots.len() + budget_waiters + held,
             in_flight: state.in_flight,
             queued_bytes: self.queued_bytes.load(Relaxed),
-            blocker: longest.map(|(_, next)| next.blocker),
+            blocker: longest.map(|(_, next)| next.blocker).or(hold.map(Blocker::Held)),
         }
     }
 }

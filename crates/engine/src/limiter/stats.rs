@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use tidegate_policy::{Blocker, BreakerState, PoolId, PoolUsage, Stop};
+use tidegate_policy::{Blocker, BreakerState, FastHashMap, Pool, PoolId, PoolUsage, Stop};
 
 use super::Limiter;
 
@@ -30,9 +30,15 @@ pub struct PoolListing {
 
 impl Limiter {
     pub fn list_pools(&self, max_pools: usize) -> PoolListing {
+        let mut held = FastHashMap::default();
+        for (pool, hold) in self.schedule.lock().held.values() {
+            held.entry(*pool).or_insert((0, Blocker::Held(*hold))).0 += 1;
+        }
         let (state, now) = (self.lock(), self.now());
-        let ranked =
-            state.limiter_state.pools().map(|(id, pool)| (Reverse((pool.waiting(), pool.last_used(), id)), pool));
+        let ranked = state.limiter_state.pools().map(|(id, pool)| {
+            let waiting = pool.waiting() + held.get(&id).map_or(0, |(calls, _)| *calls);
+            (Reverse((waiting, pool.last_used(), id)), pool)
+        });
         let mut ranked: Vec<_> = ranked.collect();
         let count = ranked.len();
         if count > max_pools {
@@ -45,7 +51,7 @@ impl Limiter {
             name: pool.spec().name.clone(),
             waiting,
             in_flight: pool.in_flight(),
-            blocker: state.next_dispatch.get(&id).map(|next| next.blocker),
+            blocker: state.next_dispatch.get(&id).map(|next| next.blocker).or(held.get(&id).map(|(_, hold)| *hold)),
             breaker: state.limiter_state.breaker_state(pool, now),
             stalled: state.limiter_state.has_stall(pool, now),
             usage: pool.usage(now),
@@ -58,15 +64,19 @@ impl Limiter {
             let is_suffix = |rest: &str| rest.is_empty() || rest.starts_with('/') || rest.starts_with(" (");
             name.is_none_or(|name| pool_name.strip_prefix(name).is_some_and(is_suffix))
         };
-        self.change(|state, now| {
+        let (names, circuits) = self.change(|state, now| {
             let selected = state.limiter_state.pools().filter(|(_, pool)| is_selected(&pool.spec().name));
             let (ids, mut names): (Vec<_>, Vec<_>) = selected.map(|(id, pool)| (id, pool.spec().name.clone())).unzip();
+            let circuits: Vec<_> =
+                ids.iter().filter_map(|id| state.limiter_state.pool(*id)).flat_map(Pool::circuits).collect();
             ids.into_iter().for_each(|id| state.limiter_state.reset_pool(id, now));
             state.dispatch_all(now);
             names.sort_unstable();
             names.dedup();
-            names
-        })
+            (names, circuits)
+        });
+        self.change_schedule(|state, now| circuits.into_iter().for_each(|circuit| state.scheduler.reset(circuit, now)));
+        names
     }
 
     /// The guards' stops on named callers, each with the seconds until it ends.

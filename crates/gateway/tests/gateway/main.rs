@@ -32,6 +32,7 @@ mod reservations;
 mod restart;
 mod retrying;
 mod routes;
+mod scheduling;
 mod secrets;
 mod site;
 mod stalls;

@@ -292,7 +292,7 @@ impl QuotaEstimator {
         let has_same_limit =
             reading.limit.is_none_or(|limit| limit == self.refill_model.limit || self.refill_model.limit == 0.0);
         if has_same_limit && self.candidates.len() > 1 {
-            self.choose_metering(&calls, reading, total_uncertainty, at);
+            self.choose_metering(&calls, reading, total_uncertainty, calibration.knows_tokenizer(), at);
         }
 
         // Our own count is more precise than the rounded reading, so keep it if it is consistent with the reading.
@@ -350,12 +350,21 @@ impl QuotaEstimator {
         meter.level(at)
     }
 
-    fn choose_metering(&mut self, calls: &[(Time, Size)], reading: &CounterReading, uncertainty: f64, at: Time) {
+    fn choose_metering(
+        &mut self,
+        calls: &[(Time, Size)],
+        reading: &CounterReading,
+        uncertainty: f64,
+        knows_tokenizer: bool,
+        at: Time,
+    ) {
         let noise = 1.0 + uncertainty + 0.03 * calls.iter().map(|(_, size)| size.input).sum::<f64>();
         let mut best = (self.metering, f64::INFINITY);
         for rank in 0..self.candidates.len() {
             let (metering, total_error) = self.candidates[rank];
-            let predicted = self.predict(metering, calls, at);
+            // Until the tokenizer is known, an error in the estimate would pass for another way of counting input.
+            let input = if knows_tokenizer { metering.input } else { self.metering.input };
+            let predicted = self.predict(Metering { input, ..metering }, calls, at);
             let error = predicted - predicted.clamp(reading.remaining.low, reading.remaining.high);
             // The logarithm keeps one wild reading from outvoting many good ones.
             let total_error = total_error * 0.97 + (error / noise).powi(2).ln_1p();

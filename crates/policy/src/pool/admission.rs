@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::capacity::Wait;
+use super::warm_first::WarmFirst;
 use super::{Blocker, CallId, Decision, Denial, Dispatch, Pool, PoolChange, Request};
 use crate::{Priority, Time};
 
@@ -156,6 +157,11 @@ impl Pool {
             if blocked_accounts.contains(&request.account) || (only_reserved_may_go && !request.order.continuing) {
                 continue;
             }
+            let room_wait = match self.warm_first(&request, now) {
+                Some(WarmFirst::Yield) => continue,
+                Some(WarmFirst::LeaveRoom(wait)) => Some(wait),
+                None => None,
+            };
             self.sync_derived_meters(&request, now);
             if let Some(denial) = self.denial_for(&request, now) {
                 return decided(Decision::Deny(denial));
@@ -169,6 +175,9 @@ impl Pool {
                 (wait, false)
             } else if let Some(wait) = self.configured_wait(&request, now) {
                 (wait, true)
+            } else if let Some(wait) = room_wait {
+                blocked_accounts.insert(request.account);
+                (wait, false)
             } else {
                 return decided(Decision::Go);
             };

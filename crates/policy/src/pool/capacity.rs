@@ -16,7 +16,11 @@ pub(super) fn longest(waits: impl IntoIterator<Item = Wait>) -> Option<Wait> {
     waits.into_iter().filter(|(wait, _)| *wait > NO_WAIT_SECS).max_by(|a, b| a.0.total_cmp(&b.0))
 }
 
-fn longest_wait<'a>(meters: impl Iterator<Item = (Limit, &'a Meter)>, charges: Charges, now: Time) -> Option<Wait> {
+pub(super) fn longest_wait<'a>(
+    meters: impl Iterator<Item = (Limit, &'a Meter)>,
+    charges: Charges,
+    now: Time,
+) -> Option<Wait> {
     longest(meters.map(|(limit, meter)| (meter.wait(charges[limit.resource], now), Blocker::Limit(limit))))
 }
 
@@ -95,7 +99,7 @@ impl Pool {
     pub(super) fn is_late_despite_refunds(&self, request: &Request, blocker: Blocker, now: Time) -> bool {
         match blocker {
             Blocker::Pause => true,
-            Blocker::Ramp | Blocker::Concurrency { .. } => false,
+            Blocker::Ramp | Blocker::Concurrency { .. } | Blocker::Held(_) => false,
             Blocker::Limit(_) if !self.reservations.is_empty() || self.partition.is_some() => false,
             Blocker::Limit(_) if self.leases.is_empty() => true,
             Blocker::Limit(limit) => {

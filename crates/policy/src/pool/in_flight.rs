@@ -2,7 +2,7 @@
 
 use super::account::AccountCall;
 use super::{Account, CallId, Pool, PoolChange, ProviderFeedback, Request, Requeue, Settlement};
-use crate::Time;
+use crate::{Time, Usage};
 
 #[derive(Clone, Debug)]
 pub(super) struct Lease {
@@ -66,6 +66,16 @@ impl Pool {
     pub fn answer(&mut self, call: CallId, answer: ProviderFeedback, now: Time) {
         self.apply_feedback(call, &answer, now);
         self.changes.push(PoolChange::Answered { call, answer });
+    }
+
+    /// Learns the tokenizer from the usage at the start of a stream, if no call has ended yet to show it.
+    pub fn calibrate(&mut self, call: CallId, usage: &Usage) {
+        if let Some(Request { account, demand, .. }) = self.leases.get(&call).map(|lease| lease.request)
+            && let Some(state) = self.accounts.get_mut(&account)
+            && !state.learned.calibration.knows_tokenizer()
+        {
+            state.learned.calibration.learn_input(&demand, &demand.clamp_to_plausible(usage));
+        }
     }
 
     /// Ends a lease. `answer` is the provider's response, or `None` if there was none or it is already recorded.

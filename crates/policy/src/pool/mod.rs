@@ -13,6 +13,7 @@ mod queue;
 mod replication;
 mod reservations;
 mod usage;
+mod warm_first;
 
 use std::collections::BTreeMap;
 

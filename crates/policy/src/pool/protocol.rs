@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CounterReading, Demand, Failure, Limit, NamedLimit, Priority, Source, Time, Usage};
+use crate::{CounterReading, Demand, Failure, Hold, Limit, NamedLimit, Priority, Source, Time, Usage};
 
 /// Identifies a circuit breaker. It is a hash of a provider's address and a model, or a tool service's ID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -112,6 +112,8 @@ pub enum Blocker {
         limit: u32,
         source: Source,
     },
+    /// The scheduler, before the pool's queue.
+    Held(Hold),
 }
 
 impl fmt::Display for Blocker {
@@ -121,6 +123,8 @@ impl fmt::Display for Blocker {
             Blocker::Ramp => f.write_str("a gradual start"),
             Blocker::Limit(limit) => write!(f, "the limit of {limit}"),
             Blocker::Concurrency { limit, .. } => write!(f, "the limit of {limit} calls at once"),
+            Blocker::Held(Hold::Cache) => f.write_str("the cache"),
+            Blocker::Held(Hold::Server) => f.write_str("the server to have room"),
         }
     }
 }

@@ -29,6 +29,7 @@ struct LineId {
     class: usize,
     /// The calls belong to tasks that already hold a reservation.
     continuing: bool,
+    warm: bool,
 }
 
 /// Identifies a flow, which is one agent's calls in a line.
@@ -56,6 +57,8 @@ struct Line {
     /// The first call of each agent.
     heads: BTreeSet<Rank>,
     load: Load,
+    /// For a cold line: the share of the pool that warm calls have used since it was last served.
+    passed_by: VirtualTime,
 }
 
 /// The totals of a set of queued calls.
@@ -98,7 +101,7 @@ pub(super) struct LineRank {
 pub(super) struct Waiter {
     pub request: Request,
     pub joined: Time,
-    charges: Charges,
+    pub charges: Charges,
 }
 
 /// The change to the fair-queueing state from serving one call, which other replicas apply too.
@@ -127,8 +130,11 @@ pub(super) struct Queue {
 }
 
 fn flow_of(request: &Request) -> FlowId {
-    let Request { account, order, .. } = *request;
-    (LineId { account, class: order.priority as usize, continuing: order.continuing }, order.agent)
+    let Request { account, order, demand, .. } = *request;
+    (
+        LineId { account, class: order.priority as usize, continuing: order.continuing, warm: demand.is_warm() },
+        order.agent,
+    )
 }
 
 fn position_in_flow(request: &Request) -> (bool, Time, CallId) {
@@ -153,7 +159,7 @@ impl Queue {
     }
 
     fn lines_of(&self, account: Account) -> impl Iterator<Item = (&LineId, &Line)> {
-        let first = LineId { account, class: 0, continuing: false };
+        let first = LineId { account, class: 0, continuing: false, warm: false };
         self.lines.range(first..).take_while(move |(id, _)| id.account == account)
     }
 
@@ -252,8 +258,20 @@ impl Queue {
         QueueAdvance { tag: start.saturating_add(share), virtual_now, passed_over }
     }
 
+    /// For a queued cold call: the next warm call of its account and class, and the share of the pool that such calls
+    /// have used since a cold one was served.
+    pub fn warm_rival(&self, request: &Request) -> (Option<&Waiter>, VirtualTime) {
+        let (cold, _) = flow_of(request);
+        let head = self.lines.get(&LineId { warm: true, ..cold }).and_then(|line| line.heads.first());
+        (head.and_then(|rank| self.get(rank.call)), self.lines.get(&cold).map_or(0, |line| line.passed_by))
+    }
+
     pub fn apply_advance(&mut self, request: &Request, advance: QueueAdvance) {
         let id = flow_of(request);
+        let share = advance.tag.saturating_sub(self.tag_for(request));
+        if let Some(cold) = self.lines.get_mut(&LineId { warm: false, ..id.0 }) {
+            cold.passed_by = if id.0.warm { cold.passed_by.saturating_add(share) } else { 0 };
+        }
         self.remove(request.call);
         self.virtual_now[id.0.class] = self.virtual_now[id.0.class].max(advance.virtual_now);
         self.passed_over = advance.passed_over;

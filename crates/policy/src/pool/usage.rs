@@ -85,7 +85,7 @@ impl Pool {
         usage
     }
 
-    pub(crate) fn circuits(&self) -> impl Iterator<Item = CircuitId> {
+    pub fn circuits(&self) -> impl Iterator<Item = CircuitId> {
         self.accounts.values().filter_map(|state| state.learned.circuit)
     }
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::ScanError;
 use super::lexer::{JsonLexer, Token};
 use super::media::{Media, is_base64};
+use super::prefixes::PrefixHasher;
 use super::text::TextCounts;
 use crate::Dialect;
 
@@ -64,6 +65,7 @@ pub(super) struct Content<'a> {
     /// A hash of the ids of stored content that the provider will add to the input.
     pub references: Option<u64>,
     pub has_side_effects: bool,
+    pub prefixes: PrefixHasher,
     parents: Vec<Container<'a>>,
 }
 
@@ -73,6 +75,10 @@ fn is_structure(key: &[u8]) -> bool {
         key,
         b"content" | b"text" | b"parts" | b"source" | b"data" | b"url" | b"image_url" | b"inlineData" | b"inline_data"
     ) || is_metadata(key)
+}
+
+fn is_cache_mark(key: &[u8]) -> bool {
+    matches!(key, b"cache_control" | b"prompt_cache_breakpoint")
 }
 
 /// Whether the model reads neither this key nor its value.
@@ -96,6 +102,9 @@ impl<'a> Content<'a> {
         while let Some(token) = lexer.next() {
             let span = lexer.span();
             let start = *start.get_or_insert(span.start);
+            let hashed = self.hashed_value(key, token);
+            let is_long = hashed.is_some_and(PrefixHasher::is_long);
+            let tokens_before = if is_long { self.tokens() } else { 0.0 };
             match token {
                 Token::Open if self.parents.len() == MAX_DEPTH => return Err(ScanError::TooDeep),
                 Token::Open => self.parents.push(Container { key, start: span.start, ..Container::default() }),
@@ -112,12 +121,29 @@ impl<'a> Content<'a> {
                 Token::Literal(b"null") => {}
                 Token::Literal(_) => self.non_text_tokens += 1.0,
             }
+            if let Some(value) = hashed {
+                self.prefixes.add(value, tokens_before, if is_long { self.tokens() } else { 0.0 });
+            }
             key = if let Token::Key(name) = token { name } else { b"" };
             if self.parents.is_empty() {
                 return Ok(start..span.end);
             }
         }
         Ok(0..0)
+    }
+
+    /// The estimated tokens of all that has been read.
+    pub fn tokens(&self) -> f64 {
+        self.text.estimate().total() + self.non_text_tokens + self.media_tokens
+    }
+
+    /// The value of `token`, if it belongs in the hashes of the prompt's prefixes.
+    fn hashed_value(&self, key: &[u8], token: Token<'a>) -> Option<&'a [u8]> {
+        let (Token::String(value) | Token::Literal(value)) = token else { return None };
+        let is_in_mark = self.parents.last().is_some_and(|parent| is_cache_mark(parent.key));
+        let is_hashed =
+            self.prefixes.is_hashing() && !is_in_mark && !matches!(key, b"role" | b"type") && value != b"null";
+        is_hashed.then_some(value)
     }
 
     /// Adds `text` to the counts. It must be the token that `lexer` returned last.
@@ -136,6 +162,13 @@ impl<'a> Content<'a> {
         }
         if section == Section::Conversation && self.parents.len() == 1 {
             self.messages.push(closed.start..end);
+        }
+        if self.prefixes.is_hashing() {
+            self.prefixes.is_marked |= closed.key == b"cache_control";
+            let is_block = section == Section::Conversation && self.parents.len() == 3 && closed.key.is_empty();
+            if is_block || self.parents.len() == 1 {
+                self.prefixes.end_block(self.tokens(), !is_block);
+            }
         }
     }
 

@@ -8,6 +8,7 @@ mod history;
 mod lexer;
 mod media;
 mod pass_through;
+pub(crate) mod prefixes;
 mod scan;
 mod string;
 mod text;

@@ -1,12 +1,14 @@
 //! Scans a request body in one pass: estimates its tokens, checks whether it is safe to resend, and locates fields.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::de::IgnoredAny;
-use tidegate_policy::{Demand, InputMix, Tier};
+use tidegate_policy::{Demand, InputMix, Prompt, Tier};
 
 use super::content::{Content, MAX_DEPTH, Section, reference_hash};
 use super::lexer::{JsonLexer, Token, field, unescaped};
+use super::prefixes::{MIN_BODY_BYTES, Part};
 use crate::apis::Protocol;
 use crate::tier::read_tier;
 use crate::{Api, Dialect};
@@ -43,6 +45,8 @@ pub struct Scan {
     pub user: Option<String>,
     /// The call's size and options, from which the limiter predicts its use of the quota.
     pub demand: Demand,
+    /// The hashes of the prompt's prefixes. `None` if no provider would cache them.
+    pub prompt: Option<Arc<Prompt>>,
     /// The request has no side effects, so sending it twice only doubles the cost.
     pub replayable: bool,
     /// The request lists models for the provider itself to fall back to.
@@ -103,6 +107,15 @@ fn section_of(key: &[u8], protocol: &Protocol) -> Section {
     }
 }
 
+fn part_of(key: &[u8], section: Section) -> Option<Part> {
+    match (key, section) {
+        (b"system" | b"instructions" | b"systemInstruction" | b"system_instruction", _) => Some(Part::System),
+        (b"functions", _) | (_, Section::Tools) => Some(Part::Tools),
+        (_, Section::Conversation) => Some(Part::Messages),
+        _ => None,
+    }
+}
+
 pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
     let mut lexer = JsonLexer::validating(body);
     let result = match body.trim_ascii_start() {
@@ -127,13 +140,21 @@ pub(super) fn scan_fields<'a>(
     lexer.next();
     let mut scan = Scan { fields_start: lexer.span().end, ..Scan::default() };
     let (mut caps, mut choices, mut message_count, mut has_model) = ([None; 4], 1.0_f64, 0, false);
+    let (mut cache_key, mut marks_end) = (&b""[..], false);
     while let Some(Token::Key(key)) = lexer.next() {
         let key = &*unescaped(key);
         if key.eq_ignore_ascii_case(b"model") && std::mem::replace(&mut has_model, true) {
             return Err(ScanError::TwoModels);
         }
         let section = section_of(key, protocol);
+        let part = part_of(key, section).filter(|_| body.len() >= MIN_BODY_BYTES && !protocol.embeds);
+        if let Some(part) = part {
+            content.prefixes.begin_part(part, content.tokens());
+        }
         let span = content.read(lexer, section, protocol.dialect)?;
+        if part.is_some() {
+            content.prefixes.end_part(content.tokens());
+        }
         let value = &body[span.clone()];
         let messages = std::mem::take(&mut content.messages);
         match key {
@@ -171,7 +192,8 @@ pub(super) fn scan_fields<'a>(
             b"tools" | b"functions" => scan.demand.offers_tools = value != b"[]",
             _ if section == Section::Conversation => message_count += 1,
             b"models" | b"fallbacks" => scan.has_fallbacks = value != b"[]",
-            b"cache_control" => content.has_cache_control = true,
+            b"cache_control" => (content.has_cache_control, marks_end) = (true, true),
+            b"prompt_cache_key" => cache_key = value,
             b"background" if value == b"true" => (content.has_side_effects, scan.in_background) = (true, true),
             b"inference_geo" => scan.is_regional = value != b"\"global\"",
             // An agent that Google hosts takes the place of a model, and may have any side effect.
@@ -224,5 +246,10 @@ pub(super) fn scan_fields<'a>(
         user: scan.user.as_ref().map_or(0, |user| reference_hash(user.as_bytes())),
         ..scan.demand
     };
+    // If the call continues a stored answer, most of its prompt is not in the body.
+    if scan.demand.cacheable && scan.previous_response.is_none() {
+        let prompt = std::mem::take(&mut content.prefixes).finish(cache_key, marks_end, content.tokens());
+        scan.prompt = prompt.filter(|prompt| prompt.tokens > 0.0).map(Arc::new);
+    }
     Ok(scan)
 }

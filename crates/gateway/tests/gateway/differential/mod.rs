@@ -2,6 +2,7 @@
 //!
 //! `SEEDS=0..2000` or `SEEDS=7,41` chooses the scenarios. With only one, every request and every event is printed.
 
+mod caches;
 mod limiter;
 mod provider;
 mod scenario;
@@ -157,14 +158,18 @@ fn compare(seeds: Vec<u64>) -> Vec<Comparison> {
     done.into_inner().unwrap()
 }
 
-#[test]
-fn tidegate_gets_about_as_many_answers_as_the_sdk_alone_or_more() {
+/// The seeds that the environment variable `name` lists, or else those in `default`.
+fn seeds(name: &str, default: &str) -> Vec<u64> {
     let range = |text: &str| match text.split_once("..") {
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
         None => text.parse().unwrap()..text.parse::<u64>().unwrap() + 1,
     };
-    let mut all =
-        compare(std::env::var("SEEDS").as_deref().unwrap_or(SEEDS_IN_CI).split(',').flat_map(range).collect());
+    std::env::var(name).as_deref().unwrap_or(default).split(',').flat_map(range).collect()
+}
+
+#[test]
+fn tidegate_gets_about_as_many_answers_as_the_sdk_alone_or_more() {
+    let mut all = compare(seeds("SEEDS", SEEDS_IN_CI));
     all.sort_by(|a, b| a.share().total_cmp(&b.share()));
     for (_, one) in all.iter().enumerate().filter(|(rank, one)| *rank < 5 || !one.is_met()) {
         println!("{:.3} {one:?}", one.share());

@@ -1,6 +1,7 @@
 use crate::apis::DroppedFields;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
 use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::request::prefixes::BILLING_HEADER;
 
 const DROPPABLE: &[&str] = &[
     "cache_control",
@@ -15,8 +16,6 @@ const DROPPABLE: &[&str] = &[
 ];
 /// Tools that the client runs, and whose parameters only Claude knows.
 const CLIENT_TOOLS: &[&str] = &["bash_", "browser_", "computer_", "memory_", "text_editor_"];
-/// Claude Code starts its system prompt with this line for Anthropic's billing. The line can differ in each call.
-const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream"]);

@@ -1,0 +1,69 @@
+//! Takes calls back from a server's queue by closing their connections.
+//!
+//! A flood is sent before anything shows that the server queues. Holding it back from the start would slow every server
+//! that has room for it. Some servers run a call even after its caller has gone, so a few calls are withdrawn first, as
+//! a test: if the server has dropped them, the calls behind them are answered sooner.
+
+use std::ops::Range;
+
+use super::slot_limit::SlotLimit;
+use crate::Time;
+
+/// These are in multiples of the slots. The first calls in flight are left alone, since they may be running.
+const KEPT: f64 = 1.2;
+const TESTED: f64 = 2.0;
+/// The backlog from which the test is worth its risk: if a call is waiting for the result, and if none is.
+const MIN_BACKLOG: f64 = 6.0;
+const MIN_BACKLOG_UNNEEDED: f64 = 16.0;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Withdrawal {
+    #[default]
+    Untested,
+    /// After `lead_in` answers, the test passes if `timed` more come within `max_secs`.
+    Testing {
+        lead_in: usize,
+        timed: usize,
+        max_secs: f64,
+        since: Time,
+    },
+    Works,
+    Fails,
+}
+
+impl Withdrawal {
+    /// The positions among the calls `in_flight` to withdraw now. `is_needed` is whether a call would gain from that.
+    pub fn positions(&self, limit: &SlotLimit, in_flight: usize, is_needed: bool) -> Option<Range<usize>> {
+        let kept = (KEPT * limit.slots).ceil() as usize;
+        let min_backlog = limit.slots * if is_needed { MIN_BACKLOG } else { MIN_BACKLOG_UNNEEDED };
+        match self {
+            _ if !limit.is_certain => None,
+            Withdrawal::Untested if in_flight as f64 >= min_backlog => {
+                Some(kept..kept + (TESTED * limit.slots).ceil() as usize)
+            }
+            Withdrawal::Works if is_needed && in_flight > kept => Some(kept..in_flight),
+            _ => None,
+        }
+    }
+
+    pub fn record_withdrawn(&mut self, limit: &SlotLimit, positions: &Range<usize>) {
+        if *self == Withdrawal::Untested {
+            // The timed answers are those on either side of the withdrawn calls.
+            let timed = limit.slots.ceil() as usize + 1;
+            // This is halfway between the times that they take with and without those calls.
+            let max_secs = (timed as f64 + positions.len() as f64 / 2.0) / limit.throughput;
+            *self =
+                Withdrawal::Testing { lead_in: positions.start - timed / 2, timed, max_secs, since: Time::default() };
+        }
+    }
+
+    pub fn record_answer(&mut self, now: Time) {
+        match self {
+            Withdrawal::Testing { lead_in: lead_in @ 1.., since, .. } => (*lead_in, *since) = (*lead_in - 1, now),
+            Withdrawal::Testing { max_secs, since, .. } if now - *since > *max_secs => *self = Withdrawal::Fails,
+            Withdrawal::Testing { timed: ..=1, .. } => *self = Withdrawal::Works,
+            Withdrawal::Testing { timed, .. } => *timed -= 1,
+            _ => {}
+        }
+    }
+}
