@@ -90,10 +90,13 @@ def test_exact_tokens_refuses_a_call_that_the_estimate_would_admit(start, sim, t
         )
 
 
-def test_the_demo_finishes_every_task_only_with_the_gateway():
+def test_the_demo_finishes_more_tasks_and_pays_less_with_the_gateway():
     done = tidegate("demo")
     plain, governed = map(int, re.search(r"Tasks finished +(\d+) of 50 +(\d+) of 50", done.stdout).groups())
     assert done.returncode == 0 and plain < governed == 50
+    cached = done.stdout.partition("system prompt")[2]
+    plain, governed = map(float, re.search(r"Bill +\$(\S+) +\$(\S+)", cached).groups())
+    assert governed < plain / 2 and re.search(r"Tasks finished .* 30 of 30\n", cached)
 
 
 def test_reset_works_on_a_data_directory_with_no_gateway(start, tmp_path):

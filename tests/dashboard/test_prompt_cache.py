@@ -1,8 +1,11 @@
 """The prompt cache's figures agree in the dashboard, `tidegate status` and the summary of `tidegate run`."""
 
+import json
 import re
 import subprocess
 import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -65,3 +68,22 @@ def test_a_call_shows_its_own_figures_and_none_if_it_used_no_cache(start, visit)
             re.compile(r"writer.*Prompt cache0%, cost \$0\.03 extra"),
         ]
     )
+
+
+def test_a_call_that_waits_for_the_cache_says_so(start, visit):
+    sim = start("sim", "--latency", "4", "--spread", "0", "--prompt-cache", "hosted")
+    gateway = start("serve", "--upstream", sim.url)
+    page = visit(gateway, "calls")
+    expect(page.get_by_role("main")).to_contain_text("No calls yet")
+    system = [{"type": "text", "text": PROMPT, "cache_control": {"type": "ephemeral"}}]
+
+    def ask(number):
+        messages = [{"role": "user", "content": f"Question {number}"}]
+        body = json.dumps({"model": "claude-sonnet-4-6", "max_tokens": 9, "system": system, "messages": messages})
+        urllib.request.urlopen(f"{gateway.url}/v1/messages", body.encode(), timeout=30).close()
+
+    with ThreadPoolExecutor(8) as callers:
+        callers.map(ask, range(8))
+        expect(page.get_by_role("group").first).to_contain_text("Waiting for the cache")
+    page.get_by_role("group").first.locator("summary").click()
+    expect(page.get_by_role("list", name="Timeline")).to_contain_text(re.compile("Held.*waiting for the cache.*Sent"))

@@ -18,13 +18,14 @@ use super::start_provider;
 const CALL_INTERVAL: Duration = Duration::from_secs(2);
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub fn settings(main: SocketAddr) -> anyhow::Result<Settings> {
+pub fn settings(main: SocketAddr, claude: SocketAddr) -> anyhow::Result<Settings> {
     let (_, shaky) = start_provider(Spec { fault_rate: 0.5, faults: vec![Fault::Overloaded], ..Spec::DEFAULT })?;
     let (_, spare) = start_provider(Spec { rpm: Some(600), input_tpm: Some(50_000), ..Spec::DEFAULT })?;
     let text = format!(
         "providers.main = {{ kind = 'openai', base_url = 'http://{main}' }}
         providers.shaky = {{ kind = 'openai', base_url = 'http://{shaky}' }}
         providers.spare = {{ kind = 'openai', base_url = 'http://{spare}' }}
+        providers.claude = {{ kind = 'anthropic', base_url = 'http://{claude}' }}
         routes.smart = {{ targets = ['shaky/gpt-5.4', 'spare/gpt-5.4'], fallback_after = 0.5 }}
         budgets = [{{ scope = 'fleet', period = 'day', usd = 50 }}]"
     );
