@@ -35,7 +35,10 @@ impl Pool {
                 (share / self.fair_queue_weight(request, &rival.charges)).clamp(MIN_PASSED_BY, MAX_PASSED_BY);
             return (passed_by < multiple * share).then_some(WarmFirst::Yield);
         }
-        let state = Some(&self.accounts[&request.account]).filter(|_| demand.cacheable && !request.has_fallback)?;
+        if !demand.cacheable || request.has_fallback {
+            return None;
+        }
+        let state = &self.accounts[&request.account];
         // This is zero for a limit that counts cached input too.
         let uncached = (NEXT_TURN_SHARE * f64::from(state.in_flight)).min(1.0) * demand.input.total();
         let room = state.charges_for(&Size { uncached, ..Size::default() });

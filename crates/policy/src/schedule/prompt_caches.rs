@@ -110,7 +110,7 @@ impl PromptCaches {
         let has_timed_out = |writer: &Writer| self.writes[&writer.call].times_out.is_some_and(|at| now >= at);
         state.expected = match self.writer_for(arrival.scope, prompt, warm) {
             Some((writer, tokens)) if has_timed_out(&writer) => {
-                Some((Timing::AfterTimeout, tokens)).filter(|_| !writer.is_replacement)
+                (!writer.is_replacement).then_some((Timing::AfterTimeout, tokens))
             }
             Some((_, tokens)) => Some((Timing::Concurrent, tokens)),
             None if warm < MIN_CACHED_TOKENS => None,

@@ -76,7 +76,7 @@ impl Workload {
         let ask = async {
             let interval = self.person_every.unwrap_or(1e7);
             pause(5.0 * interval).await;
-            for seed in 1000.. {
+            for seed in 1000..u64::MAX {
                 let person =
                     Fleet { agents: 1, calls: 1, tasks: 1, profile: Some("interactive"), seed, ..self.fleet.clone() };
                 let (person, connect) = (Fleet { opening_chars: 0, name: "person", ..person }, connect.clone());
