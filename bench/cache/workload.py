@@ -53,6 +53,7 @@ def post(port: int, headers: dict[str, str], body: dict[str, object]) -> Any:
     # With hundreds of agents, the SDK's own CPU time would show in the results.
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)) as connection:
         headers = headers | {"content-type": "application/json", "authorization": f"Bearer {PROVIDER_KEY}"}
+        headers["x-stainless-read-timeout"] = str(TIMEOUT)
         connection.request("POST", "/v1/chat/completions", compact(body).encode(), headers)
         response = connection.getresponse()
         if response.status != 200:

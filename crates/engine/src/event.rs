@@ -17,13 +17,17 @@ pub enum Event<'a> {
         target: &'a str,
         blocker: Option<Blocker>,
     },
-    /// The call waits for a guard, a budget or a breaker, not in a pool's queue.
+    /// The call waits for a guard, a budget, a breaker or the scheduler, not in a pool's queue.
     Held {
         why: &'a str,
     },
     Sent {
         target: &'a str,
         attempt: u32,
+    },
+    /// The attempt was taken back from the server's queue, and will be sent again.
+    Withdrawn {
+        target: &'a str,
     },
     /// `status` is `None` if the provider never answered. `cause` never contains text from the provider's reply.
     AttemptFailed {

@@ -15,6 +15,7 @@ pub fn write(event: &Event) {
             warn!(model = Some(target).filter(|target| !target.is_empty()), class = %class.name(), cause = message, "refused");
         }
         Event::LimitLearned { target, limit } => info!(model = %target, "learned a limit of {limit}"),
+        Event::Withdrawn { target } => info!(model = %target, "took a batch call back from the server's queue"),
         Event::Alert { kind, text } => warn!(%kind, text, "alert"),
         Event::PassedOver { route, target, class, why } => {
             info!(%route, model = target, class = %class.name(), why, "passed over")

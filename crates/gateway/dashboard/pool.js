@@ -11,6 +11,7 @@ const SOURCES = {
   configuration: "set in the configuration",
   headers: "from the provider's headers",
   refusals: "inferred from refusals",
+  latency: "inferred from latency",
 };
 const BREAKERS = { closed: ["Breaker closed"], open: ["Breaker open", "bad"], probing: ["Breaker probing", "warn"] };
 

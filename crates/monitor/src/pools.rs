@@ -165,6 +165,7 @@ pub(crate) fn limit_parts(blocker: Blocker) -> Option<(&'static str, Option<&'st
         Source::Configuration => "configuration",
         Source::Headers => "headers",
         Source::Refusals => "refusals",
+        Source::Latency => "latency",
     };
     Some((resource, period, amount, source))
 }

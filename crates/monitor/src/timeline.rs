@@ -187,6 +187,7 @@ impl CallTimeline {
         let (kind, state) = match *event {
             Event::Queued { blocker, .. } => (StepKind::Queued(blocker), State::Waiting),
             Event::Held { why } => (StepKind::Held(why.into()), State::Waiting),
+            Event::Withdrawn { .. } => (StepKind::Held("taken back from the server's queue".into()), State::Waiting),
             Event::Retrying { delay, .. } => (StepKind::Backoff(delay), State::Waiting),
             Event::Sent { attempt, .. } => {
                 self.attempts = attempt;

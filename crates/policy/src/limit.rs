@@ -62,6 +62,8 @@ pub enum Source {
     Configuration,
     Headers,
     Refusals,
+    /// The slots of a server that queues.
+    Latency,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,6 +96,7 @@ impl fmt::Display for Limit {
             Source::Configuration => "configured",
             Source::Headers => "from the provider's headers",
             Source::Refusals => "from the provider's refusals",
+            Source::Latency => "from the provider's latency",
         };
         write!(f, "{:.0} {} {period} ({source})", self.amount, self.resource.name())
     }

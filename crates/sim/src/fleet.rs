@@ -29,6 +29,8 @@ pub struct Fleet {
     pub name: &'static str,
     /// The value of `x-tidegate-profile`.
     pub profile: Option<&'static str>,
+    /// Whether each call declares a timeout of ten minutes, as the official SDKs do.
+    pub declares_timeout: bool,
     /// Calls per task. Each call sends the whole conversation so far.
     pub calls: u64,
     /// Tasks that each agent does, one after another.
@@ -85,6 +87,7 @@ impl Fleet {
         named: false,
         name: "researcher",
         profile: None,
+        declares_timeout: false,
         calls: 5,
         tasks: 1,
         step_chars: 1600,
@@ -206,6 +209,9 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
         }
         if let Some(profile) = self.fleet.profile {
             request = request.header("x-tidegate-profile", profile);
+        }
+        if self.fleet.declares_timeout {
+            request = request.header("x-stainless-read-timeout", "600");
         }
         sender.ready().await.ok()?;
         let (head, body) = sender.send_request(request.body(Full::new(body)).ok()?).await.ok()?.into_parts();

@@ -1,6 +1,6 @@
 //! Describes a call to the scheduler, and acts on its decisions.
 
-use tidegate_policy::{Arrival, CacheScope, Priority, Settlement, Time};
+use tidegate_policy::{Arrival, CacheScope, Settlement, Time};
 use tidegate_wire::Api;
 
 use super::Call;
@@ -29,19 +29,21 @@ impl Call<'_> {
         let UpstreamRequest { target, scan, price, .. } = &*upstream;
         let is_private = target.provider.base.is_private();
         let is_free = is_private && (price.is_unknown || price.price.is_free());
-        let priority = self.order.priority;
         let arrival = Arrival {
             call: self.id,
             circuit: target.circuit,
+            provider: target.provider_index as u64,
             scope: if scan.prompt.is_some() { self.cache_scope(target) } else { CacheScope(0) },
             prompt: scan.prompt.clone(),
-            priority,
+            priority: self.order.priority,
             max_wait: allowance.wait_left(),
+            timeout: self.caller.timeout,
+            is_streamed: scan.demand.streamed,
             fallback_after: limits.has_fallback().then(|| limits.wait_left(allowance)),
             has_automatic_cache: target.provider.kind.has_automatic_cache(),
             shows_start: scan.demand.streamed && upstream.api == Api::Messages,
             may_queue: (is_private || target.provider.kind.may_be_self_hosted()) && !scan.in_background,
-            can_withdraw: is_free && scan.replayable && priority == Priority::Batch && !upstream.was_withdrawn,
+            can_withdraw: is_free && scan.replayable && !upstream.was_withdrawn,
         };
         let arrived = engine.clock.now();
         let ticket = engine.limiter.schedule(arrival, target.pool, observers, upstream.body.len()).await;
@@ -56,6 +58,6 @@ impl Call<'_> {
         upstream.was_withdrawn = true;
         self.retries.allowance.attempts -= 1;
         self.retries.allowance.waited += self.engine.clock.now() - sent;
-        observers.observe(&Event::Held { why: "taken back from the server's queue" });
+        observers.observe(&Event::Withdrawn { target: &upstream.target.label });
     }
 }

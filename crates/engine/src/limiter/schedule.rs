@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
 use tidegate_policy::{
-    Arrival, CacheScope, CallId, CircuitId, FastHashMap, Hold, PoolId, Prompt, Schedule, Scheduler, Time, Usage,
-    WarmPrefix,
+    Arrival, CacheScope, CallId, CircuitId, FastHashMap, Hold, PoolId, Priority, Prompt, Schedule, Scheduler, Time,
+    Usage, WarmPrefix,
 };
 use tokio::time::sleep_until;
 
@@ -53,7 +53,7 @@ impl Limiter {
         if arrival.prompt.is_none() && !arrival.may_queue {
             return None;
         }
-        let Arrival { call, can_withdraw, .. } = arrival;
+        let (call, can_withdraw) = (arrival.call, arrival.can_withdraw && arrival.priority == Priority::Batch);
         let mut ticket = Ticket { limiter: self.clone(), call, cached_share: 0.0, can_withdraw, answer: None };
         let schedule = self.change_schedule(|state, now| {
             state.scheduler.arrive(arrival, now);

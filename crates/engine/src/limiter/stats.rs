@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use tidegate_policy::{Blocker, BreakerState, FastHashMap, Pool, PoolId, PoolUsage, Stop};
+use tidegate_policy::{Blocker, BreakerState, FastHashMap, Gauge, Pool, PoolId, PoolUsage, Source, Stop};
 
 use super::Limiter;
 
@@ -31,7 +31,8 @@ pub struct PoolListing {
 impl Limiter {
     pub fn list_pools(&self, max_pools: usize) -> PoolListing {
         let mut held = FastHashMap::default();
-        for (pool, hold) in self.schedule.lock().held.values() {
+        let schedule = self.schedule.lock();
+        for (pool, hold) in schedule.held.values() {
             held.entry(*pool).or_insert((0, Blocker::Held(*hold))).0 += 1;
         }
         let (state, now) = (self.lock(), self.now());
@@ -46,6 +47,14 @@ impl Limiter {
             ranked.truncate(max_pools);
         }
         ranked.sort_unstable_by_key(|(rank, _)| *rank);
+        let usage = |pool: &Pool| {
+            let mut usage = pool.usage(now);
+            let slots = pool.circuits().find_map(|circuit| schedule.scheduler.slots(circuit));
+            usage
+                .gauges
+                .extend(slots.map(|(slots, calls)| Gauge::for_concurrency(slots, Source::Latency, calls as f64)));
+            usage
+        };
         let pools = ranked.into_iter().map(|(Reverse((waiting, _, id)), pool)| PoolStats {
             id,
             name: pool.spec().name.clone(),
@@ -54,7 +63,7 @@ impl Limiter {
             blocker: state.next_dispatch.get(&id).map(|next| next.blocker).or(held.get(&id).map(|(_, hold)| *hold)),
             breaker: state.limiter_state.breaker_state(pool, now),
             stalled: state.limiter_state.has_stall(pool, now),
-            usage: pool.usage(now),
+            usage: usage(pool),
         });
         PoolListing { pools: pools.collect(), count }
     }

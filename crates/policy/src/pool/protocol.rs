@@ -123,8 +123,8 @@ impl fmt::Display for Blocker {
             Blocker::Ramp => f.write_str("a gradual start"),
             Blocker::Limit(limit) => write!(f, "the limit of {limit}"),
             Blocker::Concurrency { limit, .. } => write!(f, "the limit of {limit} calls at once"),
-            Blocker::Held(Hold::Cache) => f.write_str("the cache"),
-            Blocker::Held(Hold::Server) => f.write_str("the server to have room"),
+            Blocker::Held(Hold::Cache) => f.write_str("the prompt cache"),
+            Blocker::Held(Hold::Server) => f.write_str("a busy server"),
         }
     }
 }

@@ -45,7 +45,7 @@ impl Gauge {
         Gauge { limit: Blocker::Limit(limit), share: share.clamp(0.0, 1.0) }
     }
 
-    fn for_concurrency(limit: u32, source: Source, running: f64) -> Gauge {
+    pub fn for_concurrency(limit: u32, source: Source, running: f64) -> Gauge {
         Gauge { limit: Blocker::Concurrency { limit, source }, share: (running / f64::from(limit)).min(1.0) }
     }
 }

@@ -75,7 +75,7 @@ impl CacheBehavior {
             Timing::Waited => self.after_waiting.add(is_hit, now),
             Timing::Concurrent => self.when_concurrent.add(is_hit, now),
             Timing::AfterTimeout => {
-                self.prefill_correction = (self.prefill_correction + if is_hit { -0.25 } else { 1.0 }).clamp(-2.0, 3.0)
+                self.prefill_correction = (self.prefill_correction + if is_hit { -0.25 } else { 1.0 }).clamp(-2.0, 1.0)
             }
         }
     }

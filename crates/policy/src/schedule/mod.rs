@@ -31,12 +31,17 @@ pub struct Arrival {
     pub call: CallId,
     /// Identifies the target.
     pub circuit: CircuitId,
+    /// Identifies the target's provider, whose models may share their slots.
+    pub provider: u64,
     pub scope: CacheScope,
     /// `None` if the call is too short to cache, or does not ask for a cache where it must.
     pub prompt: Option<Arc<Prompt>>,
     pub priority: Priority,
     /// Seconds that the call may still wait.
     pub max_wait: f64,
+    /// The caller's timeout in seconds, if it declares one.
+    pub timeout: Option<f64>,
+    pub is_streamed: bool,
     /// Seconds after which the call would rather go to another target than wait for quota.
     pub fallback_after: Option<f64>,
     /// The target's vendor documents a prompt cache that needs no marks.
@@ -101,6 +106,8 @@ pub struct Scheduler {
     calls: FastHashMap<CallId, Call>,
     caches: PromptCaches,
     servers: LruCache<CircuitId, Server>,
+    /// By provider and priority.
+    last_arrivals: LruCache<u64, [Option<Time>; 3]>,
     conversations: u64,
     woken: Vec<CallId>,
 }
@@ -108,7 +115,8 @@ pub struct Scheduler {
 impl Default for Scheduler {
     fn default() -> Scheduler {
         let (calls, caches, woken) = Default::default();
-        Scheduler { calls, caches, servers: LruCache::new(MAX_SERVERS), conversations: 0, woken }
+        let (servers, last_arrivals) = (LruCache::new(MAX_SERVERS), LruCache::new(MAX_SERVERS));
+        Scheduler { calls, caches, servers, last_arrivals, conversations: 0, woken }
     }
 }
 
@@ -126,6 +134,11 @@ impl Scheduler {
     /// How many of this replica's calls a server that may queue has been sent, or is about to be.
     pub fn load(&self, circuit: CircuitId) -> Option<usize> {
         self.servers.peek(&circuit).map(Server::load)
+    }
+
+    /// If the target queues calls: how many it runs at once, and how many of this replica's it has.
+    pub fn slots(&self, circuit: CircuitId) -> Option<(u32, usize)> {
+        self.servers.peek(&circuit)?.slots()
     }
 
     pub fn take_woken(&mut self) -> impl Iterator<Item = CallId> {
@@ -151,7 +164,10 @@ impl Scheduler {
             }
             (*stage, *conversation) = (Stage::AwaitingServer, warm.conversation.unwrap_or(*conversation));
             if arrival.may_queue {
+                let last_arrival = self.last_arrivals.entry(arrival.provider).or_insert_with(Default::default);
+                last_arrival[arrival.priority as usize] = Some(now);
                 let server = self.servers.entry(circuit).or_insert_with(Server::default);
+                (server.provider, server.last_arrival) = (arrival.provider, *last_arrival);
                 server.arrive(arrival, *conversation, warm, now);
             }
         }
@@ -216,6 +232,7 @@ impl Scheduler {
     /// Changes a server, and then acts on what it decides.
     fn with_server(&mut self, circuit: CircuitId, now: Time, change: impl FnOnce(&mut Server)) -> Option<()> {
         let server = self.servers.peek_mut(&circuit)?;
+        server.last_arrival = self.last_arrivals.peek(&server.provider).copied().unwrap_or_default();
         change(server);
         for signal in server.dispatch(now) {
             let (Signal::Wake(id) | Signal::Withdraw(id)) = signal;

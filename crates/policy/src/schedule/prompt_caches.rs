@@ -11,10 +11,17 @@ use crate::{CallId, CircuitId, FastHashMap, Priority, Time, Usage};
 const MIN_CACHED_TOKENS: f64 = 900.0;
 /// A call waits only for a prefix that is at least this share of its cold input.
 const MIN_SHARED_SHARE: f64 = 0.05;
-/// A call waits for at most this many writers in turn, in case each fails or shares a little more with it.
+/// A call that has waited for one prefix waits for a longer one only if that adds this share of its whole prompt.
+const MIN_SECOND_SHARE: f64 = 0.5;
+/// A call waits for at most this many writers in turn.
 const MAX_WRITERS_AWAITED: u8 = 3;
 /// How long a call waits for a writer that is itself still queued.
 const MAX_WAIT_FOR_UNSENT_SECS: f64 = 60.0;
+/// The share of the caller's timeout for which a call waits for a writer that has been sent. A reply that is not
+/// streamed may need nearly all of that timeout.
+const TIMEOUT_SHARE: f64 = 0.05;
+const STREAMED_TIMEOUT_SHARE: f64 = 0.25;
+const UNDECLARED_TIMEOUT_SECS: f64 = 100.0;
 const MAX_TARGETS: usize = 10_000;
 
 #[derive(Clone, Copy)]
@@ -29,6 +36,10 @@ pub(super) struct PromptState {
     arrived: Time,
     awaited: Option<CallId>,
     writers_awaited: u8,
+    /// When it began to wait for a writer that had been sent.
+    waiting_since: Option<Time>,
+    /// The tokens that were warm when it began to wait.
+    warm_at_first: Option<f64>,
     /// The prefix that the call may read, in estimated tokens.
     expected: Option<(Timing, f64)>,
     /// The keys of the prefixes that the call is the writer of.
@@ -52,7 +63,15 @@ pub(super) struct PromptCaches {
 
 impl PromptState {
     pub fn new(arrived: Time) -> PromptState {
-        PromptState { arrived, awaited: None, writers_awaited: 0, expected: None, written: Vec::new() }
+        PromptState {
+            arrived,
+            awaited: None,
+            writers_awaited: 0,
+            waiting_since: None,
+            warm_at_first: None,
+            expected: None,
+            written: Vec::new(),
+        }
     }
 }
 
@@ -83,10 +102,17 @@ impl PromptCaches {
     pub fn wait_until(&mut self, arrival: &Arrival, state: &mut PromptState, warm: f64, now: Time) -> Option<Time> {
         let prompt = arrival.prompt.as_deref().filter(|_| arrival.priority != Priority::Interactive)?;
         let (writer, tokens) = self.writer_for(arrival.scope, prompt, warm)?;
+        if warm > *state.warm_at_first.get_or_insert(warm) && tokens - warm < MIN_SECOND_SHARE * prompt.tokens {
+            return None;
+        }
         let is_worth_it = self.behavior(arrival.circuit).is_worth_waiting_for(tokens, arrival.expects_cache(), now);
         let write = self.writes.get_mut(&writer.call).filter(|_| is_worth_it)?;
         let until = match write.times_out {
-            Some(times_out) => times_out,
+            Some(times_out) => {
+                let share = if arrival.is_streamed { STREAMED_TIMEOUT_SHARE } else { TIMEOUT_SHARE };
+                let max_secs = share * arrival.timeout.unwrap_or(UNDECLARED_TIMEOUT_SECS);
+                times_out.min(*state.waiting_since.get_or_insert(now) + max_secs)
+            }
             None if write.priority > arrival.priority => return None,
             None => state.arrived + arrival.fallback_after.unwrap_or(f64::MAX).min(MAX_WAIT_FOR_UNSENT_SECS),
         };
@@ -109,10 +135,11 @@ impl PromptCaches {
         let is_likely_hit = |tokens| behavior.hit_rate(tokens, arrival.expects_cache()) > 0.5;
         let has_timed_out = |writer: &Writer| self.writes[&writer.call].times_out.is_some_and(|at| now >= at);
         state.expected = match self.writer_for(arrival.scope, prompt, warm) {
-            Some((writer, tokens)) if has_timed_out(&writer) => {
-                (!writer.is_replacement).then_some((Timing::AfterTimeout, tokens))
+            Some((writer, tokens)) if has_timed_out(&writer) && !writer.is_replacement => {
+                Some((Timing::AfterTimeout, tokens))
             }
-            Some((_, tokens)) => Some((Timing::Concurrent, tokens)),
+            Some((_, tokens)) if state.awaited.is_some() => Some((Timing::Waited, tokens)),
+            Some((writer, tokens)) => (!has_timed_out(&writer)).then_some((Timing::Concurrent, tokens)),
             None if warm < MIN_CACHED_TOKENS => None,
             None => Some((if state.awaited.is_some() { Timing::Waited } else { Timing::Warm }, warm)),
         };

@@ -26,6 +26,7 @@ fn draw(seed: u64) -> Workload {
         streamed: pick(&[0.0, 0.0, 1.0]) > 0.0,
         think_time_secs: latency * pick(&[0.0, 0.2, 3.0]),
         named: true,
+        declares_timeout: true,
         seed,
         ..Fleet::DEFAULT
     };

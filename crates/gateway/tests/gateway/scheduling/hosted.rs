@@ -86,10 +86,26 @@ async fn another_call_takes_the_place_of_a_writer_that_fails_or_stalls() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn slow_replies_hold_the_others_for_two_timeouts_at_most() {
-    let mock = Mock::playing([reply(0, 2000).after(60.0)]);
-    assert_eq!(answered(&all(&mock.behind("").await, (0..4).map(|question| marked("word ", question))).await), 4);
-    assert_eq!(whole_seconds(&mock), [0, 3, 6, 6]);
+async fn slow_replies_hold_the_others_only_briefly_and_within_their_timeouts() {
+    for (timeout, times) in [("600", [0, 3, 6, 6]), ("30", [0, 1, 1, 1])] {
+        let mock = Mock::playing([reply(0, 2000).after(27.0)]);
+        let calls = (0..4).map(|question| marked("word ", question).header("x-stainless-read-timeout", timeout));
+        assert_eq!(answered(&all(&mock.behind("").await, calls).await), 4);
+        assert_eq!(whole_seconds(&mock), times);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn waits_for_nested_prefixes_do_not_add_up() {
+    let block = |text: String| json!({"type": "text", "text": text, "cache_control": {"type": "ephemeral"}});
+    let call = |number: usize| {
+        let system = [block("word ".repeat(4000)), block(format!("{} ", number / 4).repeat(1000))];
+        let messages = json!([{"role": "user", "content": [block(format!("{} ", number / 2).repeat(1000))]}]);
+        post("/v1/messages", json!({"model": "m", "max_tokens": 9, "system": system, "messages": messages}).to_string())
+    };
+    let mock = Mock::playing([reply(0, 2000)]);
+    all(&mock.behind("").await, (0..12).map(call)).await;
+    assert_eq!(whole_seconds(&mock).iter().max(), Some(&1));
 }
 
 #[tokio::test(start_paused = true)]
@@ -106,8 +122,9 @@ async fn a_provider_that_ignores_marks_is_waited_for_only_once() {
 async fn no_call_waits_for_another_tenant_or_if_it_is_interactive_or_shares_nothing() {
     let mock = Mock::playing([reply(0, 2000)]);
     let rig = mock.behind("[providers.a]\nkind = 'anthropic'\napi_key_env = 'KEY'").await;
+    let _writer = marked("word ", 0).spawn(&rig);
+    pause(0.1).await;
     let calls = [
-        marked("word ", 0),
         marked("word ", 1).key("another tenant"),
         marked("word ", 2).profile("interactive"),
         marked("other ", 3),

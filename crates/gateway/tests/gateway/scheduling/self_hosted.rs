@@ -1,14 +1,16 @@
 //! Servers that queue and never refuse.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use http::Uri;
 use tidegate_sim::{Fleet, PromptCache, Provider, Spec};
 
-use super::workload::Workload;
-use crate::harness::{Pipes, Rig, settings};
+use super::workload::{Workload, connect_to};
+use crate::harness::{Pipes, Rig, settings, to_sim};
+use crate::mock::pause;
 
-const BATCH: Fleet = Fleet { profile: Some("batch"), named: true, step_chars: 100, ..Fleet::DEFAULT };
+const BATCH: Fleet =
+    Fleet { profile: Some("batch"), named: true, declares_timeout: true, step_chars: 100, ..Fleet::DEFAULT };
 
 fn flood(slots: u64, workers: u64, calls_each: u64) -> Workload {
     let spec = Spec { slots: Some(slots), latency: 1.0, reply_tokens: 4, ..Spec::DEFAULT };
@@ -54,7 +56,43 @@ async fn a_server_that_runs_abandoned_calls_loses_only_a_few_to_withdrawal() {
         let mut workload = flood(8, 200, 2);
         workload.spec = Spec { ignore_disconnects: true, spread, ..workload.spec };
         let outcome = workload.through_tidegate().await;
-        assert!((1..=20).contains(&outcome.stats.disconnected), "{:?}", outcome.stats);
+        assert!((1..=30).contains(&outcome.stats.disconnected), "{:?}", outcome.stats);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_has_grown_since_the_last_flood_gets_the_next_one_whole() {
+    let (small, large) = (Provider::new(flood(2, 0, 0).spec), Provider::new(flood(100, 0, 0).spec));
+    let serving = Arc::new(Mutex::new(small.clone()));
+    let dialled = serving.clone();
+    let dial = Pipes(move |_: &Uri, far| {
+        dialled.lock().unwrap().accept(far);
+        Ok(())
+    });
+    let rig = Rig::new(settings(""), Arc::new(dial)).await;
+    let connect = move || rig.connect();
+    flood(2, 40, 2).run(&small, connect.clone()).await;
+    *serving.lock().unwrap() = large.clone();
+    // Idle connections to the old server are closed by then.
+    pause(400.0).await;
+    assert!(flood(100, 100, 1).seeded(2).run(&large, connect).await.report.seconds < 2.5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn holding_stops_when_other_clients_fill_the_queue() {
+    let workload = flood(8, 300, 1);
+    let provider = Provider::new(workload.spec.clone());
+    let rig = Rig::new(settings(""), to_sim(&provider)).await;
+    let others = async {
+        pause(8.0).await;
+        Workload { person_every: None, ..flood(8, 48, 1000) }.run(&provider, connect_to(provider.clone())).await
+    };
+    tokio::select! {
+        _ = others => panic!("the other clients finished first"),
+        // With no gateway, the flood is ahead of them all and takes 39 s.
+        outcome = workload.run(&provider, move || rig.connect()) => {
+            assert!(outcome.report.seconds < 60.0, "{}", outcome.report.seconds)
+        }
     }
 }
 
@@ -90,6 +128,30 @@ async fn as_many_conversations_run_as_the_cache_holds() {
         assert!(speedup > min_speedup && tidegate.cached_share() > 0.6, "{name}: {speedup} {:?}", tidegate.stats);
         assert_eq!(tidegate.report.tasks_failed, 0, "{name}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_conversation_with_no_profile_does_not_wait_for_batch_conversations_to_end() {
+    let workload = conversations(96, 15);
+    let provider = Provider::new(workload.spec.clone());
+    let rig = Rig::new(settings(""), to_sim(&provider)).await;
+    let person =
+        Fleet { agents: 1, calls: 3, tasks: 4, profile: None, name: "person", seed: 9, ..workload.fleet.clone() };
+    let (person, connect) = (Workload::of(Spec::DEFAULT, person), move || rig.connect());
+    let later = async {
+        pause(15.0).await;
+        person.run(&provider, connect.clone()).await
+    };
+    let (_, person) = tokio::join!(workload.run(&provider, connect.clone()), later);
+    assert!(person.report.call_seconds.iter().all(|seconds| *seconds < 2.0), "{:?}", person.report);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_with_no_profile_and_an_unknown_timeout_waits_no_longer_than_with_no_gateway() {
+    let mut workload = conversations(48, 15);
+    workload.fleet = Fleet { profile: None, declares_timeout: false, ..workload.fleet };
+    let (direct, tidegate) = (workload.direct().await.report, workload.through_tidegate().await.report);
+    assert!(tidegate.call_seconds.last().unwrap() < &(1.1 * direct.call_seconds.last().unwrap()));
 }
 
 #[tokio::test(start_paused = true)]

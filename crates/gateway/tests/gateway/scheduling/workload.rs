@@ -37,6 +37,14 @@ impl Outcome {
     }
 }
 
+pub fn connect_to(provider: Provider) -> impl Fn() -> DuplexStream + Clone + Send + Sync + 'static {
+    move || {
+        let (near, far) = duplex(1 << 16);
+        provider.accept(far);
+        near
+    }
+}
+
 impl Workload {
     pub fn of(spec: Spec, fleet: Fleet) -> Workload {
         Workload { spec, fleet, person_every: None }
@@ -48,13 +56,7 @@ impl Workload {
 
     pub async fn direct(&self) -> Outcome {
         let provider = Provider::new(self.spec.clone());
-        let server = provider.clone();
-        let connect = move || {
-            let (near, far) = duplex(1 << 16);
-            server.accept(far);
-            near
-        };
-        self.run(&provider, connect).await
+        self.run(&provider, connect_to(provider.clone())).await
     }
 
     pub async fn through_tidegate(&self) -> Outcome {

@@ -78,6 +78,11 @@ impl CacheCapacity {
         }
     }
 
+    /// Lets the capacity be found again, in case it has grown.
+    pub fn forget_misses(&mut self) {
+        (self.reported.shortest_miss, self.inferred.shortest_miss) = (None, None);
+    }
+
     fn bounds(&self) -> Bounds {
         if self.hides_hits && self.reported.longest_hit.is_none() { self.inferred } else { self.reported }
     }

@@ -55,7 +55,7 @@ impl Server {
 
         // A slot is kept idle for a conversation only if its pause is shorter than a call.
         let is_pause_short = working_set.usual_pause() < min_busy as f64 / self.ordering.baseline;
-        let released = self.released.iter().sum::<usize>();
+        let released = self.busy();
         let would_idle = if is_pause_short { released + active.paused < min_busy } else { released <= min_busy };
         let cached_from = working_set.last_use_within(capacity.longest_hit().unwrap_or(0.0));
         let is_cached = held.get(call)?.last_use.is_some_and(|last_use| last_use >= cached_from);

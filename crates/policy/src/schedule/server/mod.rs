@@ -33,12 +33,14 @@ use crate::{CallId, FastHashMap, Priority, Time, Usage};
 
 /// Replies quicker than this are not worth ordering, and their latency is mostly noise.
 const MIN_LATENCY_SECS: f64 = 0.05;
-/// A limit is forgotten once the server has been unused for this long.
-const LIMIT_RETENTION_SECS: f64 = 3600.0;
 /// The share of its allowed wait for which a `batch` call may be held. The rest is left for retries.
 const BATCH_HOLD_SHARE: f64 = 0.9;
 /// A `standard` call is held no longer than this, or than the slowest reply so far if that is longer.
 const STANDARD_HOLD_SECS: f64 = 30.0;
+/// After this share of its longest hold, a call goes first whatever that does to the cache.
+const OVERDUE_SHARE: f64 = 0.75;
+/// A call keeps this multiple of the time that the server needs for all its calls, out of the caller's timeout.
+const QUEUE_MARGIN: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Signal {
@@ -63,19 +65,27 @@ struct ServerCall {
 
 #[derive(Default)]
 pub(super) struct Server {
+    pub provider: u64,
     calls: FastHashMap<CallId, ServerCall>,
     /// These arrays are by priority.
     held: [HeldCalls; 3],
     released: [usize; 3],
-    last_arrival: [Option<Time>; 3],
+    /// When a call last arrived for any of the provider's models.
+    pub last_arrival: [Option<Time>; 3],
     /// By number: the calls in flight, and when they were sent.
     in_flight: BTreeMap<u64, (CallId, Time)>,
     calls_sent: u64,
+    /// Of the answered calls, the one that was sent last: its number, and when it was sent.
+    latest_answered: (u64, Time),
+    /// The most seconds by which a recently answered call was sent before one that overtook it.
+    longest_lag: f64,
     /// No call up to this number will be withdrawn.
     withdrawn_through: u64,
     last_continuation: Option<Time>,
     /// When a call last ended, or was sent to an idle server.
     last_progress: Time,
+    last_hold: Time,
+    no_limit_until: Time,
     slowest_reply: f64,
     detector: QueueDetector,
     limit: Option<SlotLimit>,
@@ -94,24 +104,30 @@ impl Server {
         self.calls.len()
     }
 
+    pub fn slots(&self) -> Option<(u32, usize)> {
+        self.limit
+            .as_ref()
+            .filter(|limit| limit.is_certain)
+            .map(|limit| (limit.slots.round() as u32, self.in_flight.len()))
+    }
+
     pub fn reset(&mut self) {
-        (self.detector, self.limit, self.ordering, self.withdrawal) = Default::default();
+        (self.detector, self.limit, self.ordering, self.withdrawal, self.no_limit_until) = Default::default();
         self.working_set.capacity = Default::default();
     }
 
     pub fn arrive(&mut self, arrival: &Arrival, conversation: u64, warm: WarmPrefix, now: Time) {
-        if self.calls.is_empty() && now - self.last_progress > LIMIT_RETENTION_SECS {
-            self.reset();
+        let Arrival { call, priority, max_wait, can_withdraw, .. } = *arrival;
+        if priority != Priority::Interactive {
+            self.forget_stale_limit(can_withdraw, now);
         }
-        let Arrival { call, priority, max_wait, .. } = *arrival;
         let turn = arrival.prompt.as_ref().map(|prompt| Turn { conversation, tokens: prompt.tokens, warm });
         let last_use = self.working_set.arrive(conversation, now);
-        self.last_arrival[priority as usize] = Some(now);
         self.last_continuation = last_use.map(|_| now).or(self.last_continuation);
         let server_call = ServerCall {
             priority,
             turn,
-            can_withdraw: arrival.can_withdraw && priority == Priority::Batch,
+            can_withdraw: can_withdraw && priority == Priority::Batch,
             was_ordered: false,
             reuse: None,
             sent: None,
@@ -126,8 +142,13 @@ impl Server {
             Priority::Batch => BATCH_HOLD_SHARE * max_wait,
             _ => STANDARD_HOLD_SECS.max(self.slowest_reply).min(max_wait / 2.0),
         };
+        // In order of arrival a call waits about as long as it would at the server. Any other order can take longer,
+        // which is safe only within a timeout that is known, or for a batch call.
+        let timeout = arrival.timeout.unwrap_or(if priority == Priority::Batch { f64::MAX } else { 0.0 });
+        let spare_secs = timeout - QUEUE_MARGIN * self.calls.len() as f64 / self.ordering.baseline;
+        let overdue = now + (OVERDUE_SHARE * max_hold).min(spare_secs).max(0.0);
         let tokens = turn.map_or(0.0, |turn| turn.own_tokens());
-        let held = HeldCall { overdue: now + 0.75 * max_hold, deadline: now + max_hold, last_use, tokens };
+        let held = HeldCall { overdue, deadline: now + max_hold, last_use, tokens };
         self.held[priority as usize].insert(call, held);
     }
 
@@ -160,10 +181,11 @@ impl Server {
     }
 
     pub fn record_sent(&mut self, id: CallId, now: Time) {
+        let stragglers = self.stragglers();
         let Some(call) = self.calls.get_mut(&id) else { return };
         self.calls_sent += 1;
         self.in_flight.insert(self.calls_sent, (id, now));
-        let (number, concurrency) = *call.sent.insert((self.calls_sent, self.in_flight.len()));
+        let (number, concurrency) = *call.sent.insert((self.calls_sent, self.in_flight.len() - stragglers));
         self.detector.record_sent(number, concurrency, now);
         if let Some(limit) = &mut self.limit {
             limit.record_sent(number, concurrency);

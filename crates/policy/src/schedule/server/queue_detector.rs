@@ -11,6 +11,8 @@ const MIN_SAMPLES: usize = 4;
 const MAX_SAMPLES: usize = 32;
 const MIN_SPREAD: f64 = 0.15;
 const MIN_SIGNIFICANCE: f64 = 3.5;
+/// Latency counts as erratic if its standard deviation is above this share of a call's running time.
+const ERRATIC_SPREAD: f64 = 0.5;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Detection {
@@ -19,6 +21,9 @@ pub(super) struct Detection {
     pub error: f64,
     /// Calls per second.
     pub throughput: f64,
+    /// The mean `work` of the calls that this was measured with.
+    pub work: f64,
+    pub is_erratic: bool,
     /// The slow calls were sent together with the quick ones. Otherwise the server may have slowed for all calls alike.
     pub is_certain: bool,
 }
@@ -76,18 +81,22 @@ impl QueueDetector {
             result = Some((measured, low, last_low?));
         }
         let (measured, low, last_low) = result?;
-        let slots = measured.slots.max(1.0);
         // A queue keeps calls in order, except for those that run side by side.
-        let out_of_order = latest().filter(|sample| sample.overtaken as f64 > 1.5 * slots).count();
+        let mut overtaken: Vec<_> = latest().map(|sample| sample.overtaken).collect();
+        overtaken.sort_unstable();
+        let side_by_side = (overtaken[overtaken.len() * 3 / 4] + 1) as f64;
+        let slots = measured.slots.max(side_by_side);
         let is_queueing = measured.concurrency >= 2.0 * slots
             && measured.significance() >= MIN_SIGNIFICANCE
             && last_low.number < first_high.number
-            && 4 * out_of_order < high.delay.count as usize;
+            && (side_by_side <= 1.5 * measured.slots || measured.concurrency >= 4.0 * side_by_side);
         let service_secs = slots / measured.concurrency * high.latency.mean();
         is_queueing.then(|| Detection {
             slots,
             error: slots * (low.delay.deviation() / service_secs).max(MIN_SPREAD) / low.delay.count.sqrt(),
             throughput: slots / service_secs,
+            work: high.work.mean(),
+            is_erratic: low.latency.deviation() > ERRATIC_SPREAD * service_secs,
             is_certain: first_high.sent - last_low.sent < high.delay.mean() / 2.0,
         })
     }

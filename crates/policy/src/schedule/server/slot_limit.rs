@@ -14,17 +14,21 @@ const STRICT_HEADROOM: f64 = 0.125;
 const LOOSE_FACTOR: f64 = 2.0;
 /// A strict limit is raised to this multiple for one round at this interval, to test for more slots.
 const PROBE_FACTOR: f64 = 1.5;
-const PROBE_INTERVAL_SECS: f64 = 45.0;
+const PROBE_INTERVAL_SECS: f64 = 50.0;
 /// So is one whose throughput has risen by this factor since the last round.
 const SPEEDUP_TO_PROBE: f64 = 1.3;
 /// A round lasts for this many answers for each call that the limit allows.
-const ROUND_LENGTH: f64 = 2.5;
-const MIN_ROUND_ANSWERS: f64 = 16.0;
+const ROUND_LENGTH: f64 = 1.5;
+const MIN_ROUND_ANSWERS: f64 = 12.0;
 /// The share by which the slots are assumed to change in a round.
 const DRIFT: f64 = 0.02;
 /// A measurement this many standard errors from the estimate replaces it.
 const SURPRISE: f64 = 3.0;
 const MIN_SPREAD: f64 = 0.05;
+/// If calls take this many times as long as the limit explains, other clients are probably filling the server's queue.
+const MAX_SLOWNESS: f64 = 3.0;
+/// The number of answers over which that is averaged.
+const SLOWNESS_ANSWERS: f64 = 20.0;
 
 /// Where concurrency falls to at the start of a round, and up to where calls are its baseline, as shares of the slots.
 #[derive(Clone, Copy)]
@@ -33,7 +37,7 @@ struct Dip {
     baseline: f64,
 }
 
-const SHALLOW: Dip = Dip { floor: 0.7, baseline: 1.0 };
+const SHALLOW: Dip = Dip { floor: 0.7, baseline: 0.87 };
 /// For an estimate that may be far too high.
 const DEEP: Dip = Dip { floor: 0.3, baseline: 0.5 };
 
@@ -49,7 +53,6 @@ enum Phase {
 
 #[derive(Default)]
 struct Round {
-    first_number: u64,
     /// The numbers of the baseline calls that have not ended.
     unanswered: Vec<u64>,
     is_refilled: bool,
@@ -70,6 +73,13 @@ pub(super) struct SlotLimit {
     dip: Dip,
     is_probing: bool,
     last_probe: Time,
+    rounds_without_queue: u32,
+    /// The mean `work` of the calls that `throughput` was measured with.
+    work: f64,
+    /// Replies differ widely in length, so that a few of them say little.
+    pub is_erratic: bool,
+    /// Recent latency, over what the last measurement predicts.
+    slowness: f64,
 }
 
 impl SlotLimit {
@@ -88,6 +98,10 @@ impl SlotLimit {
             dip: if is_certain { SHALLOW } else { DEEP },
             is_probing: false,
             last_probe: now,
+            rounds_without_queue: 0,
+            work: detection.work,
+            is_erratic: detection.is_erratic,
+            slowness: 1.0,
         }
     }
 
@@ -128,7 +142,7 @@ impl SlotLimit {
 
     pub fn record_sent(&mut self, number: u64, concurrency: usize) {
         if matches!(self.phase, Phase::Draining { .. }) && concurrency <= self.limit(true) {
-            self.phase = Phase::Measuring(Round { first_number: number, ..Round::default() }.into());
+            self.phase = Phase::Measuring(Box::default());
         }
         if let Phase::Measuring(round) = &mut self.phase {
             let max_baseline = (self.dip.baseline * self.slots).round().max(1.0) as usize;
@@ -148,6 +162,25 @@ impl SlotLimit {
         self.slots = self.slots.max(calls as f64);
     }
 
+    /// Records an answer, and returns whether the server's queue seems to be other clients'. Holding calls back would
+    /// then help nobody, and would give those clients our share of the server.
+    pub fn is_crowded_out(&mut self, sample: &Sample) -> bool {
+        let expected = self.slots.max(sample.concurrency as f64) / self.throughput * (sample.work / self.work).max(1.0);
+        // One long reply must not be enough.
+        self.slowness += ((sample.delay / expected).min(2.0 * MAX_SLOWNESS) - self.slowness) / SLOWNESS_ANSWERS;
+        self.slowness > MAX_SLOWNESS
+    }
+
+    /// Makes the next round test for more slots.
+    pub fn probe_next(&mut self) {
+        self.is_probing = true;
+    }
+
+    /// Whether the last two rounds raised the limit and found no queue.
+    pub fn has_found_room(&self) -> bool {
+        self.rounds_without_queue >= 2
+    }
+
     /// Returns whether the server still seems to queue.
     pub fn record_answer(&mut self, sample: &Sample, is_strict: bool, now: Time) -> bool {
         let length = (ROUND_LENGTH * self.usual_limit(is_strict) as f64).max(MIN_ROUND_ANSWERS);
@@ -160,8 +193,8 @@ impl SlotLimit {
                 self.phase = Phase::Measuring(Round { is_refilled: true, ..Round::default() }.into());
                 return true;
             }
-            Phase::Measuring(round) if sample.number >= round.first_number => round,
-            _ => return true,
+            Phase::Measuring(round) => round,
+            Phase::Idle => return true,
         };
         if let Some(index) = round.unanswered.iter().position(|number| *number == sample.number) {
             round.unanswered.swap_remove(index);
@@ -179,14 +212,20 @@ impl SlotLimit {
 
     /// One step of a Kalman filter.
     fn update(&mut self, low: &Group, high: &Group, now: Time) -> bool {
-        let measured = high.measure(low.delay.mean(), low.delay.count, MIN_SPREAD);
+        let min_spread = MIN_SPREAD.max(low.delay.deviation() / high.delay.mean());
+        let measured = high.measure(low.delay.mean(), low.delay.count, min_spread);
         let (difference, noise) = (measured.slots - self.slots, measured.error.powi(2));
         if !self.is_certain && measured.significance() < SURPRISE {
             return false;
         }
         self.variance += (DRIFT * self.slots).powi(2);
         let is_surprise = !self.is_certain || difference.abs() > SURPRISE * (self.variance + noise).sqrt();
-        let shows_no_queue = measured.concurrency > 1.25 * self.slots && measured.significance() < 1.0;
+        let is_above_slots = measured.concurrency > 1.25 * self.slots;
+        // Either the baseline was no quicker, or more calls at once got more done.
+        let max_latency = high.latency.mean() + 2.0 * high.latency.deviation() / high.latency.count.sqrt();
+        let shows_no_queue = is_above_slots
+            && ((measured.significance() < 1.0 && measured.concurrency - self.slots > 2.0 * measured.error)
+                || 1.15 * max_latency < measured.concurrency / self.throughput);
         let gain = if is_surprise { 1.0 } else { self.variance / (self.variance + noise) };
         let gain = if shows_no_queue { gain.max(0.5) } else { gain };
         let (throughput, has_fallen) = (measured.concurrency / high.latency.mean(), difference < -0.1 * self.slots);
@@ -195,8 +234,17 @@ impl SlotLimit {
         self.slots = (self.slots + gain * difference).max(1.0);
         self.variance = (gain * noise).min(self.slots.powi(2) / 4.0);
         self.min_busy = self.min_busy.min(self.slots.round() as usize);
-        (self.throughput, self.is_certain, self.is_measured) = (throughput, true, true);
+        // With erratic replies, one round says little about throughput.
+        let weight = if is_surprise {
+            1.0
+        } else {
+            (0.05 * high.latency.count.sqrt() * high.latency.mean() / high.latency.deviation()).min(1.0)
+        };
+        self.throughput += weight * (throughput - self.throughput);
+        (self.is_certain, self.is_measured) = (true, true);
+        self.work = high.work.mean();
         self.dip = if is_surprise && has_fallen { DEEP } else { SHALLOW };
+        self.rounds_without_queue = if shows_no_queue { self.rounds_without_queue + 1 } else { 0 };
         self.is_probing = shows_no_queue || has_sped_up || now - self.last_probe >= PROBE_INTERVAL_SECS;
         if self.is_probing {
             self.last_probe = now;

@@ -11,10 +11,11 @@ use crate::Time;
 
 /// These are in multiples of the slots. The first calls in flight are left alone, since they may be running.
 const KEPT: f64 = 1.2;
-const TESTED: f64 = 2.0;
+/// This and the backlogs are doubled if latency is erratic.
+const TESTED: f64 = 3.0;
 /// The backlog from which the test is worth its risk: if a call is waiting for the result, and if none is.
-const MIN_BACKLOG: f64 = 6.0;
-const MIN_BACKLOG_UNNEEDED: f64 = 16.0;
+const MIN_BACKLOG: f64 = 8.0;
+const MIN_BACKLOG_UNNEEDED: f64 = 20.0;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Withdrawal {
@@ -32,28 +33,36 @@ pub(super) enum Withdrawal {
 }
 
 impl Withdrawal {
-    /// The positions among the calls `in_flight` to withdraw now. `is_needed` is whether a call would gain from that.
-    pub fn positions(&self, limit: &SlotLimit, in_flight: usize, is_needed: bool) -> Option<Range<usize>> {
-        let kept = (KEPT * limit.slots).ceil() as usize;
-        let min_backlog = limit.slots * if is_needed { MIN_BACKLOG } else { MIN_BACKLOG_UNNEEDED };
+    /// The positions among the calls `in_flight` to withdraw now. The first `overtaken` of them are known to have
+    /// started. `is_needed` is whether a call would gain from a withdrawal.
+    pub fn positions(
+        &self,
+        limit: &SlotLimit,
+        in_flight: usize,
+        overtaken: usize,
+        is_needed: bool,
+    ) -> Option<Range<usize>> {
+        let first = overtaken + (KEPT * limit.slots).ceil() as usize;
+        let unit = limit.slots * if limit.is_erratic { 2.0 } else { 1.0 };
+        let min_backlog = unit * if is_needed { MIN_BACKLOG } else { MIN_BACKLOG_UNNEEDED };
         match self {
             _ if !limit.is_certain => None,
-            Withdrawal::Untested if in_flight as f64 >= min_backlog => {
-                Some(kept..kept + (TESTED * limit.slots).ceil() as usize)
+            Withdrawal::Untested if (in_flight - overtaken) as f64 >= min_backlog => {
+                Some(first..first + (TESTED * unit).ceil() as usize)
             }
-            Withdrawal::Works if is_needed && in_flight > kept => Some(kept..in_flight),
+            Withdrawal::Works if is_needed && in_flight > first => Some(first..in_flight),
             _ => None,
         }
     }
 
-    pub fn record_withdrawn(&mut self, limit: &SlotLimit, positions: &Range<usize>) {
+    pub fn record_withdrawn(&mut self, limit: &SlotLimit, positions: &Range<usize>, overtaken: usize) {
         if *self == Withdrawal::Untested {
-            // The timed answers are those on either side of the withdrawn calls.
-            let timed = limit.slots.ceil() as usize + 1;
-            // This is halfway between the times that they take with and without those calls.
-            let max_secs = (timed as f64 + positions.len() as f64 / 2.0) / limit.throughput;
-            *self =
-                Withdrawal::Testing { lead_in: positions.start - timed / 2, timed, max_secs, since: Time::default() };
+            // The timed answers are those on either side of the withdrawn calls. Overtaken calls may end at any time.
+            let slots = limit.slots.ceil() as usize;
+            let (lead_in, timed) = (positions.start - overtaken - slots.div_ceil(2), slots + 1 + overtaken);
+            // This is nearer to the time that they take without those calls, because a wrong pass doubles the work.
+            let max_secs = (timed as f64 + positions.len() as f64 / 3.0) / limit.throughput;
+            *self = Withdrawal::Testing { lead_in, timed, max_secs, since: Time::default() };
         }
     }
 
