@@ -146,6 +146,9 @@ impl Server {
         // which is safe only within a timeout that is known, or for a batch call.
         let timeout = arrival.timeout.unwrap_or(if priority == Priority::Batch { f64::MAX } else { 0.0 });
         let spare_secs = timeout - QUEUE_MARGIN * self.calls.len() as f64 / self.ordering.baseline;
+        if spare_secs <= 0.0 && !self.has_calls_above(priority, now) {
+            return self.release(call, false, now);
+        }
         let overdue = now + (OVERDUE_SHARE * max_hold).min(spare_secs).max(0.0);
         let tokens = turn.map_or(0.0, |turn| turn.own_tokens());
         let held = HeldCall { overdue, deadline: now + max_hold, last_use, tokens };

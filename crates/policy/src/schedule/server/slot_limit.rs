@@ -184,6 +184,8 @@ impl SlotLimit {
     /// Returns whether the server still seems to queue.
     pub fn record_answer(&mut self, sample: &Sample, is_strict: bool, now: Time) -> bool {
         let length = (ROUND_LENGTH * self.usual_limit(is_strict) as f64).max(MIN_ROUND_ANSWERS);
+        // A probe must settle the matter in one round.
+        let length = if self.is_probing { 1.5 * length } else { length };
         let round = match &mut self.phase {
             Phase::Draining { answers } if *answers < length => {
                 *answers += 1.0;
@@ -225,7 +227,7 @@ impl SlotLimit {
         let max_latency = high.latency.mean() + 2.0 * high.latency.deviation() / high.latency.count.sqrt();
         let shows_no_queue = is_above_slots
             && ((measured.significance() < 1.0 && measured.concurrency - self.slots > 2.0 * measured.error)
-                || 1.15 * max_latency < measured.concurrency / self.throughput);
+                || 1.05 * max_latency < measured.concurrency / self.throughput);
         let gain = if is_surprise { 1.0 } else { self.variance / (self.variance + noise) };
         let gain = if shows_no_queue { gain.max(0.5) } else { gain };
         let (throughput, has_fallen) = (measured.concurrency / high.latency.mean(), difference < -0.1 * self.slots);

@@ -154,7 +154,7 @@ fn the_withdrawal_test_tells_whether_the_server_drops_abandoned_calls() {
             let cases = [2, 4, 8, 16].into_iter().flat_map(|slots| (0..25).map(move |seed| (slots, seed)));
             let passed = cases.filter(|&(slots, seed)| {
                 let mut simulation =
-                    Simulation { ignores_disconnects, ..Simulation::new(30 * slots, slots, service_time, seed) };
+                    Simulation { ignores_disconnects, ..Simulation::new(60 * slots, slots, service_time, seed) };
                 simulation.run(25.0);
                 simulation.withdrawn.len() > 12 * slots
             });

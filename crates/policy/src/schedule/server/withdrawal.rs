@@ -13,9 +13,9 @@ use crate::Time;
 const KEPT: f64 = 1.2;
 /// This and the backlogs are doubled if latency is erratic.
 const TESTED: f64 = 3.0;
-/// The backlog from which the test is worth its risk: if a call is waiting for the result, and if none is.
-const MIN_BACKLOG: f64 = 8.0;
-const MIN_BACKLOG_UNNEEDED: f64 = 20.0;
+/// The backlog from which the test is worth its risk: if a call needs the result and latency is steady, and otherwise.
+const MIN_BACKLOG: f64 = 9.0;
+const SAFE_BACKLOG: f64 = 20.0;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Withdrawal {
@@ -44,7 +44,7 @@ impl Withdrawal {
     ) -> Option<Range<usize>> {
         let first = overtaken + (KEPT * limit.slots).ceil() as usize;
         let unit = limit.slots * if limit.is_erratic { 2.0 } else { 1.0 };
-        let min_backlog = unit * if is_needed { MIN_BACKLOG } else { MIN_BACKLOG_UNNEEDED };
+        let min_backlog = unit * if is_needed && !limit.is_erratic { MIN_BACKLOG } else { SAFE_BACKLOG };
         match self {
             _ if !limit.is_certain => None,
             Withdrawal::Untested if (in_flight - overtaken) as f64 >= min_backlog => {
