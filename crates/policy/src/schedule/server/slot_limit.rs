@@ -18,8 +18,8 @@ const PROBE_INTERVAL_SECS: f64 = 50.0;
 /// So is one whose throughput has risen by this factor since the last round.
 const SPEEDUP_TO_PROBE: f64 = 1.3;
 /// A round lasts for this many answers for each call that the limit allows.
-const ROUND_LENGTH: f64 = 1.5;
-const MIN_ROUND_ANSWERS: f64 = 12.0;
+const ROUND_LENGTH: f64 = 2.25;
+const MIN_ROUND_ANSWERS: f64 = 16.0;
 /// The share by which the slots are assumed to change in a round.
 const DRIFT: f64 = 0.02;
 /// A measurement this many standard errors from the estimate replaces it.
