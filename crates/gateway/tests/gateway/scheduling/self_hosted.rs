@@ -116,6 +116,15 @@ async fn as_many_conversations_run_as_the_cache_holds() {
         ("a third fit", conversations(48, 15), 3.5),
         ("few fit", conversations(36, 6), 2.0),
         ("most fit", conversations(48, 30), 4.0),
+        (
+            "fewer fit than keep the server busy",
+            with(|workload| {
+                workload.spec =
+                    Spec { cache_tokens: Some(3200), prefill: Some(1000.0), latency: 0.1, ..workload.spec.clone() };
+                workload.fleet = Fleet { agents: 12, calls: 12, shared_chars: 300, ..workload.fleet.clone() };
+            }),
+            2.0,
+        ),
         ("streamed", with(|workload| workload.fleet.streamed = true), 3.5),
         ("a shared system prompt", with(|workload| workload.fleet.shared_chars = 6000), 3.0),
         ("hits are not reported", with(|workload| workload.spec.hide_cached_tokens = true), 2.5),

@@ -28,6 +28,12 @@ pub(super) struct Reuse {
     pub had_place: bool,
 }
 
+impl Reuse {
+    pub fn is_hit(&self, usage: &Usage) -> bool {
+        usage.cache_read as f64 >= self.hit_share * usage.input as f64
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct Bounds {
     longest_hit: Option<f64>,
@@ -56,6 +62,8 @@ pub(super) struct CacheCapacity {
     /// Calls that had no reported hit, although few conversations were running.
     unreported: usize,
     hides_hits: bool,
+    /// Some usage has shown a read, if only of a few tokens. So the server has a cache, and its misses are real.
+    pub reports_reads: bool,
     /// How long such calls take, over the time of a lone miss.
     slowness: f64,
 }
@@ -64,10 +72,10 @@ impl CacheCapacity {
     /// `was_ordered` is whether the running conversations were being kept few. `slowness` is the call's delay over that
     /// of a lone miss, and `min_busy` is how many misses keep the server busy.
     pub fn record(&mut self, reuse: Reuse, usage: &Usage, was_ordered: bool, slowness: f64, min_busy: usize) {
-        self.reported.record(reuse.distance, usage.cache_read as f64 >= reuse.hit_share * usage.input as f64);
+        self.reported.record(reuse.distance, reuse.is_hit(usage));
         if was_ordered && reuse.had_place {
             self.unreported += 1;
-            self.hides_hits |= self.unreported > 2 * min_busy;
+            self.hides_hits = self.unreported > 2 * min_busy && !self.reports_reads;
             self.slowness += (slowness.min(2.0 * SLOW_FACTOR) - self.slowness) / SLOWNESS_CALLS;
             // A hit needs both signs, so that the first slow calls do not count as hits.
             match (slowness < SLOW_FACTOR, self.slowness < SLOW_FACTOR) {

@@ -56,7 +56,8 @@ impl Server {
         // A slot is kept idle for a conversation only if its pause is shorter than a call.
         let is_pause_short = working_set.usual_pause() < min_busy as f64 / self.ordering.baseline;
         let released = self.busy();
-        let would_idle = if is_pause_short { released + active.paused < min_busy } else { released <= min_busy };
+        let min_running = self.ordering.min_running(min_busy);
+        let would_idle = if is_pause_short { released + active.paused < min_running } else { released <= min_busy };
         let cached_from = working_set.last_use_within(capacity.longest_hit().unwrap_or(0.0));
         let is_cached = held.get(call)?.last_use.is_some_and(|last_use| last_use >= cached_from);
         let max_tokens = if would_idle || overdue.is_some() {

@@ -61,10 +61,16 @@ impl Server {
             work: work + 1.0,
             overtaken: self.in_flight.range(..number).take(MAX_OVERTAKEN).count(),
         };
+        self.working_set.capacity.reports_reads |= usage.is_some_and(|usage| usage.cache_read > 0);
+        let reports_reads = self.working_set.capacity.reports_reads;
         if let Some((reuse, usage)) = call.reuse.zip(usage) {
             let min_busy = self.limit.as_ref().map_or(1, |limit| limit.min_busy);
             let slowness = sample.latency * self.ordering.baseline / min_busy as f64;
             self.working_set.capacity.record(reuse, usage, call.was_ordered, slowness, min_busy);
+            let ran_among_few = call.was_ordered && concurrency <= self.ordering.min_running(min_busy);
+            if ran_among_few && reuse.had_place && reports_reads {
+                self.ordering.record_turn(reuse.is_hit(usage), min_busy);
+            }
         }
         self.latest_answered = self.latest_answered.max((number, sent));
         self.longest_lag = (LAG_DECAY * self.longest_lag).max(self.latest_answered.1 - sent);
@@ -78,7 +84,7 @@ impl Server {
         match &self.limit {
             // Throughput says something only while calls wait, here or at the server.
             Some(limit) if self.calls.len() > self.in_flight.len().min((1.5 * limit.slots) as usize) => {
-                self.ordering.record_answer(call.was_ordered, limit.min_busy, now)
+                self.ordering.record_answer(call.was_ordered, reports_reads.then_some(sample.work), limit.min_busy, now)
             }
             _ => self.ordering.interrupt(),
         }
@@ -94,7 +100,7 @@ impl Server {
             && (detection.is_certain || self.limit.is_none())
         {
             self.limit = Some(SlotLimit::new(&detection, self.in_flight.len(), now));
-            self.ordering.baseline = detection.throughput;
+            (self.ordering.baseline, self.ordering.baseline_work) = (detection.throughput, detection.work);
         }
         let (is_strict, orders_by_cache) = (self.is_strict(now), self.orders_by_cache(now));
         let stragglers = self.stragglers();
