@@ -18,6 +18,7 @@ NOT_RUN = {
     ("README.md", "cargo run"): "compiles; test_serve.py runs the demo",
     ("dashboard.md", "demo --dashboard"): "goes on until interrupted; tests/dashboard runs both",
     ("benchmarks.md", "bench/run gateways"): "a benchmark",
+    ("benchmarks.md", "bench/run cache llama"): "a benchmark",
     ("coding-agents.md", "tidegate run -- claude"): "interactive; tests/agents runs each agent in this way",
     ("libraries.md", "cargo add"): "needs the repository's public address",
     ("libraries.md", "use tidegate::"): "Rust",
@@ -157,6 +158,12 @@ def test_batch_answers_the_example_request_with_each_of_its_options(block, reade
 def test_an_agent_runs_against_the_simulator(block, reader, agent):
     output = reader.sh(block.replace("tidegate sim", "tidegate sim --latency 0.02").replace(" &\n", "\n"))
     assert "verdict: ok" in output and json.loads(output.splitlines()[-1])["served"] >= 4
+
+
+@runs("scheduling.md", "tidegate run")
+def test_a_batch_runs_against_a_self_hosted_server(block, reader, agent, sim):
+    output = reader.sh(block.replace("http://127.0.0.1:8000/v1", sim.url).replace("agents.py", "agent.py"))
+    assert "verdict: ok" in output and stats(sim)["served"] == 4
 
 
 @runs("sharing.md", "/tidegate/v1/fit")
