@@ -4,13 +4,12 @@
 
 use std::hash::{BuildHasher, Hasher};
 
+use crate::apis::common::BILLING_HEADER;
 use foldhash::quality::FixedState;
 use tidegate_policy::{Prefix, Prompt};
 
 /// Smaller bodies are not worth caching.
 pub(super) const MIN_BODY_BYTES: usize = 1024;
-/// Claude Code's first system block starts with this. It changes with each call, and is not part of the prompt.
-pub(crate) const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 /// A long string has a prefix after each this many bytes, because automatic caches also match inside a message.
 const CHUNK_BYTES: usize = 4096;
 /// Apart from those near either end, each prefix that is kept is this many times as long as the one before.

@@ -9,6 +9,9 @@ pub(crate) mod target;
 use crate::Api;
 use crate::json::{Fields, Result, is_identifier, refuse, unsupported};
 
+/// Claude Code's first system block starts with this. It changes with each call, and is not part of the prompt.
+pub(crate) const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+
 /// The header that lists dropped fields has at most this many.
 const MAX_REPORTED_FIELDS: usize = 40;
 /// Fields that have no equivalent, and that change what the answer means or where data may go.

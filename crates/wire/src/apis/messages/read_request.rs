@@ -1,7 +1,7 @@
 use crate::apis::DroppedFields;
+use crate::apis::common::BILLING_HEADER;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
 use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
-use crate::request::prefixes::BILLING_HEADER;
 
 const DROPPABLE: &[&str] = &[
     "cache_control",
