@@ -15,6 +15,7 @@ mod demand;
 mod failure;
 mod failure_history;
 mod guards;
+mod ids;
 mod learn;
 mod limit;
 mod limiter_state;
@@ -43,15 +44,15 @@ pub use failure_history::{FailedAttempt, FailureHistory, RetryDecision, TargetHe
 pub use guards::{
     CallEnd, CallStart, Culprit, GuardAction, GuardRules, Guards, Reason, RepeatedTurn, Stop, Subject, TurnKind,
 };
+pub use ids::{Account, CallId, CircuitId, PoolId, Replica};
 pub use learn::{CounterReading, Range};
 pub use limit::{Limit, Period, Refill, Resource, Source};
-pub use limiter_state::{Affinity, Applied, Entry, LimiterState, PoolId, Snapshot};
+pub use limiter_state::{Affinity, Applied, Entry, LimiterState, Snapshot};
 pub use metering::{InputBasis, Metering, TokenRule};
 pub use peers::{BatchStatus, Peers};
 pub use pool::{
-    Account, Blocker, CallId, CircuitId, ConfiguredLimits, Decision, Denial, Dispatch, Gauge, Need, Pool, PoolChange,
-    PoolSnapshot, PoolSpec, PoolUsage, ProviderFeedback, QueuePosition, Replica, Request, Requeue, Settlement,
-    Throttle, Verdict,
+    Blocker, ConfiguredLimits, Decision, Denial, Dispatch, Gauge, Need, Pool, PoolChange, PoolSnapshot, PoolSpec,
+    PoolUsage, ProviderFeedback, QueuePosition, Request, Requeue, Settlement, Throttle, Verdict,
 };
 pub use price::{Amount, Factors, LongContext, Price};
 pub use profile::{CallAllowance, Priority, Profile};

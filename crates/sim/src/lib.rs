@@ -8,9 +8,7 @@
 mod allowance;
 mod api;
 mod cache;
-mod call;
 mod compute;
-mod conversation;
 mod errors;
 mod fleet;
 mod prompt;

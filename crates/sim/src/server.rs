@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use crate::api::SimRequest;
-use crate::call::AdmittedCall;
+use crate::provider::call::AdmittedCall;
 use crate::provider::{Admission, Headers};
 use crate::replies::{Answer, event};
 use crate::{Api, Fault, Io, Provider, errors};

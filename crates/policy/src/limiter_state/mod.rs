@@ -19,7 +19,7 @@ use crate::guards::Evidence;
 use crate::saved_positions::SavedPositions;
 use crate::{
     Account, Amount, BudgetError, BudgetLedger, BudgetRequest, CallEnd, CallId, CircuitId, Demand, Estimate,
-    FastHashMap, Guards, Job, Pool, PoolChange, PoolSnapshot, PoolSpec, Replica, Spender, Stop, Time,
+    FastHashMap, Guards, Job, Pool, PoolChange, PoolId, PoolSnapshot, PoolSpec, Replica, Spender, Stop, Time,
 };
 
 /// At this many pools, up to half are evicted: the least recently used of those that are idle and have no configured
@@ -29,10 +29,6 @@ const MAX_POOLS: usize = 10_000;
 const MAX_REMEMBERED: usize = 100_000;
 /// Pools unused for this long are left out of snapshots.
 const POOL_RETENTION_SECS: f64 = 30.0 * 86_400.0;
-
-/// A hash of the fields that identify a quota.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct PoolId(pub u64);
 
 /// A change that other replicas must apply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

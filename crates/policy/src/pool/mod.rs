@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 pub use usage::{Gauge, PoolUsage};
 
 use crate::meter::Meter;
-use crate::{Demand, Estimate, Limit, Metering, Time};
+use crate::{Account, CallId, Demand, Estimate, Limit, Metering, Replica, Time};
 
 /// Above this many accounts in one pool, the least recently used idle ones are evicted.
 const MAX_ACCOUNTS: usize = 1024;

@@ -1,39 +1,12 @@
 //! The inputs and outputs of a pool.
 
 use std::fmt;
-use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CounterReading, Demand, Failure, Hold, Limit, NamedLimit, Priority, Source, Time, Usage};
-
-/// Identifies a circuit breaker. It is a hash of a provider's address and a model, or a tool service's ID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct CircuitId(pub u64);
-
-/// Identifies a process. It gets a new ID each time it starts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Replica(pub u32);
-
-impl Replica {
-    pub fn call(self, number: u32) -> CallId {
-        CallId(u64::from(self.0) << 32 | u64::from(number))
-    }
-
-    pub(crate) fn calls(self) -> RangeInclusive<CallId> {
-        self.call(0)..=self.call(u32::MAX)
-    }
-}
-
-/// Identifies a call across all its attempts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct CallId(u64);
-
-impl CallId {
-    pub fn replica(self) -> Replica {
-        Replica((self.0 >> 32) as u32)
-    }
-}
+use crate::{
+    Account, CallId, CircuitId, CounterReading, Demand, Failure, Hold, Limit, NamedLimit, Priority, Source, Time, Usage,
+};
 
 /// The total calls and tokens that a task declares it will use.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,13 +15,6 @@ pub struct Need {
     pub tokens: Option<f64>,
     /// Seconds without a call after which the task counts as abandoned.
     pub idle: f64,
-}
-
-/// Hashes of a call's API key and model. The provider keeps its counters per such pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Account {
-    pub credential: u64,
-    pub model: u64,
 }
 
 /// The facts that determine a call's position in the queue.

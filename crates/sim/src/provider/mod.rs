@@ -1,5 +1,7 @@
 //! The simulated provider's state and admission logic: rate limits, injected faults and statistics.
 
+pub(crate) mod call;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,10 +12,10 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use self::call::AdmittedCall;
 use crate::allowance::{Allowance, LimitRules};
 use crate::api::SimRequest;
 use crate::cache::{Cache, CacheUse};
-use crate::call::AdmittedCall;
 use crate::compute::Compute;
 use crate::{Api, Charge, Fault, HeaderStyle, PromptCache, Spec, errors};
 

@@ -1,5 +1,7 @@
 //! Simulated agents that run multi-call tasks, and retry as the official SDKs do by default.
 
+mod conversation;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -12,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use crate::conversation::{Conversation, random_text};
+use self::conversation::{Conversation, random_text};
 use crate::{Api, Io};
 
 const SDK_RETRIES: u32 = 2;
