@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http::request::Parts;
 use parking_lot::Mutex;
-use tidegate_policy::{Replica, Stop, Time};
+use tidegate_policy::{Index, Replica, Stop, Time};
 use tidegate_store::{Redis, Sqlite, Store, StoreError, WallClock};
 use tokio_util::sync::CancellationToken;
 
@@ -19,7 +19,7 @@ use crate::clock::{Clock, wall_time};
 use crate::config::Settings;
 use crate::in_flight_keys::InFlightKeys;
 use crate::keys::Keyring;
-use crate::limiter::{Activity, Health, Limiter, PoolListing, Replicator};
+use crate::limiter::{Activity, Health, Limiter, PoolListing, Renewer};
 use crate::memory::{BodyMemory, BodyReservation};
 use crate::quirks::Quirks;
 use crate::records::Records;
@@ -120,10 +120,13 @@ impl Engine {
         };
         let (mut random, mut tasks) = (fastrand::Rng::with_seed(seed), BackgroundTasks::default());
         let (alerts, alert_queue) = Alerts::new(app_observer.clone(), clock);
-        let limiter = Limiter::new(Replica(random.u32(..)), &settings, clock, alerts.clone());
+        let limiter = Limiter::new(Replica(random.u32(..)), &settings, store.is_some(), clock, alerts.clone());
         if let Some(store) = &store {
-            let replicator = Replicator::join(limiter.clone(), store.clone()).await?;
-            tasks.spawn(Replicator::TASK, &limiter.problems, |closing| replicator.run(closing));
+            let renewer = Renewer::join(limiter.clone(), store.clone(), wall.clone()).await?;
+            tasks.spawn(Renewer::TASK, &limiter.problems, |closing| renewer.run(closing));
+        }
+        if let Some(store) = store.clone().filter(|store| !store.is_local()) {
+            tasks.spawn("watches the store", &limiter.problems, |closing| limiter.clone().watch_store(store, closing));
         }
         let records = Records::new(store, wall, limiter.clone(), settings.max_stored_answers_bytes);
         let (cache, answers) = Cache::new(&settings.cache, records.clone(), limiter.clone());
@@ -220,6 +223,17 @@ impl Engine {
         self.limiter.now()
     }
 
+    /// Reads what other replicas have changed in pools, stops and the budgets of the fleet and of Tidegate keys. A
+    /// replica follows only what its own calls use, so call this before listing, resetting or forecasting.
+    pub async fn refresh(&self) {
+        self.limiter.refresh(&[Index::Pools, Index::Accounts, Index::Budgets, Index::Notices]).await;
+    }
+
+    /// Like [`refresh`](Engine::refresh), and also reads the budgets of all agents and tasks.
+    pub async fn refresh_all(&self) {
+        self.limiter.refresh(&Index::ALL).await;
+    }
+
     pub fn list_pools(&self, max_pools: usize) -> PoolListing {
         self.limiter.list_pools(max_pools)
     }
@@ -298,7 +312,7 @@ impl Engine {
         self.limiter.close();
         let tasks = std::mem::take(&mut *self.shared.tasks.lock());
         tasks.finish(CLOSE_TIMEOUT).await;
-        let is_saved = self.limiter.is_saved();
+        let is_saved = self.limiter.limiter_state().is_saved();
         if !is_saved {
             tracing::error!("the store did not take the latest spending, so budgets and day counters will be low");
         }

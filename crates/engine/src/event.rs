@@ -9,6 +9,8 @@ use tidegate_wire::Api;
 
 use crate::config::Provider;
 
+use crate::Problem;
+
 /// `target` is `provider/model`. No event holds an API key, a Tidegate key or a prompt.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event<'a> {
@@ -136,7 +138,12 @@ pub enum Event<'a> {
     StoreEmptied {
         epoch: u64,
     },
-    /// Some of another replica's entries in the store's log never arrived.
+    /// The store answers, but is full, evicts keys or denies a command. This is repeated for as long as it lasts.
+    StoreDegraded {
+        problem: Problem,
+        cause: &'a str,
+    },
+    /// Some entries that an earlier release left in the store could not be read.
     EntriesMissed,
     /// Something that an operator should know. Only one replica in the fleet emits each alert.
     Alert {

@@ -16,7 +16,6 @@ mod call;
 mod caller;
 mod carried;
 mod clock;
-mod codec;
 pub mod config;
 mod credentials;
 mod denial;

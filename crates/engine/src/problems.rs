@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Display, Formatter};
 
 use parking_lot::Mutex;
+use tidegate_store::StoreWarning;
 
 /// A background failure. Its text is safe to show to anyone: the cause goes only to the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Problem {
     /// A background task panicked. Only a restart clears this.
     Panicked(&'static str),
-    SnapshotFailed,
+    Store(StoreWarning),
 }
 
 impl Display for Problem {
@@ -19,7 +20,11 @@ impl Display for Problem {
             Problem::Panicked(description) => {
                 write!(f, "the task that {description} has panicked; restart this process")
             }
-            Problem::SnapshotFailed => f.write_str("a snapshot or the trimming of the store's log has failed"),
+            Problem::Store(StoreWarning::Full) => f.write_str("the store is full, so answers are not stored"),
+            Problem::Store(StoreWarning::Evicting) => {
+                f.write_str("the store is evicting keys, so a call with an idempotency key may be sent twice")
+            }
+            Problem::Store(StoreWarning::Denying) => f.write_str("the store denies a command that Tidegate needs"),
         }
     }
 }

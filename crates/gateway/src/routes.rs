@@ -55,7 +55,7 @@ async fn handle_local(state: Arc<GatewayState>, mut head: Parts, body: Incoming)
     if matches!(path, "/healthz" | "/readyz") {
         // A replica that cannot reach the shared store still serves its share of the limits, so it stays ready.
         let mut reply = json_reply(&Health::from_engine(&state.engine));
-        if path == "/readyz" && state.engine.is_shutting_down() {
+        if path == "/readyz" && (state.engine.is_shutting_down() || state.engine.health().is_catching_up) {
             *reply.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
         }
         return reply;

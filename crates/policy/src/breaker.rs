@@ -115,8 +115,6 @@ pub(crate) enum Permit {
 struct Probe {
     call: CallId,
     expires: Time,
-    /// The claim is unconfirmed: another replica's claim may precede it in the shared log.
-    tentative: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -139,6 +137,14 @@ struct Outage {
     /// When the first trial since the last call outcome was sent.
     #[serde(rename = "trial_out")]
     oldest_trial_sent: Option<Time>,
+}
+
+/// What all replicas agree on about an outage.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SharedOutage {
+    since: Time,
+    until: Time,
+    partial: bool,
 }
 
 /// A request whose attempts all failed while no other request did. It is blamed if the next request succeeds.
@@ -176,6 +182,8 @@ pub(crate) struct Breaker {
     retries_spent: f64,
     pub last_used: Time,
     pub last_answer: Time,
+    #[serde(skip)]
+    pub last_failure: Time,
     /// When the newest answered call was sent.
     #[serde(skip)]
     newest_answered: Time,
@@ -183,9 +191,9 @@ pub(crate) struct Breaker {
     pub bad_requests: BadRequests,
     #[serde(skip)]
     pub suspect: Option<Suspect>,
-    /// This replica's probe call, if it lost to another replica's earlier claim.
+    /// Another replica has a probe in flight.
     #[serde(skip)]
-    lost_probe: Option<CallId>,
+    pub is_probed_by_peer: bool,
 }
 
 /// Returns `(failed, total)` over the calls that count as evidence.
@@ -205,7 +213,13 @@ impl Outage {
         (self.trials_spent.0 - now.since(self.trials_spent.1) * TRIAL_REFILL_PER_SEC).max(0.0)
     }
 
-    fn admits(&self, rules: &BreakerRules, call: &BreakerRequest, now: Time) -> Result<Permit, BreakerError> {
+    fn admits(
+        &self,
+        rules: &BreakerRules,
+        call: &BreakerRequest,
+        may_probe: bool,
+        now: Time,
+    ) -> Result<Permit, BreakerError> {
         let age = now.since(self.since);
         let last_failure = self.until + -rules.cooldown;
         // Most outages are short, so waiting calls probe more often early in one.
@@ -213,7 +227,7 @@ impl Outage {
             true => self.until.min(last_failure + (last_failure.since(self.since) / 2.0).max(1.0)),
             false => self.until,
         };
-        if now >= probe_due && self.probe.is_none_or(|probe| now >= probe.expires) {
+        if may_probe && now >= probe_due && self.probe.is_none_or(|probe| now >= probe.expires) {
             return Ok(Permit::Probe);
         }
         let trial_is_succeeding = self.oldest_trial_sent.is_some_and(|since| now - since > TRIAL_SUCCESS_SECS);
@@ -274,7 +288,7 @@ impl Breaker {
     pub fn check(&mut self, rules: &BreakerRules, call: &BreakerRequest, now: Time) -> Result<Permit, BreakerError> {
         self.outage.take_if(|outage| outage.is_stale(rules, now));
         if let Some(outage) = self.outage.filter(|outage| rules.enabled && (call.can_be_rejected || !outage.partial)) {
-            return outage.admits(rules, call, now);
+            return outage.admits(rules, call, !self.is_probed_by_peer, now);
         }
         self.refill_retry_budget(now);
         if call.retries.is_some_and(|retries| self.retries_spent + retries > RETRY_BUDGET) {
@@ -291,28 +305,40 @@ impl Breaker {
         }
     }
 
-    /// Makes `call` the probe, unless another call holds a confirmed claim that has not expired.
-    pub fn claim_probe(&mut self, rules: &BreakerRules, call: CallId, tentative: bool, now: Time) {
+    pub fn claim_probe(&mut self, rules: &BreakerRules, call: CallId, now: Time) {
         let Some(outage) = &mut self.outage else { return };
-        match outage.probe {
-            Some(probe) if now >= probe.expires => outage.timed_out_probes += 1,
-            Some(Probe { tentative: false, .. }) => return,
-            Some(Probe { call, .. }) => self.lost_probe = Some(call),
-            None => {}
-        }
+        outage.timed_out_probes += i32::from(outage.probe.is_some());
         let timeout =
             (2.0 * rules.cooldown * 2_f64.powi(outage.timed_out_probes)).min(MAX_PROBE_SECS.max(rules.cooldown));
-        outage.probe = Some(Probe { call, expires: now + timeout, tentative });
+        outage.probe = Some(Probe { call, expires: now + timeout });
     }
 
-    /// False if `call` lost the probe to another replica and may not be sent. Ask once all earlier claims are known.
-    pub fn confirm(&mut self, call: CallId) -> bool {
-        if let Some(Outage { probe: Some(probe), .. }) = &mut self.outage
-            && probe.call == call
-        {
-            probe.tentative = false;
-        }
-        self.lost_probe.take_if(|lost_probe| *lost_probe == call).is_none()
+    pub fn is_probing(&self, now: Time) -> bool {
+        self.outage.and_then(|outage| outage.probe).is_some_and(|probe| now < probe.expires)
+    }
+
+    /// Whether `call` may still be sent as the probe, once the store has shown what the others did before its claim.
+    pub fn is_still_probe(&self, call: CallId) -> bool {
+        self.outage.is_none_or(|outage| !self.is_probed_by_peer && outage.probe.is_some_and(|probe| probe.call == call))
+    }
+
+    pub fn shared_outage(&self) -> Option<SharedOutage> {
+        self.outage.map(|Outage { since, until, partial, .. }| SharedOutage { since, until, partial })
+    }
+
+    /// Opens or closes the breaker as another replica did.
+    pub fn adopt(&mut self, shared: Option<SharedOutage>) {
+        let Some(SharedOutage { since, until, partial }) = shared else { return self.close() };
+        let own = self.outage.unwrap_or(Outage { opened_by: self.sent, ..Outage::default() });
+        // If the cooldown has begun again, another replica's probe has failed since ours was claimed.
+        self.outage = Some(Outage { since, until, partial, probe: own.probe.filter(|_| until <= own.until), ..own });
+    }
+
+    /// Counts calls of other replicas that are not recorded one by one toward the retry budget.
+    pub fn budget_for_peers(&mut self, first_attempts: f64, retries: f64, answers: f64, now: Time) {
+        self.refill_retry_budget(now);
+        self.retries_spent +=
+            retries - first_attempts * RETRIES_EARNED_PER_FIRST_ATTEMPT - answers * RETRIES_EARNED_PER_ANSWER;
     }
 
     /// Records a call that is about to be sent, and returns its sequence number.
@@ -325,13 +351,6 @@ impl Breaker {
         self.calls.push_back(SentCall { at: now, call, outcome: CallOutcome::Pending, has_not_failed });
         self.sent += 1;
         self.sent
-    }
-
-    /// Opens the breaker because another replica opened it.
-    pub fn trip(&mut self, rules: &BreakerRules, now: Time) {
-        if self.outage.is_none() {
-            self.open(rules, self.fails_often(rules, now), self.sent, now);
-        }
     }
 
     fn open(&mut self, rules: &BreakerRules, partial: bool, opened_by: u64, now: Time) {
@@ -360,6 +379,7 @@ impl Breaker {
                 self.retries_spent -= RETRIES_EARNED_PER_ANSWER;
                 self.last_answer = now;
             }
+            CallOutcome::Failed => self.last_failure = now,
             CallOutcome::NotSent => self.retries_spent -= if retry { 1.0 } else { -RETRIES_EARNED_PER_FIRST_ATTEMPT },
             _ => {}
         }

@@ -181,6 +181,17 @@ impl Size {
         Size { requests: 1.0, input, uncached, by_characters, output, cap: demand.output_cap.unwrap_or(output) }
     }
 
+    pub fn combine(&self, other: &Size, combine: impl Fn(f64, f64) -> f64) -> Size {
+        Size {
+            requests: combine(self.requests, other.requests),
+            input: combine(self.input, other.input),
+            uncached: combine(self.uncached, other.uncached),
+            by_characters: combine(self.by_characters, other.by_characters),
+            output: combine(self.output, other.output),
+            cap: combine(self.cap, other.cap),
+        }
+    }
+
     pub fn used(demand: &Demand, usage: &Usage) -> Size {
         Size::new(demand, usage.input as f64, usage.input.saturating_sub(usage.cache_read) as f64, usage.output as f64)
     }

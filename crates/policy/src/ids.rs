@@ -1,11 +1,9 @@
 //! The identifiers of replicas, calls, pools, accounts and circuits.
 
-use std::ops::RangeInclusive;
-
 use serde::{Deserialize, Serialize};
 
 /// Identifies a circuit breaker. It is a hash of a provider's address and a model, or a tool service's ID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CircuitId(pub u64);
 
 /// Identifies a process. It gets a new ID each time it starts.
@@ -15,10 +13,6 @@ pub struct Replica(pub u32);
 impl Replica {
     pub fn call(self, number: u32) -> CallId {
         CallId(u64::from(self.0) << 32 | u64::from(number))
-    }
-
-    pub(crate) fn calls(self) -> RangeInclusive<CallId> {
-        self.call(0)..=self.call(u32::MAX)
     }
 }
 

@@ -11,6 +11,7 @@ mod budgets;
 mod calibration;
 mod charge;
 mod circuits;
+mod codec;
 mod demand;
 mod failure;
 mod failure_history;
@@ -21,7 +22,6 @@ mod limit;
 mod limiter_state;
 mod meter;
 mod metering;
-mod peers;
 mod pool;
 mod price;
 mod profile;
@@ -29,15 +29,16 @@ mod retry;
 mod rolling;
 mod saved_positions;
 mod schedule;
+mod sharing;
 mod similarity;
+mod spender;
 mod stall;
 mod time;
 
 pub use breaker::{BreakerError, BreakerRules, BreakerState};
-pub use budgets::{
-    Budget, BudgetBalance, BudgetError, BudgetLedger, BudgetPeriod, BudgetRequest, Job, Scope, Spender, TaskReservation,
-};
+pub use budgets::{Budget, BudgetBalance, BudgetError, BudgetLedger, BudgetRequest, Job, TaskReservation};
 pub use charge::{Charge, Unreported, UsageReport, output_of_cut_call, usual_output_hold};
+pub use codec::{DecodeError, decode, encode};
 pub use demand::{Demand, Estimate, Extras, InputMix, Tier, Usage};
 pub use failure::{Class, Failure, MAX_THROTTLE_SECS, NamedLimit};
 pub use failure_history::{FailedAttempt, FailureHistory, RetryDecision, TargetHealth};
@@ -47,12 +48,11 @@ pub use guards::{
 pub use ids::{Account, CallId, CircuitId, PoolId, Replica};
 pub use learn::{CounterReading, Range};
 pub use limit::{Limit, Period, Refill, Resource, Source};
-pub use limiter_state::{Affinity, Applied, Entry, LimiterState, Snapshot};
+pub use limiter_state::{Affinity, LimiterState, Renewal, Renewed};
 pub use metering::{InputBasis, Metering, TokenRule};
-pub use peers::{BatchStatus, Peers};
 pub use pool::{
-    Blocker, ConfiguredLimits, Decision, Denial, Dispatch, Gauge, Need, Pool, PoolChange, PoolSnapshot, PoolSpec,
-    PoolUsage, ProviderFeedback, QueuePosition, Request, Requeue, Settlement, Throttle, Verdict,
+    Blocker, ConfiguredLimits, Decision, Denial, Dispatch, Gauge, Need, Pool, PoolSpec, PoolUsage, ProviderFeedback,
+    QueuePosition, Request, Requeue, Settlement, Throttle, Verdict,
 };
 pub use price::{Amount, Factors, LongContext, Price};
 pub use profile::{CallAllowance, Priority, Profile};
@@ -62,7 +62,9 @@ pub use schedule::{
     Arrival, CacheScope, Candidate, Hold, PROMPT_CACHE_TTL_SECS, Prefix, Prompt, Schedule, Scheduler, WarmPrefix,
     Warmth,
 };
+pub use sharing::{Counts, Index, MAX_EVENTS, Part, Report, Row, RowId, Stamp, View};
 pub use similarity::{DEFAULT_SIMILARITY, may_mean_the_same, similarity};
+pub use spender::{BudgetPeriod, Scope, Spender};
 pub use stall::MIN_OVERDUE;
 pub use time::{ResetTimeZone, Time};
 

@@ -81,6 +81,13 @@ impl Meter {
         }
     }
 
+    /// Seconds until a call costing `amount` fits after others that cost `ahead`. If they cannot all fit at once, the
+    /// wait is for a full meter.
+    pub fn wait_behind(&self, ahead: f64, amount: f64, now: Time) -> f64 {
+        let margin = if let Meter::Bucket { rate, .. } = self { rate * TRANSIT_JITTER_SECS } else { 0.0 };
+        self.wait_for_total((ahead + amount + margin).min(self.capacity()), now)
+    }
+
     /// Seconds until calls costing `total` altogether can all have been sent.
     pub fn wait_for_total(&self, total: f64, now: Time) -> f64 {
         let mut shortfall = total - self.level(now);
@@ -114,8 +121,9 @@ impl Meter {
             Meter::Bucket { level, at, .. } => (*level, *at) = (left, now.max(*at)),
             Meter::Window { period, level, opened, ends, midnight, .. } => {
                 if now >= *ends {
-                    *opened = now;
-                    *ends = midnight.map_or(now + *period + WINDOW_LAG_SECS, |midnight| midnight.next_midnight(now));
+                    let next = midnight.map_or(now + *period + WINDOW_LAG_SECS, |midnight| midnight.next_midnight(now));
+                    // A day began at midnight, which matters for other replicas' calls from just before this one.
+                    (*opened, *ends) = (now.min(next + -*period), next);
                 }
                 *level = left;
             }
@@ -129,6 +137,28 @@ impl Meter {
                 }
             }
         }
+    }
+
+    /// Charges `amount`. If it is negative, refunds the latest charges.
+    pub fn adjust(&mut self, amount: f64, now: Time) {
+        match self {
+            _ if amount > 0.0 => self.take(amount, now),
+            Meter::Sliding { spent, .. } => {
+                let mut refund = -amount;
+                for (_, sum) in spent.iter_mut().rev() {
+                    let part = refund.min(*sum);
+                    (*sum, refund) = (*sum - part, refund - part);
+                }
+            }
+            _ => self.correct(amount, now, now),
+        }
+    }
+
+    /// Charges what was used at an unknown earlier time. A bucket is not taken below zero: had it been charged on time,
+    /// it might have refilled since.
+    pub fn take_late(&mut self, amount: f64, now: Time) {
+        let max_charge = if matches!(self, Meter::Bucket { .. }) { self.level(now).max(0.0) } else { f64::MAX };
+        self.adjust(amount.min(max_charge), now);
     }
 
     /// Adjusts a charge made at `charged_at` by `extra`, which is negative for a refund.

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Request, Time};
 
 /// No call is overdue before this many seconds of silence, unless its client is about to give up.
@@ -108,13 +110,14 @@ struct TimedCall {
     is_probe: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Stall {
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Stall {
     since: Time,
     next_probe: Time,
     /// Streams start normally, then stall partway through.
     in_mid_stream: bool,
     /// If the stall was inferred from a single call: its shape and its seconds of silence.
+    #[serde(skip)]
     sole_evidence: Option<(CallShape, f64)>,
 }
 
@@ -138,7 +141,7 @@ pub(crate) struct StallDetector {
     silent_abandons: u32,
     /// The number of stalls that were inferred from a single call and then disproved by the next answer.
     false_alarms: u32,
-    stall: Option<Stall>,
+    pub stall: Option<Stall>,
     /// Calls that were also sent to another target, and may still be answered here.
     failed_over: BTreeMap<u64, TimedCall>,
     /// The longest time to first content, including time with only pings.
@@ -162,6 +165,11 @@ impl StallDetector {
     /// Whether calls that have another target should try that first.
     pub fn is_demoted(&self, now: Time) -> bool {
         self.stall.is_some_and(|stall| now < stall.next_probe)
+    }
+
+    /// Records that another replica's call was answered, so the target is not silent.
+    pub fn note_peer_answer(&mut self, now: Time) {
+        self.last_content = now;
     }
 
     pub fn reset(&mut self) {

@@ -1,5 +1,5 @@
-//! Storage that replicas share and that survives restarts: a log, a snapshot that replaces the log's older part,
-//! expiring records, and tables with a size cap. All values are opaque bytes.
+//! Storage that replicas share and that survives restarts: rows of counters (see
+//! [`Row`](tidegate_policy::Row)), expiring records, and tables with a size cap.
 //!
 //! Start with the [`Store`] trait. [`Sqlite`] implements it for the processes of one machine, and [`Redis`] for many
 //! machines.
@@ -12,14 +12,15 @@ mod sqlite;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tidegate_policy::{Replica, Time};
+use tidegate_policy::{DecodeError, Index, Replica, Report, View};
 
 pub use crate::database::{Database, Schema};
 pub use crate::fork::{SqlitePause, close_for_fork};
 pub use crate::redis::{Redis, RedisAddress};
 pub use crate::sqlite::{Sqlite, WallClock};
 
-pub const MAX_BATCHES_PER_READ: usize = 256;
+/// The most keys that one read of an index returns from one shard.
+const MAX_KEYS_PER_READ: usize = 128;
 
 /// Bytes added to the size of each entry in a capped table, to account for its key and indexes.
 const ENTRY_OVERHEAD_BYTES: usize = 256;
@@ -33,32 +34,44 @@ pub struct StoreError {
     pub permanent: bool,
 }
 
-/// A position in the log; later ones are greater. It is a Redis stream id, or an SQLite row id and zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position(pub u64, pub u64);
-
-/// What one replica appends to the log at one time.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Batch {
-    pub author: Replica,
-    /// The batch's sequence number among its author's batches.
-    pub number: u64,
-    /// Empty when the replica that wrote the batch reads it back.
-    pub body: Vec<u8>,
+impl From<DecodeError> for StoreError {
+    fn from(error: DecodeError) -> StoreError {
+        StoreError { message: error.to_string(), permanent: true }
+    }
 }
 
-/// The result of [`Store::exchange`]: the batches after a position in the log.
+/// How far an index has been read, in each of its shards.
+#[derive(Clone, Debug, Default)]
+pub struct Cursor(Vec<u64>);
+
+/// The keys of rows that were written after a [`Cursor`].
 #[derive(Debug)]
-pub struct Tail {
-    /// Changes when the store has lost its data.
-    pub epoch: u64,
-    /// The store's clock, which all replicas follow.
-    pub now: Time,
-    pub batches: Vec<(Position, Batch)>,
-    /// The log ends before the position that was asked for, as it can after a failover.
-    pub rewound: bool,
-    /// The log was trimmed past the position that was asked for. The snapshot covers the missing part.
-    pub trimmed: bool,
+pub struct Changes {
+    pub keys: Vec<String>,
+    pub cursor: Cursor,
+    pub has_more: bool,
+}
+
+/// The snapshot and the log in which format 1 kept limits and spending.
+#[derive(Debug)]
+pub struct Format1 {
+    /// Changes when either is written to.
+    pub mark: String,
+    pub snapshot: Option<Vec<u8>>,
+    /// Each batch with its author, and its number among the author's.
+    pub batches: Vec<(Replica, u64, Vec<u8>)>,
+}
+
+/// Why a store that still answers cannot be trusted to keep everything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StoreWarning {
+    Full,
+    Evicting,
+    Denying,
+}
+
+impl StoreWarning {
+    pub const ALL: [StoreWarning; 3] = [StoreWarning::Full, StoreWarning::Evicting, StoreWarning::Denying];
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -89,13 +102,19 @@ pub trait Store: Send + Sync {
         false
     }
 
-    /// Appends `batches`, and then reads up to [`MAX_BATCHES_PER_READ`] batches that follow the position `after`.
-    async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError>;
+    /// Applies each report to its row atomically, and returns the views in the same order. After an error, any of the
+    /// reports may have been applied.
+    async fn renew(&self, reports: &[Report]) -> Result<Vec<View>, StoreError>;
 
-    async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError>;
+    async fn changes(&self, index: Index, after: &Cursor) -> Result<Changes, StoreError>;
 
-    /// Stores a snapshot taken at position `at`, unless a later one is stored. Trims the log before `keep_from`.
-    async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError>;
+    /// Returns `None` if the store has no such data, or if its mark is `known_mark`.
+    async fn format_1(&self, known_mark: &str) -> Result<Option<Format1>, StoreError>;
+
+    /// Examines the store. Returns what is wrong with it, or was a moment ago, each with its cause.
+    async fn warnings(&self) -> Vec<(StoreWarning, String)> {
+        Vec::new()
+    }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
 

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Params, TransactionBehavior, params};
-use tidegate_policy::{Replica, Time};
+use tidegate_policy::{Index, Replica, Report, Row, Time, View, decode, encode};
 
 use crate::{
-    Batch, CappedTable, Database, ENTRY_OVERHEAD_BYTES, MAX_BATCHES_PER_READ, Position, Schema, Store, StoreError,
-    Swap, Tail,
+    CappedTable, Changes, Cursor, Database, ENTRY_OVERHEAD_BYTES, Format1, MAX_KEYS_PER_READ, Schema, Store,
+    StoreError, Swap,
 };
 
 const FILE_NAME: &str = "tidegate.db";
+/// Only format 1 writes to `log` and `snapshot`.
 const SCHEMA: &str = "
     CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, author INTEGER, number INTEGER, body BLOB);
     CREATE TABLE snapshot (id INTEGER PRIMARY KEY CHECK (id = 0), position INTEGER, body BLOB);
@@ -22,7 +24,7 @@ const SCHEMA: &str = "
 ";
 /// These tables are created outside the migrations, so that the schema version stays the same and an older Tidegate can
 /// still open the file.
-const CAPPED_TABLES: &str = "
+const LATER_TABLES: &str = "
     CREATE TABLE IF NOT EXISTS capped (name TEXT, key TEXT, expires REAL, size INTEGER, body BLOB, PRIMARY KEY (name, key));
     CREATE INDEX IF NOT EXISTS capped_by_expiry ON capped (name, expires);
     CREATE TABLE IF NOT EXISTS capped_sizes (name TEXT PRIMARY KEY, size INTEGER);
@@ -32,21 +34,28 @@ const CAPPED_TABLES: &str = "
     CREATE TRIGGER IF NOT EXISTS capped_delete AFTER DELETE ON capped BEGIN
         UPDATE capped_sizes SET size = size - old.size WHERE name = old.name;
     END;
+    CREATE TABLE IF NOT EXISTS shared_rows (
+        version INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE, list TEXT, expires REAL, body BLOB
+    );
+    CREATE INDEX IF NOT EXISTS shared_rows_by_list ON shared_rows (list, version, expires);
 ";
+/// How often expired rows, records and answers are deleted.
+const CLEANUP_SECS: f64 = 60.0;
 
 pub type WallClock = Arc<dyn Fn() -> Time + Send + Sync>;
 
 pub struct Sqlite {
     database: Arc<Database>,
     wall: WallClock,
+    cleaned_at: Mutex<Time>,
 }
 
 impl Sqlite {
     /// Opens the store. Without a directory, it is temporary and private to this process. Blocks.
     pub fn open(data_dir: Option<&Path>, wall: WallClock) -> Result<Sqlite, StoreError> {
         let database = Database::open(data_dir, FILE_NAME, Schema { migrations: &[SCHEMA], synced: false })?;
-        database.with(|connection| connection.execute_batch(CAPPED_TABLES))?.map_err(|error| database.error(error))?;
-        Ok(Sqlite { database: Arc::new(database), wall })
+        database.with(|connection| connection.execute_batch(LATER_TABLES))?.map_err(|error| database.error(error))?;
+        Ok(Sqlite { database: Arc::new(database), wall, cleaned_at: Mutex::default() })
     }
 
     async fn run<T: Send + 'static>(
@@ -68,51 +77,91 @@ fn read_record(connection: &Connection, key: &str, now: Time) -> rusqlite::Resul
     select.query_row(params![key, now.0], |row| row.get(0)).optional()
 }
 
+fn renew_row(connection: &Connection, report: &Report, store_time: Time) -> rusqlite::Result<View> {
+    let mut select = connection.prepare_cached("SELECT body FROM shared_rows WHERE key = ?1 AND expires > ?2")?;
+    let body: Option<Vec<u8>> = select.query_row((&report.key, report.now.0), |row| row.get(0)).optional()?;
+    let damaged = |error| rusqlite::Error::FromSqlConversionFailure(0, rusqlite::types::Type::Blob, Box::new(error));
+    let mut row: Row = body.map(|body| decode(&body)).transpose().map_err(damaged)?.unwrap_or_default();
+    let (view, has_changed) = row.renew(report, fastrand::u32(1..), store_time);
+    if has_changed {
+        let values = (&report.key, report.index.map_or("", Index::name), report.now.0 + report.keep, encode(&row));
+        execute_cached(
+            connection,
+            "REPLACE INTO shared_rows (key, list, expires, body) VALUES (?1, ?2, ?3, ?4)",
+            values,
+        )?;
+    }
+    Ok(view)
+}
+
+fn clean_up(connection: &Connection, now: Time) -> rusqlite::Result<()> {
+    for list in Index::ALL.map(Index::name).into_iter().chain([""]) {
+        execute_cached(connection, "DELETE FROM shared_rows WHERE list = ?1 AND expires <= ?2", (list, now.0))?;
+        let evict = "
+            DELETE FROM shared_rows WHERE list = ?1
+            AND version <= (SELECT version FROM shared_rows WHERE list = ?1 ORDER BY version DESC LIMIT 1 OFFSET ?2)";
+        execute_cached(connection, evict, (list, Index::MAX_ROWS as i64))?;
+    }
+    connection.execute("DELETE FROM records WHERE expires <= ?1", [now.0])?;
+    connection
+        .execute("DELETE FROM capped WHERE name IN (SELECT name FROM capped_sizes) AND expires <= ?1", [now.0])?;
+    Ok(())
+}
+
 #[async_trait]
 impl Store for Sqlite {
     fn is_local(&self) -> bool {
         true
     }
 
-    async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError> {
-        let outgoing = batches.to_vec();
+    async fn renew(&self, reports: &[Report]) -> Result<Vec<View>, StoreError> {
+        let (reports, now) = (reports.to_vec(), (self.wall)());
+        let needs_cleanup = {
+            let mut cleaned_at = self.cleaned_at.lock();
+            ((now - *cleaned_at).abs() >= CLEANUP_SECS).then(|| *cleaned_at = now).is_some()
+        };
         self.run(move |connection, now| {
-            for Batch { author, number, body } in outgoing {
-                let mut insert = connection.prepare_cached("INSERT INTO log (author, number, body) VALUES (?1, ?2, ?3)")?;
-                insert.execute(params![author.0, number as i64, body])?;
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            if needs_cleanup {
+                clean_up(&transaction, now)?;
             }
-            // The limit is inlined: as a parameter, it would make SQLite plan the query again on every run.
-            let mut select = connection.prepare_cached(&format!(
-                "SELECT position, author, number, iif(author = ?1, x'', body) FROM log WHERE position > ?2 ORDER BY position LIMIT {MAX_BATCHES_PER_READ}",
-            ))?;
-            let rows = select.query_map(params![me.0, after.0 as i64], |row| {
-                let batch = Batch { author: Replica(row.get(1)?), number: row.get::<_, i64>(2)? as u64, body: row.get(3)? };
-                Ok((Position(row.get::<_, i64>(0)? as u64, 0), batch))
-            })?;
-            let batches: Vec<_> = rows.collect::<Result<_, _>>()?;
-            let trimmed = batches.first().is_some_and(|(first, _)| first.0 > after.0 + 1);
-            Ok(Tail { epoch: 0, now, batches, rewound: false, trimmed })
+            let views = reports.iter().map(|report| renew_row(&transaction, report, now)).collect::<Result<_, _>>()?;
+            transaction.commit().map(|()| views)
         })
         .await
     }
 
-    async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError> {
-        let read = |row: &rusqlite::Row| Ok((Position(row.get::<_, i64>(0)? as u64, 0), row.get(1)?));
-        self.run(move |connection, _| connection.query_row("SELECT position, body FROM snapshot", [], read).optional())
-            .await
+    async fn changes(&self, index: Index, after: &Cursor) -> Result<Changes, StoreError> {
+        let after = after.0.first().copied().unwrap_or(0);
+        self.run(move |connection, _| {
+            // The limit is inlined: as a parameter, it would make SQLite plan the query again on every run.
+            let mut select = connection.prepare_cached(&format!(
+                "SELECT key, version FROM shared_rows WHERE list = ?1 AND version > ?2 ORDER BY version LIMIT {MAX_KEYS_PER_READ}"
+            ))?;
+            let rows = select.query_map((index.name(), after as i64), |row| Ok((row.get(0)?, row.get::<_, i64>(1)?)))?;
+            let (keys, versions): (Vec<String>, Vec<i64>) = rows.collect::<Result<_, _>>()?;
+            let cursor = Cursor(vec![versions.last().map_or(after, |version| *version as u64)]);
+            Ok(Changes { has_more: keys.len() == MAX_KEYS_PER_READ, keys, cursor })
+        })
+        .await
     }
 
-    async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError> {
-        self.run(move |connection, now| {
-            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            transaction.execute(
-                "INSERT INTO snapshot VALUES (0, ?1, ?2) ON CONFLICT DO UPDATE SET position = ?1, body = ?2 WHERE position <= ?1",
-                params![at.0 as i64, body],
-            )?;
-            transaction.execute("DELETE FROM log WHERE position < ?1", [keep_from.0 as i64])?;
-            transaction.execute("DELETE FROM records WHERE expires <= ?1", [now.0])?;
-            transaction.execute("DELETE FROM capped WHERE name IN (SELECT name FROM capped_sizes) AND expires <= ?1", [now.0])?;
-            transaction.commit()
+    async fn format_1(&self, known_mark: &str) -> Result<Option<Format1>, StoreError> {
+        let known_mark = known_mark.to_owned();
+        self.run(move |connection, _| {
+            let transaction = connection.transaction()?;
+            let positions = "SELECT (SELECT position FROM snapshot), (SELECT max(position) FROM log)";
+            let (at, end): (Option<i64>, Option<i64>) = transaction.query_row(positions, [], |row| row.try_into())?;
+            let mark = format!("{} {}", at.unwrap_or(0), end.unwrap_or(0));
+            if at.or(end).is_none() || mark == known_mark {
+                return Ok(None);
+            }
+            let snapshot = transaction.query_row("SELECT body FROM snapshot", [], |row| row.get(0)).optional()?;
+            let mut select =
+                transaction.prepare("SELECT author, number, body FROM log WHERE position > ?1 ORDER BY position")?;
+            let read = |row: &rusqlite::Row| Ok((Replica(row.get(0)?), row.get::<_, i64>(1)? as u64, row.get(2)?));
+            let batches = select.query_map([at.unwrap_or(0)], read)?.collect::<Result<_, _>>()?;
+            Ok(Some(Format1 { mark, snapshot, batches }))
         })
         .await
     }

@@ -1,11 +1,12 @@
 //! Behaviour that both stores must share. The Redis test runs a real `redis-server`.
 
+use std::collections::HashMap;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tidegate_policy::{Replica, Time};
-use tidegate_store::{Batch, CappedTable, MAX_BATCHES_PER_READ, Position, Redis, Sqlite, Store, Swap};
+use tidegate_policy::{Counts, Index, Part, Report, Row, Stamp, Time};
+use tidegate_store::{CappedTable, Cursor, Redis, Sqlite, Store, Swap};
 
 const LONG_TTL: Duration = Duration::from_secs(60);
 
@@ -13,38 +14,94 @@ fn wall() -> Time {
     Time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64())
 }
 
-fn batches(author: u32, count: u64) -> Vec<Batch> {
-    (1..=count).map(|number| Batch { author: Replica(author), number, body: vec![0, 255, number as u8] }).collect()
+fn random_counts(random: &mut fastrand::Rng) -> Counts {
+    let mut counts = Counts::default();
+    for name in ["a", "b.c", "d"] {
+        counts.add(name, f64::from(random.u8(..4)) * [1.0, 0.1, 1e12][usize::from(name.as_bytes()[0] % 3)]);
+    }
+    counts
+}
+
+fn random_report(random: &mut fastrand::Rng, now: Time) -> Report {
+    let author = format!("r{}", random.u8(..4));
+    let part = Part {
+        id: author.clone(),
+        // Some parts are repeated or arrive out of order.
+        sequence: (now.0 % 1e6).floor() + f64::from(random.i8(-3..3)),
+        totals: random_counts(random),
+        gauges: random_counts(random),
+        if_lost: random_counts(random),
+        rank: random.bool().then(|| 9e10 + f64::from(random.u8(..3)) / 8.0),
+        expires: now + f64::from(random.u8(..8)),
+        keep: f64::from(random.u8(1..20)),
+    };
+    let stamp = |random: &mut fastrand::Rng| Stamp((now.0 / 50.0).floor(), f64::from(random.u8(..9)));
+    let (key, index) = [("pool:1", Some(Index::Pools)), ("calls:{é}", None)][random.usize(..2)];
+    Report {
+        key: key.into(),
+        index,
+        author,
+        now,
+        keep: 1e5,
+        parts: random.bool().then_some(part).into_iter().collect(),
+        value: (random.u8(..4) == 0).then(|| vec![0, 255, random.u8(..)]),
+        stamp: stamp(random),
+        after: stamp(random),
+        events: (0..random.u8(..30).saturating_sub(20)).map(|number| vec![number, 0, 255]).collect(),
+        ..Report::default()
+    }
+}
+
+/// A store gives the same views as `Row`, whatever the order of reports.
+async fn rows_conform(stores: [&dyn Store; 2]) {
+    let (mut random, mut expected) = (fastrand::Rng::with_seed(1), HashMap::<String, (Row, u32, u64)>::new());
+    let start = Time(wall().0.floor());
+    for step in 0..2000 {
+        let report = random_report(&mut random, start + f64::from(step / 2));
+        let (row, epoch, events) = expected.entry(report.key.clone()).or_default();
+        let seen = if step % 9 == 0 { 0 } else { events.saturating_sub(random.u64(..20)) };
+        let report = Report { epoch: if step % 50 == 49 { 7 } else { *epoch }, seen, ..report };
+        let view = stores[step as usize % 2].renew(std::slice::from_ref(&report)).await.unwrap().remove(0);
+        assert!((view.now - wall()).abs() < 5.0);
+        assert_eq!(view, row.renew(&report, view.epoch, view.now).0, "step {step}: {report:?}");
+        (*epoch, *events) = (view.epoch, view.event_count.max(*events));
+    }
+}
+
+async fn indexes_conform(one: &dyn Store, other: &dyn Store) {
+    let write = |number: u32| Report {
+        key: format!("job:{number}"),
+        index: Some([Index::Notices, Index::TaskBudgets][number as usize % 2]),
+        now: wall(),
+        keep: 60.0,
+        value: Some(vec![1]),
+        stamp: Stamp(1.0, 0.0),
+        ..Report::default()
+    };
+    for numbers in (0..5000).collect::<Vec<_>>().chunks(256) {
+        one.renew(&numbers.iter().copied().map(write).collect::<Vec<_>>()).await.unwrap();
+    }
+    for (index, rewritten) in [(Index::Notices, 4), (Index::TaskBudgets, 5)] {
+        let (mut keys, mut cursor) = (std::collections::BTreeSet::new(), Cursor::default());
+        loop {
+            let changes = other.changes(index, &cursor).await.unwrap();
+            keys.extend(changes.keys);
+            cursor = changes.cursor;
+            if !changes.has_more {
+                break;
+            }
+        }
+        one.renew(&[write(rewritten)]).await.unwrap();
+        let later = other.changes(index, &cursor).await.unwrap().keys;
+        assert_eq!((keys.len(), later), (2500, vec![format!("job:{rewritten}")]));
+    }
 }
 
 /// `one` and `other` are two connections to the same store.
 async fn check_conformance(one: &dyn Store, other: &dyn Store) {
-    let (a, b, start) = (Replica(u32::MAX), Replica(2), Position::default());
-    let own = one.exchange(a, &batches(a.0, 2), start).await.unwrap();
-    assert!((own.now - wall()).abs() < 5.0 && !own.rewound);
-    assert!(own.batches.len() == 2 && own.batches.iter().all(|(_, batch)| batch.author == a && batch.body.is_empty()));
-    let (first, second) = (own.batches[0].0, own.batches[1].0);
-
-    let page = other.exchange(b, &batches(b.0, MAX_BATCHES_PER_READ as u64), start).await.unwrap();
-    assert_eq!((page.batches.len(), page.epoch), (MAX_BATCHES_PER_READ, own.epoch));
-    assert_eq!(page.batches[..2], [first, second].into_iter().zip(batches(a.0, 2)).collect::<Vec<_>>());
-    let rest = one.exchange(a, &[], page.batches[MAX_BATCHES_PER_READ - 1].0).await.unwrap();
-    assert_eq!(
-        rest.batches.iter().map(|(_, batch)| batch.clone()).collect::<Vec<_>>(),
-        batches(b.0, MAX_BATCHES_PER_READ as u64)[MAX_BATCHES_PER_READ - 2..]
-    );
-    let end = one.exchange(a, &[], rest.batches[1].0).await.unwrap();
-    assert!(end.batches.is_empty() && !end.rewound && !end.trimmed && !rest.trimmed);
-
-    assert_eq!(one.snapshot().await.unwrap(), None);
-    one.save_snapshot(second, b"newer".into(), second).await.unwrap();
-    other.save_snapshot(first, b"older".into(), start).await.unwrap();
-    assert_eq!(other.snapshot().await.unwrap(), Some((second, b"newer".into())));
-    assert_eq!(other.exchange(b, &[], start).await.unwrap().batches[0].0, second);
-
-    one.save_snapshot(rest.batches[1].0, b"last".into(), rest.batches[1].0).await.unwrap();
-    assert!(other.exchange(b, &[], second).await.unwrap().trimmed);
-
+    assert!(one.format_1("").await.unwrap().is_none() && one.warnings().await.is_empty());
+    rows_conform([one, other]).await;
+    indexes_conform(one, other).await;
     assert_eq!(one.swap("k", None, Some(b"\0one"), LONG_TTL).await.unwrap(), Swap::Done);
     assert_eq!(other.swap("k", None, Some(b"two"), LONG_TTL).await.unwrap(), Swap::Found(Some(b"\0one".into())));
     assert_eq!(other.swap("k", Some(b"\0one"), None, LONG_TTL).await.unwrap(), Swap::Done);
@@ -120,5 +177,4 @@ async fn redis_conforms() {
         tokio::time::sleep(Duration::from_millis(25)).await;
     }
     check_conformance(&one, &open()).await;
-    assert!(one.exchange(Replica(1), &[], Position(u64::MAX >> 1, 0)).await.unwrap().rewound);
 }

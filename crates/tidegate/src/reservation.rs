@@ -63,7 +63,11 @@ impl Backend {
         scope.task.get_or_insert_with(|| format!("task-{:016x}", fastrand::u64(..)).into());
         let (hub_state, resolved) = self.resolve()?;
         hub_state.profile(scope.profile_name(), None, None)?;
-        let engine = hub_state.run(async |engine| Ok(engine)).await?;
+        let refreshed = async |engine: Arc<Engine>| {
+            engine.refresh().await;
+            Ok(engine)
+        };
+        let engine = hub_state.run(refreshed).await?;
         let engine = resolved.engine(&engine).clone();
         let dialect = Some(resolved.translation.to.dialect());
         let forecast_request =

@@ -9,7 +9,7 @@ use tidegate_store::{Store, StoreError, Swap};
 use super::AlertDispatcher;
 use super::webhook::{ClaimedMessage, MAX_BACKOFF_SECS, Outbox, WebhookClient, WebhookMessage};
 use crate::Event;
-use crate::codec::{decode, encode};
+use tidegate_policy::{decode, encode};
 
 /// How long an alert's delivery is retried.
 const RETENTION: Duration = Duration::from_secs(86_400);

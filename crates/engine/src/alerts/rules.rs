@@ -98,8 +98,16 @@ impl Alert {
                             replicas knew them; idempotency records are lost.";
                 ("records_lost", epoch.to_string(), HOUR, text.into())
             }
+            Event::StoreDegraded { problem, cause } => (
+                "store_degraded",
+                format!("{problem:?}"),
+                TEN_MINUTES,
+                format!("Redis needs attention: {problem} ({cause})."),
+            ),
             Event::EntriesMissed => {
-                let text = "Spend records of another replica were lost, so budgets and day counters may be low.".into();
+                let text =
+                    "Some spend records of an earlier release are damaged, so budgets and day counters may be low."
+                        .into();
                 ("records_lost", String::new(), TEN_MINUTES, text)
             }
             _ => return None,

@@ -75,8 +75,7 @@ impl Billing {
         let pages = std::iter::from_fn(move || {
             let page: Vec<_> = self.limiter.with_state(|state, _| {
                 let page = state.spend().balances_after(after.as_ref()).take(LISTING_PAGE_SIZE);
-                page.map(|(spender, balance)| (spender.clone(), balance.spent, balance.held.plus(balance.reserved)))
-                    .collect()
+                page.map(|(spender, balance)| (spender.clone(), balance.spent, balance.set_aside())).collect()
             });
             after = Some(page.last()?.0.clone());
             Some(page)

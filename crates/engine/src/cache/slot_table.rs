@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 use tidegate_store::{Store, StoreError};
 
-use crate::codec::{decode, encode};
 use crate::records::Records;
+use tidegate_policy::{decode, encode};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct SlotEntry<T> {

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidegate_policy::Affinity;
+use tidegate_policy::{Affinity, RowId};
 use tidegate_wire::{Api, Binding, History, binding_of, signature_digests};
 
 use super::Call;
@@ -105,7 +105,15 @@ impl<'a> Call<'a> {
         let key = opening.map(|(digest, _)| self.conversation_key(&digest.to_le_bytes()));
         let previous = self.scan.previous_response.as_ref().map(|id| self.conversation_key(id.as_bytes()));
         let lookup_key = previous.or(key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
-        let mut affinity = lookup_key.and_then(|key| self.engine.limiter.limiter_state().affinity(key));
+        let signature = (has_equal_targets(route) && conversation.binding() == Binding::Reasoning)
+            .then(|| signature_digests(&self.body).last());
+        let signer_key = signature.flatten().map(|digest| signature_key(key, digest));
+        let limiter = &self.engine.limiter;
+        // Otherwise every replica picks the same target, and need not ask which one the last turn used.
+        if has_equal_targets(route) || limiter.with_state(|state, now| state.have_conversations_moved(now)) {
+            limiter.fetch(lookup_key.into_iter().chain(signer_key).map(RowId::Affinity).collect()).await;
+        }
+        let mut affinity = lookup_key.and_then(|key| limiter.limiter_state().affinity(key));
         // Affinities are lost in a restart, and then only the store can tell.
         let may_be_stored =
             || affinity.map_or_else(|| conversation.binding() != Binding::Free, |affinity| affinity.has_stored_owner);
@@ -124,12 +132,7 @@ impl<'a> Call<'a> {
         } else if let Some(target) = affinity.map(|affinity| affinity.target).filter(is_untranslated_target) {
             owner.target = target;
         }
-        let signature = (has_equal_targets(route) && conversation.binding() == Binding::Reasoning)
-            .then(|| signature_digests(&self.body).last());
-        let signer = signature
-            .flatten()
-            .and_then(|digest| self.engine.limiter.limiter_state().affinity(signature_key(key, digest)));
-        if let Some(signer) = signer {
+        if let Some(signer) = signer_key.and_then(|key| limiter.limiter_state().affinity(key)) {
             affinity = Some(signer);
             if signer.target != owner.target {
                 owner = Owner { target: signer.target, first_message: 0 };
@@ -176,6 +179,14 @@ impl<'a> Call<'a> {
             self.carried_store("owner").save(keys.map(|key| (key.to_string(), json.clone())).collect()).await;
         }
         let keys = conversation.key.into_iter().chain(answer_key).collect();
-        answered.lease.set_affinity(keys, Affinity { target, has_stored_owner, ..Affinity::default() });
+        let is_fallback = entry.tier != route.targets[0].tier;
+        let have_moved = self.engine.limiter.with_state(|state, now| {
+            if is_fallback {
+                state.note_moved_conversation(now);
+            }
+            state.have_conversations_moved(now)
+        });
+        let is_shared = have_moved || has_equal_targets(route);
+        answered.lease.set_affinity(keys, Affinity { target, has_stored_owner, is_shared, ..Affinity::default() });
     }
 }

@@ -24,10 +24,10 @@ use tokio::time::{Instant, sleep};
 
 use super::attempt::MAX_REPLY_BYTES;
 use super::{Caller, invalid};
-use crate::codec::{decode, encode};
 use crate::in_flight_keys::{Id, InFlightGuard, PartialResponse};
 use crate::reply::{COST, COST_ESTIMATED, REPLAYED};
 use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply};
+use tidegate_policy::{decode, encode};
 
 pub(super) const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 const MAX_KEY_BYTES: usize = 255;
@@ -201,7 +201,13 @@ impl Engine {
     }
 
     async fn stored_result(&self, key: &str) -> Result<Reply, Refusal> {
-        match self.shared.records.find_answer(key).await.and_then(|found| found.as_deref().map(decode).transpose()) {
+        match self
+            .shared
+            .records
+            .find_answer(key)
+            .await
+            .and_then(|found| Ok(found.as_deref().map(decode).transpose()?))
+        {
             Ok(Some(answer)) => Ok(stored_reply(answer, self.memory())),
             Ok(None) => Err(unprocessable(
                 "the first call under this Idempotency-Key was answered, but its result was too large to keep, \
@@ -241,8 +247,8 @@ impl Engine {
                     Err(_) => {}
                 }
             }
-            let record: IdempotencyRecord =
-                decode(&found.unwrap_or_default()).map_err(|error| Refusal::new(Class::ServerError, error.message))?;
+            let record: IdempotencyRecord = decode(&found.unwrap_or_default())
+                .map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?;
             match record.state {
                 _ if record.request != *request.as_bytes() => {
                     return Err(unprocessable("this Idempotency-Key has been used with another request"));

@@ -49,7 +49,7 @@ use relay::Relay;
 use reporter::CallReporter;
 use retry::{TargetError, TargetResponse};
 use retry_state::RetryState;
-use tidegate_policy::{CallId, Class, ProviderFeedback, QueuePosition, Verdict};
+use tidegate_policy::{CallId, Class, ProviderFeedback, QueuePosition, RowId, Verdict};
 use tidegate_wire::{Api, Dialect, Endpoint, Scan, scan};
 pub use tool::{ServiceRules, ToolCall, ToolError};
 use upstream_request::{AskUsage, UpstreamRequest};
@@ -202,7 +202,7 @@ impl Call<'_> {
             let find_answer = pin!(async {
                 self.scan_request(&head, &reporter).await?;
                 self.guard(&mut reporter).await?;
-                self.set_queue_position();
+                self.set_queue_position().await;
                 // If the model names a route, `run_route` calls `try_target` for each of its targets in turn.
                 if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
                     return Ok(Box::pin(self.run_route(name, route, &head, &mut reporter)).await);
@@ -237,11 +237,18 @@ impl Call<'_> {
 
     /// Sets the two times that order the call in a queue: when its task started, and when it first arrived. If the
     /// client is retrying a call that was refused, the latter is the refused call's arrival.
-    fn set_queue_position(&mut self) {
+    async fn set_queue_position(&mut self) {
         let (limiter, task) = (&self.engine.limiter, self.caller.task_hash);
         // Hashing a body is slow, so it is done outside the lock, and only if the limiter has saved queue positions.
-        if limiter.limiter_state().prune_saved_positions(self.order.since) {
+        let (has_positions, peers_have_positions) = {
+            let mut state = limiter.limiter_state();
+            (state.prune_saved_positions(self.order.since), state.peers_have_positions())
+        };
+        if has_positions || peers_have_positions {
             let fingerprint = self.fingerprint();
+            if peers_have_positions {
+                Box::pin(limiter.fetch(vec![RowId::Positions(fingerprint)])).await;
+            }
             if let Some(since) = limiter.with_state(|state, now| state.claim_position(fingerprint, now)) {
                 self.order = QueuePosition { since, started: since, returning: true, ..self.order };
             }

@@ -75,11 +75,13 @@ impl GuardedCall {
 
     /// Admits the call, perhaps with a warning, or returns the stop that blocks it.
     pub fn admit(&mut self, caller: &Caller) -> Result<(), Box<Stop>> {
-        let (call, replicas, mut tripped) = (&self.call, self.limiter.health().replicas, None);
+        let (call, mut tripped) = (&self.call, None);
         let result = self.limiter.with_state(|state, now| {
+            state.follow_subjects(call, now);
             if let Some(stop) = state.guards().stop_blocking_call(call, now) {
                 return Err(Box::new(stop.clone()));
             }
+            let replicas = state.replicas();
             let warning = match state.guards().advise(call, replicas, now) {
                 None => None,
                 Some(GuardAction::Pace(reason, delay)) => Some(Warning { reason, delay }),
@@ -87,7 +89,7 @@ impl GuardedCall {
                     let (subject, evidence_from) =
                         Names::new(caller, self.user.as_deref()).blame(call, culprit, reason);
                     if let Some(turn) = call.turn.filter(|turn| culprit == Culprit::Conversation(turn.id)) {
-                        state.reset_repeat_count(turn, now);
+                        state.reset_repeat_count(call.caller, turn, now);
                     }
                     if subject.name.is_some() {
                         return Err(Box::new(tripped.insert(state.stop(subject, evidence_from, reason, now)).clone()));

@@ -7,23 +7,18 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
-use std::time::Duration;
 
 use tidegate_policy::{
-    Amount, BreakerError, Budget, BudgetRequest, CallId, Class, Decision, Denial, PoolId, PoolSpec, Request,
+    Amount, BreakerError, Budget, BudgetRequest, CallId, Decision, Denial, PoolId, PoolSpec, Request, RowId,
     Settlement, Spender, Time,
 };
 use tokio::sync::oneshot;
-use tokio::time::{sleep_until, timeout};
+use tokio::time::sleep_until;
 
 use super::budget_queue::Waiter;
+use super::store_waits::TentativeAdmission;
 use super::{Lease, Limiter, State, WaitSlot};
 use crate::{Event, Observer, Refusal};
-
-/// If there are other replicas and a limit has room for fewer calls than this, the log must confirm each admission.
-const MIN_MARGIN_CALLS: usize = 32;
-/// How long an admission waits for the store's confirmation. It is longer than the replicator's own store timeout.
-pub(super) const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a call got no lease.
 #[derive(Debug)]
@@ -85,25 +80,17 @@ impl State {
         Err(wake_at(self).unwrap_or(now + 1.0))
     }
 
-    /// Holds the call's estimated cost against its budgets, and checks the breaker. If another replica could take the
-    /// same capacity, returns a receiver for the log's confirmation.
+    /// Holds the call's estimated cost against its budgets, and checks the breaker. If this replica's leases do not
+    /// cover the call, returns a receiver for the store's confirmation.
     fn reserve(&mut self, admission: &AdmissionRequest, now: Time) -> Result<Option<oneshot::Receiver<bool>>, ()> {
-        let (pool, call, claim) = (admission.pool, admission.request.call, admission.claim.as_ref());
-        claim.map(|claim| self.limiter_state.hold(call, claim, now)).transpose().map_err(drop)?;
-        let has_peers = self.has_reachable_peers();
-        let is_probe = self.limiter_state.pass_circuit(&admission.request, has_peers, now).map_err(drop)?;
-        if !has_peers {
-            return Ok(None);
-        }
-        // Each other replica may have as many unconfirmed admissions as this one. Double that for safety.
-        let margin_calls =
-            2 * (self.health.replicas - 1) * (self.unconfirmed + self.limiter_state.admitted_since_flush()).max(1);
-        let margin_calls = margin_calls.max(MIN_MARGIN_CALLS);
-        let is_near_limit = is_probe
-            || self.limiter_state.pool(pool).is_some_and(|pool| pool.is_near_limit(call, margin_calls, now))
-            || claim.is_some_and(|claim| self.limiter_state.spend().is_near_limit(claim, margin_calls));
-        let pool_and_circuit = Some((pool, admission.request.circuit));
-        Ok(is_near_limit.then(|| self.request_confirmation(pool_and_circuit, call, claim)))
+        let (pool, request, claim) = (admission.pool, &admission.request, admission.claim.as_ref());
+        claim.map(|claim| self.limiter_state.hold(request.call, claim, now)).transpose().map_err(drop)?;
+        let probed = self.limiter_state.pass_circuit(request, now).map_err(drop)?.then_some(request.circuit);
+        let mut rows = self.limiter_state.use_leases(request.call, Some((pool, request)), claim, now);
+        rows.extend(probed.filter(|_| self.limiter_state.has_peers(now)).map(RowId::Circuit));
+        let admission =
+            || Some(TentativeAdmission { call: request.call, pool: Some(pool), probed, claim: claim.cloned() });
+        Ok(self.wait_for_rows(rows, admission, now))
     }
 }
 
@@ -111,10 +98,19 @@ impl Limiter {
     /// Waits until the call may be sent. Dropping the future takes the call out of the queue.
     pub async fn admit(self: &Arc<Self>, mut admission: AdmissionRequest<'_>) -> Result<Lease, AdmissionError> {
         loop {
-            self.change(|state, now| {
+            let check = |state: &mut State, now| {
                 state.check_not_closed()?;
                 state.limiter_state.check_circuit(&admission.request, now).map_err(AdmissionError::Breaker)
-            })?;
+            };
+            let checked_alone = self.change(|state, now| {
+                state.limiter_state.open(admission.pool, admission.spec, now);
+                (!state.limiter_state.has_peers(now)).then(|| check(state, now))
+            });
+            if checked_alone.transpose()?.is_none() {
+                let (call, claim) = (Some((admission.pool, &admission.request)), admission.claim.as_ref());
+                Box::pin(self.catch_up(call, claim, admission.request.deadline)).await?;
+                self.change(check)?;
+            }
             if let Some(claim) = &mut admission.claim {
                 let (Request { call, order, deadline, .. }, observers) = (admission.request, admission.observers);
                 let waiter = Waiter { call, order, deadline, observers, body_bytes: admission.body_bytes };
@@ -128,17 +124,8 @@ impl Limiter {
                 Ok(None) => return Ok(lease),
                 Ok(Some(confirmation)) => {
                     lease.near_limit = true;
-                    self.wake_replicator.notify_one();
-                    // If the store goes down, `confirmation` fails and the call queues again, under this replica's
-                    // share of the limits.
-                    match Box::pin(timeout(CONFIRMATION_TIMEOUT, confirmation)).await {
-                        Ok(Ok(true)) => return Ok(lease),
-                        Err(_) if self.now() >= admission.request.deadline => {
-                            let message = "the store did not confirm in time that there is room for this call";
-                            let refusal = Refusal::new(Class::Deadline, message).retry_after(1.0);
-                            return Err(AdmissionError::Refused(refusal));
-                        }
-                        _ => {}
+                    if self.await_renewal(confirmation, admission.request.deadline).await? {
+                        return Ok(lease);
                     }
                 }
                 // The next iteration finds out which budget or breaker blocks the call.

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use tidegate_policy::{Amount, Budget, BudgetError, BudgetRequest, CallId, Job, QueuePosition, Time};
-use tokio::time::timeout;
 
-use super::admission::CONFIRMATION_TIMEOUT;
 use super::budget_queue::Waiter;
+use super::store_waits::TentativeAdmission;
 use super::{AdmissionError, Limiter, State};
 use crate::caller::Caller;
 use crate::{Event, Observer};
@@ -68,18 +67,18 @@ impl Limiter {
         let deadline = self.now() + caller.allowance.max_wait();
         while !claim.budgets.is_empty() {
             let waiter = Waiter { call: self.new_call(), order, deadline, observers, body_bytes: 0 };
+            self.catch_up(None, Some(&claim), deadline).await?;
             self.wait_for_budgets(&mut claim, &|| None, &waiter).await?;
             let hold = BudgetHold { limiter: self.clone(), call: waiter.call, budgets: claim.budgets.clone() };
             let held = self.change(|state, now| {
                 state.limiter_state.hold(hold.call, &claim, now)?;
-                let needs_confirmation = state.has_reachable_peers();
-                Ok::<_, BudgetError>(
-                    needs_confirmation.then(|| state.request_confirmation(None, hold.call, Some(&claim))),
-                )
+                let rows = state.limiter_state.use_leases(hold.call, None, Some(&claim), now);
+                let claim = Some(claim.clone());
+                let admission = || Some(TentativeAdmission { call: hold.call, pool: None, probed: None, claim });
+                Ok::<_, BudgetError>(state.wait_for_rows(rows, admission, now))
             });
-            self.wake_replicator.notify_one();
             let is_confirmed = match held {
-                Ok(Some(confirmation)) => timeout(CONFIRMATION_TIMEOUT, confirmation).await == Ok(Ok(true)),
+                Ok(Some(confirmation)) => self.await_renewal(confirmation, deadline).await?,
                 held => held.is_ok(),
             };
             if is_confirmed {
@@ -91,7 +90,12 @@ impl Limiter {
 
     /// Fails if one of the budgets is used up. Holds nothing.
     pub fn check_budgets(&self, claim: &BudgetRequest) -> Result<(), AdmissionError> {
-        match self.with_state(|limiter_state, now| limiter_state.check(claim, now)) {
+        let checked = self.with_state(|limiter_state, now| {
+            // This cannot wait for the rows, but keeps them up to date for the next check.
+            limiter_state.rows_to_fetch(None, Some(claim), now, now);
+            limiter_state.check(claim, now)
+        });
+        match checked {
             Err(BudgetError::Spent { budget, left, need }) => Err(AdmissionError::OverBudget { budget, left, need }),
             _ => Ok(()),
         }
@@ -120,7 +124,7 @@ impl Limiter {
                 return None;
             }
             state.limiter_state.settle(call, Some(Amount::default()), true, now);
-            state.limiter_state.record_job(key, job, now);
+            state.limiter_state.record_job(key, &job, now);
             Some(key)
         })
     }
@@ -132,7 +136,7 @@ impl Limiter {
             let (charged, new) = (old.charged, update(old, now));
             if new != *old {
                 new.spenders.iter().for_each(|spender| state.wake_budget_waiter(spender));
-                state.limiter_state.record_job(key, new, now);
+                state.limiter_state.record_job(key, &new, now);
             }
             Some(charged)
         })

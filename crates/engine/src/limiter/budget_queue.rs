@@ -14,6 +14,9 @@ use crate::{Event, Observer};
 /// How often a waiting call checks the budget again, since nothing wakes it when a task's reservation expires.
 const RECHECK_SECS: f64 = 1.0;
 
+/// Other replicas give back their leases within this time. No call is refused sooner for want of them.
+const LEASE_RETURN_SECS: f64 = 1.0;
+
 /// Lower ranks go first. The `u64` is the call's round in the round-robin of agents.
 type Rank = (Priority, u64, CallId);
 
@@ -104,13 +107,19 @@ impl Limiter {
         recompute: &(dyn Fn() -> Option<BudgetRequest> + Sync),
         waiter: &Waiter<'_>,
     ) -> Result<(), AdmissionError> {
-        let mut guard = None::<BudgetQueueGuard>;
+        let (mut guard, mut deadline, began) = (None::<BudgetQueueGuard>, waiter.deadline, self.now());
         loop {
             let blocking = self.change(|state, now| {
                 state.check_not_closed()?;
                 match state.limiter_state.check(claim, now) {
                     Ok(()) => Ok(state.queue_to_join(claim, waiter, guard.as_ref())),
-                    Err(BudgetError::Held { spender }) => Ok(Some(spender)),
+                    Err(BudgetError::Held { spender }) => {
+                        state.limiter_state.note_budget_waiter(&spender, now);
+                        let is_leased = state.limiter_state.spend().balance(&spender).is_leased();
+                        deadline =
+                            if is_leased { waiter.deadline.max(began + LEASE_RETURN_SECS) } else { waiter.deadline };
+                        Ok(Some(spender))
+                    }
                     Err(BudgetError::Spent { budget, left, need }) => {
                         Err(AdmissionError::OverBudget { budget, left, need })
                     }
@@ -120,12 +129,12 @@ impl Limiter {
             let queued = self.count_queued(waiter.body_bytes);
             if queued.over_cap {
                 return Err(self.queue_full());
-            } else if self.now() >= waiter.deadline {
+            } else if self.now() >= deadline {
                 return Err(AdmissionError::BudgetHeld(spender));
             }
             match guard.as_ref().filter(|guard| guard.spender == spender) {
                 Some(guard) => {
-                    let recheck_at = waiter.deadline.min(self.now() + RECHECK_SECS);
+                    let recheck_at = deadline.min(self.now() + RECHECK_SECS);
                     let _ = timeout_at(self.instant(recheck_at), guard.wake.notified()).await;
                     if let Some(renewed) = recompute() {
                         *claim = renewed;

@@ -249,9 +249,6 @@ impl Lease {
             after_dispatch(state, &mut events, now);
             result
         });
-        if self.near_limit {
-            self.limiter.with_state(|limiter_state, _| limiter_state.mark_urgent());
-        }
         self.limiter.report(&events);
         result
     }

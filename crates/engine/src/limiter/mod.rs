@@ -1,15 +1,17 @@
 //! Admits calls under rate limits and budgets. Holds this replica's copy of the limiter state and its waiting calls,
-//! and replicates changes through the store.
+//! and shares the state through the store.
 
 mod admission;
 mod budget_hold;
 mod budget_queue;
+mod clock_sync;
 mod lease;
-mod log;
 mod membership;
-mod replicator;
+mod renewer;
 mod schedule;
 mod stats;
+mod store_health;
+mod store_waits;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -20,15 +22,15 @@ pub(crate) use budget_hold::BudgetHold;
 use budget_queue::BudgetQueue;
 pub(crate) use lease::{Bill, Lease};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-pub(crate) use replicator::Replicator;
+pub(crate) use renewer::Renewer;
 use schedule::ScheduleState;
 pub(crate) use schedule::Ticket;
 pub use stats::{PoolListing, PoolStats};
+use store_waits::{Refresh, StoreWaiter};
 use tidegate_policy::{
-    Blocker, BreakerRules, BudgetRequest, CallId, CircuitId, Decision, FastHashMap, GuardRules, LimiterState, Period,
-    Pool, PoolId, Replica, Snapshot, Spender, Time,
+    Blocker, CallId, Decision, FastHashMap, LimiterState, Period, Pool, PoolId, Replica, Spender, Time,
 };
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::config::Settings;
@@ -56,6 +58,8 @@ pub struct Health {
     pub replicas: usize,
     /// While the store is unreachable, this replica uses only its share of every limit.
     pub store_reachable: bool,
+    /// This process was paused, and admits no call until it has heard from the store.
+    pub is_catching_up: bool,
 }
 
 enum WaitSlot {
@@ -71,15 +75,6 @@ struct NextDispatch {
     blocker: Blocker,
 }
 
-/// An admission near a limit. It waits for the log to confirm that no other replica took the capacity first.
-struct PendingConfirmation {
-    /// `None` if the call holds only budgets.
-    pool_and_circuit: Option<(PoolId, CircuitId)>,
-    call: CallId,
-    claim: Option<BudgetRequest>,
-    reply: oneshot::Sender<bool>,
-}
-
 struct State {
     limiter_state: LimiterState,
     wait_slots: FastHashMap<CallId, WaitSlot>,
@@ -87,36 +82,15 @@ struct State {
     /// For each pool blocked by a per-minute limit or a pause: when that began, and the earliest that it can end.
     saturated: FastHashMap<PoolId, (Time, Time)>,
     budget_queues: FastHashMap<Spender, BudgetQueue>,
-    pending_confirmations: Vec<PendingConfirmation>,
+    store_waiters: Vec<StoreWaiter>,
+    refreshes: Vec<Refresh>,
     in_flight: usize,
-    /// How many admissions are in batches that have not been read back from the log yet.
-    unconfirmed: usize,
-    health: Health,
-    /// Entries were taken from this replica's buffer but have not reached the store.
-    has_unsent: bool,
+    store_reachable: bool,
     /// The engine has closed, so every call is refused.
     is_closed: bool,
-    /// This replica's final batch has reached the store.
-    has_left: bool,
 }
 
 impl State {
-    fn has_reachable_peers(&self) -> bool {
-        self.health.replicas > 1 && self.health.store_reachable
-    }
-
-    /// Returns a receiver that learns whether the call still fits, once its admission has come back through the log.
-    fn request_confirmation(
-        &mut self,
-        pool_and_circuit: Option<(PoolId, CircuitId)>,
-        call: CallId,
-        claim: Option<&BudgetRequest>,
-    ) -> oneshot::Receiver<bool> {
-        let (reply, confirmation) = oneshot::channel();
-        self.pending_confirmations.push(PendingConfirmation { pool_and_circuit, call, claim: claim.cloned(), reply });
-        confirmation
-    }
-
     /// Admits the waiting calls that the pool has room for, and schedules its next dispatch.
     fn dispatch(&mut self, pool: PoolId, now: Time) {
         let Some(dispatch) = self.limiter_state.with_pool(pool, now, |pool| pool.dispatch(now)) else { return };
@@ -145,7 +119,7 @@ impl State {
     }
 
     fn dispatch_all(&mut self, now: Time) {
-        let queued = self.limiter_state.pools().filter(|(_, pool)| pool.waiting() > 0).map(|(id, _)| id);
+        let queued = self.limiter_state.pools().filter(|(_, pool)| pool.has_own_waiters()).map(|(id, _)| id);
         for pool in queued.collect::<Vec<_>>() {
             self.dispatch(pool, now);
         }
@@ -159,8 +133,7 @@ impl State {
     }
 }
 
-/// One lock covers all pools and budgets, so that a call reserves in all of them atomically and snapshots are
-/// consistent.
+/// One lock covers all pools and budgets, so that a call reserves in all of them atomically.
 pub(crate) struct Limiter {
     me: Replica,
     state: Mutex<State>,
@@ -171,8 +144,7 @@ pub(crate) struct Limiter {
     clock_offset: AtomicU64,
     pub observer: Arc<dyn Observer>,
     pub problems: Arc<Problems>,
-    rules: Mutex<(BreakerRules, GuardRules)>,
-    wake_replicator: Notify,
+    wake_renewer: Notify,
     next_call: AtomicU32,
     queued_bytes: AtomicUsize,
     max_queue_bytes: AtomicUsize,
@@ -192,22 +164,28 @@ impl Drop for QueuedBytes<'_> {
 }
 
 impl Limiter {
-    pub fn new(me: Replica, settings: &Settings, clock: Clock, observer: Arc<dyn Observer>) -> Arc<Limiter> {
+    pub fn new(
+        me: Replica,
+        settings: &Settings,
+        has_store: bool,
+        clock: Clock,
+        observer: Arc<dyn Observer>,
+    ) -> Arc<Limiter> {
+        let mut limiter_state = LimiterState::new(me, has_store);
+        limiter_state.set_rules(settings.breaker, settings.guards);
         let state = State {
-            limiter_state: LimiterState::new(me, Snapshot::default(), false),
+            limiter_state,
             wait_slots: FastHashMap::default(),
             next_dispatch: FastHashMap::default(),
             saturated: FastHashMap::default(),
             budget_queues: FastHashMap::default(),
-            pending_confirmations: Vec::new(),
+            store_waiters: Vec::new(),
+            refreshes: Vec::new(),
             in_flight: 0,
-            unconfirmed: 0,
-            health: Health { replicas: 1, store_reachable: true },
-            has_unsent: false,
+            store_reachable: true,
             is_closed: false,
-            has_left: false,
         };
-        let limiter = Arc::new(Limiter {
+        Arc::new(Limiter {
             me,
             state: Mutex::new(state),
             schedule: Mutex::default(),
@@ -215,26 +193,15 @@ impl Limiter {
             clock_offset: AtomicU64::new(0),
             observer,
             problems: Arc::default(),
-            wake_replicator: Notify::new(),
+            wake_renewer: Notify::new(),
             next_call: AtomicU32::new(0),
             queued_bytes: AtomicUsize::new(0),
             max_queue_bytes: settings.max_queue_bytes.into(),
-            rules: Mutex::new((settings.breaker, settings.guards)),
-        });
-        limiter.load_state(Snapshot::default(), false);
-        limiter
-    }
-
-    fn load_state(&self, snapshot: Snapshot, shared: bool) {
-        let limiter_state = &mut self.lock().limiter_state;
-        *limiter_state = LimiterState::new(self.me, snapshot, shared);
-        let (breaker, guards) = *self.rules.lock();
-        limiter_state.set_rules(breaker, guards);
+        })
     }
 
     /// Applies new rules and limits. Spending is kept, and waiting calls keep their queue positions.
     pub fn reconfigure(&self, settings: &Settings) {
-        *self.rules.lock() = (settings.breaker, settings.guards);
         self.max_queue_bytes.store(settings.max_queue_bytes, Relaxed);
         self.change(|state, now| {
             state.limiter_state.set_rules(settings.breaker, settings.guards);
@@ -270,19 +237,18 @@ impl Limiter {
         self.state.lock()
     }
 
-    /// Changes the state, and wakes the replicator if there are new log entries to send.
+    /// Changes the state, and wakes the renewer if that brings the next renewal forward.
     fn change<T>(&self, change: impl FnOnce(&mut State, Time) -> T) -> T {
         let mut state = self.lock();
-        let (had_entries, was_urgent) = state.limiter_state.unwritten();
+        let due = state.limiter_state.next_renewal();
         let result = change(&mut state, self.now());
-        let (has_entries, urgent) = state.limiter_state.unwritten();
-        if (has_entries && !had_entries) || (urgent && !was_urgent && state.health.replicas > 1) {
-            self.wake_replicator.notify_one();
+        if state.limiter_state.next_renewal().is_some_and(|at| due.is_none_or(|due| at < due)) {
+            self.wake_renewer.notify_one();
         }
         result
     }
 
-    /// Locks the state for an access that needs no clock and writes no log entry.
+    /// Locks the state for an access that needs no clock and changes no row.
     pub fn limiter_state(&self) -> MappedMutexGuard<'_, LimiterState> {
         MutexGuard::map(self.lock(), |state| &mut state.limiter_state)
     }
@@ -314,11 +280,12 @@ impl Limiter {
         })
     }
 
-    /// Fails all waiting and future calls, which could not learn of freed capacity once the replicator has stopped.
+    /// Fails all waiting and future calls, which could not learn of freed capacity once the renewer has stopped.
     pub fn close(&self) {
         let mut state = self.lock();
         state.is_closed = true;
-        state.pending_confirmations.clear();
+        state.store_waiters.clear();
+        state.refreshes.clear();
         state.budget_queues.values().for_each(BudgetQueue::wake_first);
         for slot in state.wait_slots.values() {
             if let WaitSlot::Waiting(Some(waker)) = slot {
@@ -327,15 +294,10 @@ impl Limiter {
         }
     }
 
-    /// Whether this replica has no log entries left to write to the store.
-    pub fn is_saved(&self) -> bool {
-        let state = self.lock();
-        let (has_entries, _) = state.limiter_state.unwritten();
-        state.has_left || !(state.has_unsent || has_entries)
-    }
-
     pub fn health(&self) -> Health {
-        self.lock().health
+        let (state, now) = (self.lock(), self.now());
+        let (replicas, is_catching_up) = (state.limiter_state.replicas(), state.limiter_state.is_behind(now));
+        Health { replicas, store_reachable: state.store_reachable, is_catching_up }
     }
 
     pub fn activity(&self) -> Activity {

@@ -65,6 +65,7 @@ impl Health {
         let problems: Vec<_> = engine.problems().iter().map(ToString::to_string).collect();
         let status = match (engine.is_shutting_down(), health.store_reachable && problems.is_empty()) {
             (true, _) => "draining",
+            _ if health.is_catching_up => "catching_up",
             (false, true) => "ok",
             (false, false) => "degraded",
         };

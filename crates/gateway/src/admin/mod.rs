@@ -137,6 +137,13 @@ fn dispatch(state: &GatewayState, route: Route, request: Request<Bytes>) -> Resu
 
 /// Handles an admin request on a blocking thread, so that long listings and task store queries do not delay calls.
 pub async fn handle(state: Arc<GatewayState>, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
+    match route {
+        Route::Metrics | Route::Budgets | Route::Fit => state.engine.refresh_all().await,
+        Route::Status | Route::Guards | Route::ResetGuards(_) | Route::ResetPools | Route::ReleaseReservation(_) => {
+            state.engine.refresh().await
+        }
+        Route::Agents | Route::Calls | Route::Call(_) | Route::Tasks(_) => {}
+    }
     let result = tokio::task::spawn_blocking(move || dispatch(&state, route, request)).await;
     result.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?
 }

@@ -13,24 +13,10 @@ async fn health(rig: &Rig) -> Value {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_failed_snapshot_shows_in_health_until_one_succeeds() {
-    let site = Site::new(Mock::playing([Script::ok()]).dial());
-    let rig = site.replica("").await;
-    site.inject(Some(Fault::SnapshotsFail));
-    chat("hi").to(&rig).await;
-    pause(35.0).await;
-    let problem = "a snapshot or the trimming of the store's log has failed";
-    assert_eq!(health(&rig).await, json!({"status": "degraded", "replicas": 1, "problems": [problem]}));
-    site.inject(None);
-    pause(6.0).await;
-    assert_eq!(health(&rig).await, json!({"status": "ok", "replicas": 1}));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_panic_in_replication_shows_in_health_and_loses_no_call_or_count() {
+async fn a_panic_in_a_renewal_shows_in_health_and_loses_no_call_or_count() {
     let site = Site::new(Mock::playing([Script::ok()]).dial());
     let [rig, other] = [site.replica(&limited("rpd = 4")).await, site.replica(&limited("rpd = 4")).await];
-    site.inject(Some(Fault::ExchangesPanic));
+    site.inject(Some(Fault::RenewalsPanic));
     assert_eq!(chat("hi").to(&rig).await.status, 200);
     pause(0.5).await;
     site.inject(None);

@@ -15,7 +15,7 @@ fn order(mock: &Mock) -> Vec<String> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn another_caller_gets_one_of_the_next_two_turns_despite_a_large_backlog_on_any_replica() {
+async fn another_caller_gets_one_of_the_next_three_turns_despite_a_large_backlog_on_any_replica() {
     let mock = Mock::playing([Script::ok()]);
     let rigs = Site::new(mock.dial()).three(&one_a_second()).await;
     let _flood: Vec<_> = (0..1000).map(|call| chat("flood").agent("greedy").spawn(&rigs[call % 2])).collect();
@@ -30,7 +30,8 @@ async fn another_caller_gets_one_of_the_next_two_turns_despite_a_large_backlog_o
         for ask in &others {
             let before = mock.seen().len();
             assert_eq!(ask.clone().to(rig).await.status, 200);
-            assert!(mock.seen().len() - before <= 2, "{:?}", order(&mock));
+            // Each of the two replicas with a backlog may be owed a turn.
+            assert!(mock.seen().len() - before <= 3, "{:?}", order(&mock));
         }
     }
 }

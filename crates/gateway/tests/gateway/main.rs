@@ -21,6 +21,7 @@ mod harness;
 mod idempotency;
 mod keys;
 mod learning;
+mod many_replicas;
 mod memory;
 mod mock;
 mod monitoring;

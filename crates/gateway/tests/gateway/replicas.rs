@@ -106,11 +106,11 @@ async fn far_from_a_limit_no_call_waits_for_the_store() {
     let cold = spread(&rigs, vec![chat("hi"); 400]).await;
     assert!(cold.iter().all(|got| got.took < 1.0));
     pause(1.0).await;
-    let before = site.exchanges();
+    let before = site.renewals();
     for call in 0..300 {
         assert_eq!(chat("hi").to(&rigs[call % 3]).await.took, 0.0);
     }
-    assert!(site.exchanges() - before < 10);
+    assert!(site.renewals() - before < 10);
     spread(&rigs, vec![get("/readyz"); 9]).await;
     assert_eq!(mock.seen().len(), 700, "health checks spend no quota");
 }

@@ -1,29 +1,32 @@
 //! A cluster of replicas that share one store, with faults that can be injected into it.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tidegate_engine::{Clock, Dial};
-use tidegate_policy::Replica;
-use tidegate_store::{Batch, CappedTable, Position, Sqlite, Store, StoreError, Swap, Tail};
+use tidegate_policy::{Index, Report, Row, View};
+use tidegate_store::{CappedTable, Changes, Cursor, Format1, Sqlite, Store, StoreError, Swap};
 
 use crate::harness::{Rig, START, settings};
 use crate::mock::pause;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
-    SnapshotsFail,
-    ExchangesPanic,
+    RenewalsPanic,
     SwapsPanic,
 }
 
 struct Shared {
     fault: Mutex<Option<Fault>>,
-    store: Mutex<(Arc<Sqlite>, u64)>,
+    store: Mutex<Arc<Sqlite>>,
+    /// If set, rows are kept here instead, which is quicker and lets a test see them and roll them back.
+    rows: Mutex<Option<HashMap<String, Row>>>,
+    wall: Clock,
     frozen: AtomicBool,
-    exchanges: AtomicU64,
+    renewals: AtomicU64,
 }
 
 /// One replica's connection to the store.
@@ -37,7 +40,7 @@ impl StoreConnection {
         *self.shared.fault.lock().unwrap() == Some(fault)
     }
 
-    async fn reach(&self) -> Result<(Arc<Sqlite>, u64), StoreError> {
+    async fn reach(&self) -> Result<Arc<Sqlite>, StoreError> {
         pause(0.001).await;
         while self.cut.load(Relaxed) {
             pause(0.05).await;
@@ -57,26 +60,27 @@ fn block_on_store<T>(work: impl Future<Output = T>) -> T {
 
 #[async_trait]
 impl Store for StoreConnection {
-    async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError> {
-        let (store, epoch) = self.reach().await?;
-        assert!(!self.has(Fault::ExchangesPanic), "as scripted");
-        self.shared.exchanges.fetch_add(1, Relaxed);
-        Ok(Tail { epoch, ..block_on_store(store.exchange(me, batches, after))? })
+    async fn renew(&self, reports: &[Report]) -> Result<Vec<View>, StoreError> {
+        let store = self.reach().await?;
+        assert!(!self.has(Fault::RenewalsPanic), "as scripted");
+        self.shared.renewals.fetch_add(1, Relaxed);
+        let mut rows = self.shared.rows.lock().unwrap();
+        let Some(rows) = &mut *rows else { return block_on_store(store.renew(reports)) };
+        let renew =
+            |report: &Report| rows.entry(report.key.clone()).or_default().renew(report, 1, self.shared.wall.now()).0;
+        Ok(reports.iter().map(renew).collect())
     }
 
-    async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError> {
-        block_on_store(self.reach().await?.0.snapshot())
+    async fn changes(&self, index: Index, after: &Cursor) -> Result<Changes, StoreError> {
+        block_on_store(self.reach().await?.changes(index, after))
     }
 
-    async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError> {
-        if self.has(Fault::SnapshotsFail) {
-            return Err(StoreError { message: "no room".into(), permanent: false });
-        }
-        block_on_store(self.reach().await?.0.save_snapshot(at, body, keep_from))
+    async fn format_1(&self, known_mark: &str) -> Result<Option<Format1>, StoreError> {
+        block_on_store(self.reach().await?.format_1(known_mark))
     }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        block_on_store(self.reach().await?.0.get(key))
+        block_on_store(self.reach().await?.get(key))
     }
 
     async fn swap(
@@ -87,15 +91,15 @@ impl Store for StoreConnection {
         keep: Duration,
     ) -> Result<Swap, StoreError> {
         assert!(!self.has(Fault::SwapsPanic), "as scripted");
-        block_on_store(self.reach().await?.0.swap(key, old, new, keep))
+        block_on_store(self.reach().await?.swap(key, old, new, keep))
     }
 
     async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        block_on_store(self.reach().await?.0.get_capped(table, key))
+        block_on_store(self.reach().await?.get_capped(table, key))
     }
 
     async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], keep: Duration) -> Result<(), StoreError> {
-        block_on_store(self.reach().await?.0.put_capped(table, key, body, keep))
+        block_on_store(self.reach().await?.put_capped(table, key, body, keep))
     }
 }
 
@@ -113,9 +117,11 @@ impl Site {
         let store = Arc::new(Sqlite::open(Some(dir.path()), Arc::new(move || wall.now())).unwrap());
         let shared = Shared {
             fault: Mutex::default(),
-            store: Mutex::new((store, 0)),
+            store: Mutex::new(store),
+            rows: Mutex::default(),
+            wall,
             frozen: AtomicBool::new(false),
-            exchanges: AtomicU64::new(0),
+            renewals: AtomicU64::new(0),
         };
         Site { dir, wall, dial, shared: Arc::new(shared), cuts: Mutex::default() }
     }
@@ -154,10 +160,19 @@ impl Site {
 
     pub fn empty(&self) {
         let (mut store, wall) = (self.shared.store.lock().unwrap(), self.wall);
-        *store = (Arc::new(Sqlite::open(None, Arc::new(move || wall.now())).unwrap()), store.1 + 1);
+        *store = Arc::new(Sqlite::open(None, Arc::new(move || wall.now())).unwrap());
     }
 
-    pub fn exchanges(&self) -> u64 {
-        self.shared.exchanges.load(Relaxed)
+    /// Keeps rows in memory from now on, starting with `rows`.
+    pub fn set_rows(&self, rows: HashMap<String, Row>) {
+        *self.shared.rows.lock().unwrap() = Some(rows);
+    }
+
+    pub fn rows(&self) -> HashMap<String, Row> {
+        self.shared.rows.lock().unwrap().clone().unwrap_or_default()
+    }
+
+    pub fn renewals(&self) -> u64 {
+        self.shared.renewals.load(Relaxed)
     }
 }

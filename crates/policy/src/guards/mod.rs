@@ -6,6 +6,7 @@
 
 mod errors;
 mod repeats;
+mod row;
 mod rules;
 mod spending;
 mod stop;
@@ -16,6 +17,7 @@ use std::collections::BTreeMap;
 use errors::{ErrorStats, Overflows};
 use hashlink::LruCache;
 use repeats::Repeats;
+pub(crate) use row::GuardEvent;
 pub use rules::GuardRules;
 use serde::{Deserialize, Serialize};
 use spending::{BurstShare, SpendRate};
@@ -30,7 +32,7 @@ const CLOCK_SKEW_SECS: f64 = 0.005;
 const MAX_SUBJECTS: usize = 40_000;
 const MAX_CONVERSATIONS: usize = 10_000;
 const MAX_STOPS: usize = 10_000;
-/// A snapshot keeps up to this many subjects, and as many conversations.
+/// The store keeps up to this many subjects, and as many conversations.
 const MAX_SAVED: usize = 2000;
 
 /// A call that is about to be sent.
@@ -121,9 +123,12 @@ struct SubjectState {
     partly_stopped: Option<Time>,
     #[serde(skip)]
     running: u32,
+    /// When a call last looked like part of a loop or a run of errors.
+    #[serde(skip)]
+    last_suspect: Time,
 }
 
-/// The guards' statistics that are saved in a snapshot.
+/// The guards' statistics that are saved for replicas that start later.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Evidence {
     #[serde(rename = "watches")]
@@ -146,14 +151,18 @@ fn most_recent<V: Clone>(mut entries: Vec<(&u64, &V)>, last_seen: impl Fn(&V) ->
     entries.into_iter().take(MAX_SAVED).map(|(id, value)| (*id, value.clone())).collect()
 }
 
+impl Default for Guards {
+    fn default() -> Guards {
+        let (subjects, turns) = (LruCache::new(MAX_SUBJECTS), LruCache::new(MAX_CONVERSATIONS));
+        Guards { rules: GuardRules::default(), subjects, turns, stops: BTreeMap::new() }
+    }
+}
+
 impl Guards {
-    pub(crate) fn restore(stops: Vec<Stop>, evidence: Evidence) -> Guards {
-        let stops = stops.into_iter().map(|stop| (stop.subject.id, stop)).collect();
-        let mut subjects = LruCache::new(MAX_SUBJECTS);
-        subjects.extend(evidence.subjects);
-        let mut turns = LruCache::new(MAX_CONVERSATIONS);
-        turns.extend(evidence.turns);
-        Guards { rules: GuardRules::default(), subjects, turns, stops }
+    pub(crate) fn restore(&mut self, stops: Vec<Stop>, evidence: Evidence) {
+        self.stops.extend(stops.into_iter().map(|stop| (stop.subject.id, stop)));
+        self.subjects.extend(evidence.subjects);
+        self.turns.extend(evidence.turns);
     }
 
     pub(crate) fn evidence(&self, now: Time) -> Evidence {
@@ -228,11 +237,16 @@ impl Guards {
         *running = if begun { *running + 1 } else { running.saturating_sub(1) };
     }
 
-    /// Records a finished call. Returns whether it may be part of a loop, so that other replicas must hear of it soon.
+    /// Records a finished call. Returns whether it is suspect, so that other replicas must hear of it soon.
     pub(crate) fn observe(&mut self, call_end: &CallEnd, now: Time) -> bool {
+        self.observe_agent(call_end, now);
+        self.observe_caller(call_end, now)
+    }
+
+    fn observe_agent(&mut self, call_end: &CallEnd, now: Time) {
         let rules = self.rules;
         let agent = self.state(call_end.agent);
-        agent.last_end = now;
+        agent.last_end = agent.last_end.max(now);
         agent.errors.add(call_end, &rules, now);
         if let Some(burst) = agent.spending.add(call_end, &rules, now) {
             let spender = self.state(call_end.spender);
@@ -240,6 +254,10 @@ impl Guards {
             let usd = spender.share.add(burst, call_end.cost);
             self.state(call_end.agent).spending.note_share(call_end.spender, usd);
         }
+    }
+
+    fn observe_caller(&mut self, call_end: &CallEnd, now: Time) -> bool {
+        let rules = self.rules;
         if let Some(turn) = call_end.turn {
             let turns = TurnStats::after(self.turns.peek(&turn.id), turn, call_end, &rules, now);
             self.turns.insert(turn.id, turns);
@@ -250,11 +268,14 @@ impl Guards {
             caller.last_end = now;
             caller.errors.add(call_end, &rules, now);
         }
-        if rules.loop_calls.is_none() {
-            return false;
+        let is_repeat = rules.loop_calls.is_some() && {
+            caller.overflows.add(call_end, &rules, now);
+            caller.repeats.add(call_end, &rules, now) || call_end.turn.is_some() || call_end.overflowed
+        };
+        if is_repeat || call_end.is_caller_error {
+            caller.last_suspect = now;
         }
-        caller.overflows.add(call_end, &rules, now);
-        caller.repeats.add(call_end, &rules, now) || call_end.turn.is_some() || call_end.overflowed
+        is_repeat || call_end.is_caller_error
     }
 
     /// Makes the loop guard ignore a conversation's first `repeats` repeated turns.

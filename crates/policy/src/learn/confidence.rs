@@ -58,6 +58,11 @@ impl Confidence {
         self.probe.filter(|probe| now - probe.latest < MAX_UNTESTED_SECS)
     }
 
+    /// Whether so many calls have exceeded the limits with no refusal that replicas need not take turns at them.
+    pub fn is_disproved(&self, now: Time) -> bool {
+        self.active_probe(now).is_some_and(|probe| probe.excess > 16)
+    }
+
     /// Seconds until one more call may go beyond the limits.
     pub fn probe_wait(&self, now: Time) -> f64 {
         self.active_probe(now).map_or(0.0, |probe| {

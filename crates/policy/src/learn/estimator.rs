@@ -183,9 +183,12 @@ impl QuotaEstimator {
         self.anchor.number
     }
 
-    /// Whether the latest reading includes a call that was sent at the time `sent`.
-    pub fn reading_includes(&self, sent: Time) -> bool {
-        sent <= self.anchor.at
+    pub fn anchor_time(&self) -> Time {
+        self.anchor.at
+    }
+
+    pub fn meter_mut(&mut self) -> &mut Meter {
+        &mut self.current
     }
 
     pub fn meter(&self) -> &Meter {
@@ -203,9 +206,13 @@ impl QuotaEstimator {
         self.absences < if self.was_on_refusal { MAX_ABSENCES } else { self.agreeing_readings.clamp(1, MAX_ABSENCES) }
     }
 
-    /// Makes the current meter the anchor, since the list of calls sent after the old anchor is lost in a restart.
-    pub fn restart(&mut self) {
-        (self.anchor.meter, self.anchor.number) = (self.current.clone(), 0);
+    /// Fits another process's estimator to this one's list of calls. If the list lacks some of the calls sent after the
+    /// anchor, the current meter becomes the anchor.
+    pub fn rebase(&mut self, unconfirmed: &UnconfirmedCalls) {
+        self.anchor.number = unconfirmed.last_sent_by(self.anchor.at).unwrap_or_else(|| {
+            self.anchor.meter = self.current.clone();
+            unconfirmed.latest
+        });
     }
 
     /// Forgets other clients' use. Called when cut-off replicas rejoin, since that use was really theirs.
@@ -247,7 +254,7 @@ impl QuotaEstimator {
 
     /// Corrects a call's charge from its reserved size to its actual size, unless a reading already includes the call.
     pub fn settle(&mut self, sent: &UnconfirmedCall, reserved: &Size, actual: &Size, now: Time) {
-        let counted = if sent.number > self.anchor.number {
+        let counted = if sent.number > self.anchor.number || sent.at > self.anchor.at {
             *reserved
         } else if sent.demand.streamed {
             // Readings taken while it streamed have shown about half of its output.

@@ -42,14 +42,14 @@ impl InferredRate {
         Limit { resource: Resource::Requests, period: Period::Minute, amount, source: Source::Refusals }
     }
 
-    /// Records a call sent after `waited` seconds in the queue. `charge` is zero for a probe.
-    pub fn take(&mut self, charge: f64, waited: f64, now: Time) {
+    /// Records `calls` sent after `waited` seconds in the queue. `charge` is zero for a probe.
+    pub fn take(&mut self, calls: f64, charge: f64, waited: f64, now: Time) {
         if now - self.last_sent > MAX_REFUSAL_GAP_SECS + waited.max(self.pause_secs) {
             *self = InferredRate::default();
         }
         let busy_secs = now.since(self.last_sent).min(waited.max(self.pause_secs) + MAX_IDLE_SECS);
-        self.since_refusal = (self.since_refusal.0 + 1.0, self.since_refusal.1 + busy_secs);
-        (self.last_sent, self.pause_secs) = (now, 0.0);
+        self.since_refusal = (self.since_refusal.0 + calls, self.since_refusal.1 + busy_secs);
+        (self.last_sent, self.pause_secs) = (now.max(self.last_sent), 0.0);
         let measured = self.measured_rate();
         let Some(meter) = &mut self.meter else { return };
         meter.take(charge, now);

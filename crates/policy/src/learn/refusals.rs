@@ -64,10 +64,14 @@ impl RefusalStats {
         later - (self.refused & ((1 << later) - 1)).count_ones()
     }
 
+    pub fn is_refused(&self, number: u64) -> bool {
+        let bit = u32::try_from(self.latest.saturating_sub(number)).ok();
+        bit.and_then(|bit| self.refused.checked_shr(bit)).is_some_and(|refused| refused & 1 == 1)
+    }
+
     /// False if the call just before `number` was refused.
     pub fn follows_no_refusal(&self, number: u64) -> bool {
-        let bit = u32::try_from(self.latest.saturating_sub(number) + 1).ok();
-        bit.and_then(|bit| self.refused.checked_shr(bit)).is_none_or(|refused| refused & 1 == 0)
+        !self.is_refused(number.saturating_sub(1))
     }
 
     /// The share of recent requests that got a stray refusal, not counting the one being judged. Retries are left out,

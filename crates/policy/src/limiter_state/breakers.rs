@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{LimiterState, Mutation};
+use super::LimiterState;
 use crate::breaker::{Permit, Suspect};
 use crate::stall::StallDetector;
 use crate::{
-    Account, BreakerError, BreakerRules, BreakerState, CallId, CircuitId, GuardRules, Pool, PoolId, Request,
+    Account, BreakerError, BreakerRules, BreakerState, CallId, CircuitId, GuardRules, Pool, PoolId, Request, RowId,
     TargetHealth, Time,
 };
 
@@ -19,6 +19,8 @@ pub struct Affinity {
     /// The store has a record of which target's signed reasoning the conversation holds.
     pub has_stored_owner: bool,
     pub at: Time,
+    /// Other replicas would not pick this target by themselves, or may remember another.
+    pub is_shared: bool,
 }
 
 impl LimiterState {
@@ -68,7 +70,15 @@ impl LimiterState {
     /// Whether a call that is receiving no data should fail over. May mark the target as stalled.
     pub fn is_stuck(&mut self, call: CallId, client_timeout: Option<f64>, now: Time) -> bool {
         let Some((detector, number)) = self.circuits.stall_detector_for(call) else { return false };
-        detector.is_stuck(number, client_timeout, now)
+        let is_stuck = detector.is_stuck(number, client_timeout, now);
+        self.share_stall(call, now);
+        is_stuck
+    }
+
+    fn share_stall(&mut self, call: CallId, now: Time) {
+        if let Some(circuit) = self.circuits.circuit_of(call).filter(|id| self.circuits.take_change(*id).is_some()) {
+            self.set_value(&RowId::Circuit(circuit), now);
+        }
     }
 
     /// Records that a stuck call is also being sent to another target.
@@ -76,6 +86,7 @@ impl LimiterState {
         if let Some((detector, number)) = self.circuits.stall_detector_for(call) {
             detector.record_failover(number, now);
         }
+        self.share_stall(call, now);
     }
 
     /// The target's health, judged by calls other than `call`.
@@ -95,7 +106,7 @@ impl LimiterState {
 
     /// Clears a pool's learned limits, pauses and breakers. Spending is kept.
     pub fn reset_pool(&mut self, id: PoolId, now: Time) {
-        self.with_pool(id, now, Pool::reset);
+        self.with_pool(id, now, |pool| pool.reset(now));
     }
 
     /// Checks the breaker and the retry budget before a call is queued.
@@ -103,25 +114,21 @@ impl LimiterState {
         self.circuits.check(request, 1.0, now).map(drop)
     }
 
-    /// Checks an admitted call against its breaker. Returns whether the call is the probe. `contested` means that
-    /// another replica may claim the probe too, so the claim holds only after `confirm_circuit`.
-    pub fn pass_circuit(&mut self, request: &Request, contested: bool, now: Time) -> Result<bool, BreakerError> {
+    /// Checks an admitted call against its breaker. Returns whether the call is the probe.
+    pub fn pass_circuit(&mut self, request: &Request, now: Time) -> Result<bool, BreakerError> {
         // Admission has already charged the retry budget.
         let permit = self.circuits.check(request, 0.0, now)?;
         match permit {
             Permit::Free => {}
             Permit::Trial => self.circuits.breaker(request.circuit).begin_trial(now),
-            Permit::Probe => {
-                self.circuits.claim_probe(request.circuit, request.call, contested, now);
-                self.write(Mutation::Probing(request.circuit, request.call), true, now);
-            }
+            Permit::Probe => self.circuits.claim_probe(request.circuit, request.call, now),
         }
         Ok(permit == Permit::Probe)
     }
 
-    /// Whether the call may still be sent, once all earlier log entries from other replicas are applied.
-    pub fn confirm_circuit(&mut self, circuit: CircuitId, call: CallId) -> bool {
-        self.circuits.breaker(circuit).confirm(call)
+    /// Whether a probe may still be sent, once the store has shown what the others did before its claim.
+    pub fn is_still_probe(&mut self, circuit: CircuitId, call: CallId) -> bool {
+        self.circuits.breaker(circuit).is_still_probe(call)
     }
 
     pub fn headroom(&self, id: PoolId, account: Account, now: Time) -> f64 {
@@ -135,6 +142,8 @@ impl LimiterState {
     pub fn record_affinity(&mut self, conversation: u64, affinity: Affinity, now: Time) {
         let affinity = Affinity { at: now, ..affinity };
         self.affinities.insert(conversation, affinity);
-        self.write(Mutation::AffinitySet { conversation, affinity }, true, now);
+        if affinity.is_shared && self.shared_links().is_some() {
+            self.set_value(&RowId::Affinity(conversation), now);
+        }
     }
 }

@@ -2,8 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::account_row::{Knowledge, units_of};
 use super::capacity::NO_WAIT_SECS;
 use super::pause::PauseState;
+use super::peer_calls::PeerCalls;
+use super::turns::Turns;
 use super::{Blocker, Settlement};
 use crate::calibration::Calibration;
 use crate::demand::Size;
@@ -68,6 +71,7 @@ pub(super) struct AccountState {
     pub concurrency_detector: ConcurrencyDetector,
     /// The provider has named a limit in a refusal, so a refusal that names none has another cause.
     pub refusals_name_limits: bool,
+    /// The calls in flight on all replicas.
     pub in_flight: u32,
     /// The sum of `streaming` over the calls in flight.
     pub streaming: f64,
@@ -79,6 +83,9 @@ pub(super) struct AccountState {
     pub refused: Rolling,
     /// When the provider's window would have started, if it uses fixed windows.
     pub window_opened: Time,
+    pub peer_calls: PeerCalls,
+    pub turns: Turns,
+    pub knowledge: Knowledge,
 }
 
 impl LearnedLimits {
@@ -110,6 +117,22 @@ impl LearnedLimits {
         from_headers.chain(self.meters_from_refusals())
     }
 
+    pub fn enforced_meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
+        let estimators = self.estimators.iter().filter(|estimator| !estimator.is_doubted());
+        estimators.map(|estimator| (estimator.limit(), estimator.meter())).chain(self.meters_from_refusals())
+    }
+
+    /// When the call that brought the latest reading was sent.
+    pub fn latest_reading(&self) -> Option<Time> {
+        self.estimators.iter().map(QuotaEstimator::anchor_time).max()
+    }
+
+    /// Changes when something is learned that the other replicas must hear of at once.
+    pub fn lessons(&self) -> impl PartialEq + use<> {
+        let pause = (self.pause_state.paused_until(), self.pause_state.is_parked());
+        (pause, self.concurrency(), self.estimators.len(), self.headerless.len())
+    }
+
     /// The meters that are reliable enough for forecasting waits and rejecting calls.
     pub fn reliable_meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
         let estimators = self.estimators.iter().filter(|estimator| !estimator.is_doubted());
@@ -126,13 +149,14 @@ fn add_charges(sums: &mut [Rolling; 4], charges: &Charges, now: Time) {
 
 impl AccountState {
     pub fn new(preset: Metering, mut learned: LearnedLimits) -> AccountState {
-        learned.estimators.iter_mut().for_each(QuotaEstimator::restart);
         learned.pause_state.restart_ramp_up();
         AccountState { preset, window_opened: learned.last_sent, learned, ..AccountState::default() }
     }
 
     /// Clears what was learned. Calls in flight keep their concurrency slots.
-    pub fn reset(&mut self) {
+    pub fn reset(&mut self, now: Time) {
+        self.knowledge.reset_at = now;
+        self.knowledge.note_lesson(now);
         let LearnedLimits { circuit, last_sent, .. } = self.learned;
         self.learned = LearnedLimits { circuit, last_sent, ..LearnedLimits::default() };
         self.learned.pause_state.restart_ramp_up();
@@ -171,12 +195,11 @@ impl AccountState {
     /// The wait in seconds for each learned limit, with its estimator if the limit comes from headers.
     fn learned_waits(
         &self,
-        demand: &Demand,
+        size: Size,
+        minimum: Charges,
         now: Time,
     ) -> impl Iterator<Item = (f64, Blocker, Option<&QuotaEstimator>)> {
-        let learned = &self.learned;
-        let size = learned.calibration.cautious_size(demand);
-        let (charges, minimum) = (self.charges_for(&size), self.min_charges(demand));
+        let (learned, charges) = (&self.learned, self.charges_for(&size));
         let from_headers = learned
             .estimators
             .iter()
@@ -197,7 +220,8 @@ impl AccountState {
         if !self.learned.knows_limits() {
             return longest;
         }
-        for (wait, blocker, estimator) in self.learned_waits(demand, now) {
+        let size = self.learned.calibration.cautious_size(demand);
+        for (wait, blocker, estimator) in self.learned_waits(size, self.min_charges(demand), now) {
             let is_doubted = estimator.is_some_and(QuotaEstimator::is_doubted);
             // A limit that is not yet trusted delays a call only until the next probe.
             let wait = match confidence.next_probe(now).filter(|_| !is_doubted) {
@@ -213,13 +237,13 @@ impl AccountState {
     }
 
     /// Updates confidence in the learned limits as a call is sent. Returns whether the call exceeds them as a probe.
-    fn update_confidence(&mut self, demand: &Demand, size: &Size, waited: f64, now: Time) -> bool {
+    fn update_confidence(&mut self, size: &Size, minimum: Charges, waited: f64, now: Time) -> bool {
         if !self.learned.knows_limits() {
             return false;
         }
         let is_probe = self.learned.confidence.next_probe(now).is_none()
             || self.learned.estimators.iter().any(QuotaEstimator::is_doubted);
-        let is_excess = is_probe && self.learned_waits(demand, now).any(|(wait, ..)| wait > NO_WAIT_SECS);
+        let is_excess = is_probe && self.learned_waits(*size, minimum, now).any(|(wait, ..)| wait > NO_WAIT_SECS);
         let calls_in_last_minute = self.charged_in_last_minute(Resource::Requests, now);
         let learned = &mut self.learned;
         for estimator in learned.estimators.iter_mut().filter(|estimator| !estimator.is_trusted()) {
@@ -242,10 +266,9 @@ impl AccountState {
         is_excess
     }
 
-    pub fn send(&mut self, demand: Demand, waited: f64, now: Time) -> AccountCall {
-        let size = self.learned.calibration.cautious_size(&demand);
+    /// Charges one or more calls of `size` altogether.
+    fn charge(&mut self, size: Size, is_excess: bool, waited: f64, now: Time) {
         let charges = self.charges_for(&size);
-        let is_excess = self.update_confidence(&demand, &size, waited, now);
         let learned = &mut self.learned;
         if now - learned.last_sent > COLD_AFTER_SECS + waited {
             self.window_opened = now;
@@ -253,8 +276,8 @@ impl AccountState {
                 learned.pause_state.restart_ramp_up();
             }
         }
-        learned.last_sent = now;
-        learned.pause_state.record_sent(now);
+        learned.last_sent = learned.last_sent.max(now);
+        learned.pause_state.record_sent(size.requests, now);
         learned.estimators.iter_mut().for_each(|estimator| estimator.take(&size, now));
         // A probe is sent in addition to normal traffic, so it is not charged to a meter that it exceeds.
         let charge_for = |meter: &Meter, charge: f64| {
@@ -263,28 +286,77 @@ impl AccountState {
         for HeaderlessLimit { limit, meter, .. } in &mut learned.headerless {
             meter.take(charge_for(meter, charges[limit.resource]), now);
         }
-        let rate_charge = learned.inferred_rate.meter.as_ref().map_or(1.0, |meter| charge_for(meter, 1.0));
-        learned.inferred_rate.take(rate_charge, waited, now);
+        let calls = size.requests;
+        let rate_charge = learned.inferred_rate.meter.as_ref().map_or(calls, |meter| charge_for(meter, calls));
+        learned.inferred_rate.take(calls, rate_charge, waited, now);
         add_charges(&mut self.charged, &charges, now);
+    }
+
+    pub fn send(&mut self, demand: Demand, waited: f64, now: Time) -> AccountCall {
+        let size = self.learned.calibration.cautious_size(&demand);
+        let charges = self.charges_for(&size);
+        let is_excess = self.update_confidence(&size, self.min_charges(&demand), waited, now);
+        self.charge(size, is_excess, waited, now);
+        self.peer_calls.record_sent(units_of(&size));
+        self.turns.record_admission();
         let sent = self.unconfirmed.record(demand, self.in_flight, now);
         self.refusals.record_sent(sent.number, now);
         self.in_flight += 1;
         AccountCall { sent, size, charges, streaming: 0.0, answered: false, running_before: self.in_flight - 1 }
     }
 
-    /// Tracks a call reported late by another replica, without charging the meters or learning from its headers.
-    pub fn adopt(&mut self, demand: Demand, at: Time) -> AccountCall {
-        let size = self.learned.calibration.cautious_size(&demand);
-        let sent = UnconfirmedCall { number: 0, at, demand, settled: None, overtaken: 0.0 };
-        self.in_flight += 1;
-        AccountCall { sent, size, charges: self.charges_for(&size), streaming: 0.0, answered: true, running_before: 0 }
+    /// Charges a group of other replicas' calls, and returns its number.
+    pub fn send_for_peers(&mut self, total: &Size, each: &Size, waited: f64, now: Time) -> u64 {
+        let is_excess = self.update_confidence(each, self.charges_for(each), waited, now);
+        self.charge(*total, is_excess, waited, now);
+        let number = self.unconfirmed.record_group(*total, now);
+        self.refusals.record_sent(number, now);
+        number
     }
 
-    /// Charges a call `sent` earlier to the estimators whose latest reading does not include it.
-    pub fn charge_unless_in_headers(&mut self, demand: &Demand, sent: Time, now: Time) {
-        let size = self.learned.calibration.cautious_size(demand);
-        let not_included = self.learned.estimators.iter_mut().filter(|estimator| !estimator.reading_includes(sent));
-        not_included.for_each(|estimator| estimator.take(&size, now));
+    /// Corrects the charge for other replicas' calls that were sent at `at`. Returns the correction.
+    pub fn settle_for_peers(&mut self, number: u64, at: Time, estimate: &Size, actual: &Size, now: Time) -> Charges {
+        let sent = UnconfirmedCall { number, at, demand: Demand::default(), settled: None, overtaken: 0.0 };
+        if actual.input > 0.0 {
+            let served = self.charges_for(actual);
+            add_charges(&mut self.served, &served, now);
+        }
+        self.unconfirmed.correct_group(number, estimate, actual);
+        self.correct(&sent, estimate, actual, self.charges_for(estimate), now).1
+    }
+
+    /// Charges the learned limits for what was used at an unknown time. `is_late` means that it may be long ago.
+    pub fn adjust(&mut self, size: &Size, is_late: bool, now: Time) {
+        let (charges, learned) = (self.charges_for(size), &mut self.learned);
+        let from_headers = learned.estimators.iter_mut().map(|estimator| (estimator.resource, estimator.meter_mut()));
+        let headerless = learned.headerless.iter_mut().map(|known| (known.limit.resource, &mut known.meter));
+        let rate = learned.inferred_rate.meter.iter_mut().map(|meter| (Resource::Requests, meter));
+        for (resource, meter) in from_headers.chain(headerless).chain(rate) {
+            match meter {
+                // It has refilled since, or the next reading will show it.
+                Meter::Bucket { .. } if is_late => {}
+                _ => meter.adjust(charges[resource], now),
+            }
+        }
+    }
+
+    /// Corrects a call's charge, and returns its actual charges and their difference from `charged`.
+    fn correct(
+        &mut self,
+        sent: &UnconfirmedCall,
+        estimate: &Size,
+        actual: &Size,
+        charged: Charges,
+        now: Time,
+    ) -> (Charges, Charges) {
+        let charges = self.charges_for(actual);
+        let extra = charges.minus(&charged);
+        add_charges(&mut self.charged, &extra, now);
+        for headerless in &mut self.learned.headerless {
+            headerless.meter.correct(extra[headerless.limit.resource], sent.at, now);
+        }
+        self.learned.estimators.iter_mut().for_each(|estimator| estimator.settle(sent, estimate, actual, now));
+        (charges, extra)
     }
 
     /// Replaces the call's estimated charges with its actual ones.
@@ -300,18 +372,12 @@ impl AccountState {
             Settlement::Rejected => Size { requests: 1.0, ..Size::default() },
             Settlement::NotSent => Size::default(),
         };
-        let charges = self.charges_for(&actual);
-        let extra = charges.minus(&call.charges);
-        add_charges(&mut self.charged, &extra, now);
+        let (charges, _) = self.correct(&call.sent, &call.size, &actual, call.charges, now);
+        let is_refund = matches!(settlement, Settlement::Rejected | Settlement::NotSent);
+        self.peer_calls.record_settled(units_of(&call.size), units_of(&actual), is_refund);
         if let Settlement::Used(_) | Settlement::Unknown = settlement {
             let served = if *settlement == Settlement::Unknown { self.min_charges(&demand) } else { charges };
             add_charges(&mut self.served, &served, now);
-        }
-        for headerless in &mut self.learned.headerless {
-            headerless.meter.correct(extra[headerless.limit.resource], call.sent.at, now);
-        }
-        for estimator in &mut self.learned.estimators {
-            estimator.settle(&call.sent, &call.size, &actual, now);
         }
         self.unconfirmed.settle(call.sent.number, actual);
         call.size = actual;

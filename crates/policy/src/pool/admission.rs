@@ -3,20 +3,19 @@
 use std::collections::BTreeSet;
 
 use super::capacity::Wait;
+use super::turns::Head;
 use super::warm_first::WarmFirst;
-use super::{Blocker, CallId, Decision, Denial, Dispatch, Pool, PoolChange, Request};
+use super::{Blocker, CallId, Decision, Denial, Dispatch, Pool, Request};
 use crate::{Priority, Time};
 
 /// Every call may wait at least this long, so that the meters' safety margins never cause a rejection.
 const MIN_WAIT_SECS: f64 = 0.1;
-/// How long another replica may leave its turn unused before local calls pass it, in case it has died.
-const PEER_TURN_TIMEOUT_SECS: f64 = 0.5;
+/// A call keeps its turn at the configured limits while its account delays it by no more than this.
+const SHORT_ACCOUNT_WAIT_SECS: f64 = 1.0;
 
 /// The result of examining the head of the queue.
 enum QueueHead {
     Decided(CallId, Decision),
-    /// The next call belongs to another replica, which must decide it.
-    OtherReplica,
     /// No call can be decided yet. Holds when to check again, and what blocks the queue.
     Waits(Option<(Time, Blocker)>),
 }
@@ -40,7 +39,10 @@ impl Pool {
         if let Some(denial) = self.denial_for(&request, now) {
             return Some(Decision::Deny(denial));
         }
-        if self.queue.len() == 0 && self.wait(&request, now).is_none() {
+        if self.queue.len() == 0
+            && self.wait(&request, now).is_none()
+            && [Some(request.account), None].into_iter().all(|limits| self.turn_wait(limits, &request, now).is_none())
+        {
             self.admit(&request, now);
             return Some(Decision::Go);
         }
@@ -48,52 +50,49 @@ impl Pool {
             // Fail fast if the deadline will be missed, unless refunds from calls in flight could still make room.
             let (wait, blocker) = self.backlog(&request, now);
             if now + wait > request.deadline
-                && (self.is_late_despite_refunds(&request, blocker, now) || self.queue.len() > self.in_flight())
+                && (self.is_late_despite_refunds(&request, blocker, now) || self.waiting() > self.in_flight())
             {
                 return Some(Decision::Deny(Denial::TooLong { wait, blocker }));
             }
         }
-        let tag = self.queue.tag_for(&request);
-        self.queue.push(request, tag, self.charges(&request), now);
-        self.changes.push(PoolChange::Queued { request, tag });
+        self.queue.push(request, self.charges(&request), now);
+        self.touch(request.account, false);
         None
     }
 
-    /// Decides every queued call of this replica that can be decided.
+    /// Decides every queued call that can be decided.
     pub fn dispatch(&mut self, now: Time) -> Dispatch {
         let mut dispatch = Dispatch::default();
         self.expire_leases(now);
         self.reservations.expire(now);
         if std::mem::take(&mut self.newly_paused) {
-            let local = self.queue.in_range(self.me.calls());
-            let denied = local.filter_map(|waiter| Some((waiter.request, self.denial_for(&waiter.request, now)?)));
+            let waiters = self.queue.waiters();
+            let denied = waiters.filter_map(|waiter| Some((waiter.request, self.denial_for(&waiter.request, now)?)));
             for (request, denial) in denied.collect::<Vec<_>>() {
                 self.decide(request.call, Decision::Deny(denial), &mut dispatch, now);
             }
         }
-        while let Some(oldest) = self.oldest_local_waiter() {
-            let head = match self.examine_head(now) {
-                QueueHead::OtherReplica => self.pass_other_replica(&oldest, now),
-                head => {
-                    self.peer_turn_since = None;
-                    head
-                }
-            };
-            match head {
+        let were_ranked = self.ranked.clone();
+        self.next_check = loop {
+            match self.examine_head(now) {
                 QueueHead::Decided(call, decision) => self.decide(call, decision, &mut dispatch, now),
-                QueueHead::Waits(next) => {
-                    dispatch.next = next.map(|(at, blocker)| (at, oldest.call, blocker));
-                    break;
-                }
-                QueueHead::OtherReplica => break,
+                QueueHead::Waits(next) => break next,
+            }
+        };
+        let oldest = self.queue.waiters().next().map(|waiter| waiter.request.call);
+        dispatch.next = self.next_check.zip(oldest).map(|((at, blocker), oldest)| (at, oldest, blocker));
+        for account in were_ranked.into_iter().chain(self.ranked.clone()) {
+            if self.turns.has_new_rank() || self.accounts.get(&account).is_some_and(|state| state.turns.has_new_rank())
+            {
+                self.touch(account, true);
             }
         }
         dispatch
     }
 
     pub fn cancel(&mut self, call: CallId) {
-        if self.queue.remove(call).is_some() {
-            self.changes.push(PoolChange::Left { call });
+        if let Some(waiter) = self.queue.remove(call) {
+            self.touch(waiter.request.account, false);
         }
     }
 
@@ -123,10 +122,6 @@ impl Pool {
         Some(Decision::Deny(Denial::TooLong { wait, blocker }))
     }
 
-    fn oldest_local_waiter(&self) -> Option<Request> {
-        self.queue.in_range(self.me.calls()).next().map(|waiter| waiter.request)
-    }
-
     fn decide(&mut self, call: CallId, decision: Decision, dispatch: &mut Dispatch, now: Time) {
         match self.queue.get(call).map(|waiter| waiter.request) {
             Some(request) if decision == Decision::Go => self.admit(&request, now),
@@ -148,11 +143,13 @@ impl Pool {
         let mut blocked_accounts = BTreeSet::new();
         let mut last_rank = None;
         let mut only_reserved_may_go = false;
+        self.turns.head = None;
+        for account in self.ranked.drain(..) {
+            self.accounts.get_mut(&account).into_iter().for_each(|state| state.turns.head = None);
+        }
         while let Some((rank, request)) = self.queue.head_after(last_rank) {
             last_rank = Some(rank);
-            let is_local = request.call.replica() == self.me;
-            let decided =
-                |decision| if is_local { QueueHead::Decided(request.call, decision) } else { QueueHead::OtherReplica };
+            let decided = |decision| QueueHead::Decided(request.call, decision);
             // Once a call waits for capacity that tasks have reserved, only those tasks' calls may pass it.
             if blocked_accounts.contains(&request.account) || (only_reserved_may_go && !request.order.continuing) {
                 continue;
@@ -167,22 +164,33 @@ impl Pool {
                 return decided(Decision::Deny(denial));
             }
             // A wait for an account's own limits blocks only that account. A wait for a configured limit blocks all.
-            let (wait, blocks_all) = if let Some(wait) = self.unreserved_wait(&request, now) {
+            let (mut blocks_all, mut is_for_turn) = (false, false);
+            let wait = if let Some(wait) = self.unreserved_wait(&request, now) {
                 only_reserved_may_go = true;
-                (wait, false)
+                wait
             } else if let Some(wait) = self.account_wait(&request, now) {
                 blocked_accounts.insert(request.account);
-                (wait, false)
+                wait
             } else if let Some(wait) = self.configured_wait(&request, now) {
-                (wait, true)
+                blocks_all = true;
+                wait
             } else if let Some(wait) = room_wait {
                 blocked_accounts.insert(request.account);
-                (wait, false)
+                wait
+            } else if let Some(wait) = self.turn_wait(Some(request.account), &request, now) {
+                blocked_accounts.insert(request.account);
+                is_for_turn = true;
+                wait
+            } else if let Some(wait) = self.turn_wait(None, &request, now) {
+                (blocks_all, is_for_turn) = (true, true);
+                wait
             } else {
                 return decided(Decision::Go);
             };
             let (seconds, blocker) = wait;
-            let is_late = is_local && now + seconds > request.deadline;
+            self.rank(&request, blocks_all || only_reserved_may_go || seconds <= SHORT_ACCOUNT_WAIT_SECS, now);
+            // A wait for a turn is only a guess, so it never causes a rejection.
+            let is_late = !is_for_turn && now + seconds > request.deadline;
             if is_late && self.is_late_despite_refunds(&request, blocker, now) {
                 return decided(Decision::Deny(Denial::TooLong { wait: seconds, blocker }));
             }
@@ -197,17 +205,17 @@ impl Pool {
         QueueHead::Waits(next)
     }
 
-    /// Lets a local call pass another replica's call if the whole queue fits, or if that replica misses its turn.
-    fn pass_other_replica(&mut self, request: &Request, now: Time) -> QueueHead {
-        let turn_expires = *self.peer_turn_since.get_or_insert(now) + PEER_TURN_TIMEOUT_SECS;
-        if now < turn_expires && !self.has_room(request, &self.queue.total_charges(), self.queue.len(), now) {
-            return QueueHead::Waits(Some((turn_expires, self.backlog(request, now).1)));
+    /// Makes a waiting call the one that other replicas see first, unless an earlier call is.
+    fn rank(&mut self, request: &Request, waits_for_pool: bool, now: Time) {
+        let charges = self.task_need(request).unwrap_or_else(|| self.charges(request));
+        let head = Head { rank: self.queue.fleet_rank(request, now), charges };
+        if waits_for_pool && self.has_configured_limits() {
+            self.turns.head.get_or_insert(head);
         }
-        self.sync_derived_meters(request, now);
-        match (self.denial_for(request, now), self.wait(request, now)) {
-            (Some(denial), _) => QueueHead::Decided(request.call, Decision::Deny(denial)),
-            (None, Some(wait)) => QueueHead::Waits(Some(self.next_check(request, wait, now))),
-            (None, None) => QueueHead::Decided(request.call, Decision::Go),
+        let turns = &mut self.open_account(request.account).turns;
+        if turns.head.is_none() {
+            turns.head = Some(head);
+            self.ranked.push(request.account);
         }
     }
 }

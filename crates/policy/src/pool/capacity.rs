@@ -30,7 +30,7 @@ impl Pool {
     }
 
     /// What the call's whole task will be charged, if this is the call that opens the task's reservation.
-    fn task_need(&self, request: &Request) -> Option<Charges> {
+    pub(super) fn task_need(&self, request: &Request) -> Option<Charges> {
         let need = request.need.filter(|_| !self.reservations.has(request.task, request.account))?;
         Some(task_charges(&need, &self.charges(request)))
     }
@@ -74,7 +74,7 @@ impl Pool {
             self.configured.meters().chain(share.into_iter().flat_map(|share| share.for_account(request.account)));
         longest_wait(rates, charges, now).or_else(|| {
             let limit = self.spec.limits.concurrency?;
-            let running = if replicas == 1 { self.leases.len() } else { self.leases.range(self.me.calls()).count() };
+            let running = if replicas == 1 { self.in_flight() } else { self.leases.len() };
             let is_full = running >= (limit / replicas).max(1) as usize;
             is_full.then_some((f64::INFINITY, Blocker::Concurrency { limit, source: Source::Configuration }))
         })
@@ -101,11 +101,11 @@ impl Pool {
             Blocker::Pause => true,
             Blocker::Ramp | Blocker::Concurrency { .. } | Blocker::Held(_) => false,
             Blocker::Limit(_) if !self.reservations.is_empty() || self.partition.is_some() => false,
-            Blocker::Limit(_) if self.leases.is_empty() => true,
+            Blocker::Limit(_) if self.in_flight() == 0 && now >= self.contested_until => true,
             Blocker::Limit(limit) => {
                 self.configured.meters().filter(|(configured, _)| *configured == limit).any(|(_, meter)| {
-                    let refunds =
-                        || self.leases.values().map(|lease| lease.account_call.charges[limit.resource]).sum::<f64>();
+                    let own_refunds = self.leases.values().map(|lease| lease.account_call.charges[limit.resource]);
+                    let refunds = || own_refunds.sum::<f64>() + self.peer_calls.in_flight(limit.resource as usize);
                     let need = self.charges(request)[limit.resource].min(meter.capacity());
                     let is_late = |need| now + meter.wait_for_total(need, now) > request.deadline;
                     match limit.resource {
@@ -120,7 +120,8 @@ impl Pool {
 
     /// Seconds until the limits allow everything queued ahead of a call, plus the call or its whole task.
     pub(super) fn backlog(&self, request: &Request, now: Time) -> Wait {
-        let (in_account, in_pool) = self.queue.ahead_of(request);
+        let peer_loads = [&self.accounts[&request.account].turns.loads, &self.turns.loads];
+        let (in_account, in_pool) = self.queue.ahead_of(request, peer_loads);
         let need = self.task_need(request).unwrap_or_else(|| self.charges(request));
         let waits = self.meters_and_shadows(request.account).map(|(limit, meter)| {
             let ahead = if limit.is_configured() { &in_pool } else { &in_account };
@@ -128,16 +129,6 @@ impl Pool {
             (meter.wait_for_total(total, now), Blocker::Limit(limit))
         });
         longest(waits).unwrap_or((0.0, Blocker::Ramp))
-    }
-
-    /// Whether `calls` more calls, costing `amount` altogether, would fit right now.
-    pub(super) fn has_room(&self, request: &Request, amount: &Charges, calls: usize, now: Time) -> bool {
-        let state = &self.accounts[&request.account];
-        let fits = |running: usize, limit: Option<u32>| limit.is_none_or(|limit| running + calls <= limit as usize);
-        let learned_concurrency = state.learned.concurrency().filter(|_| state.learned.confidence.is_confirmed());
-        self.meters_and_shadows(request.account).all(|(limit, meter)| meter.level(now) - amount[limit.resource] > -1e-6)
-            && fits(self.leases.len(), self.spec.limits.concurrency)
-            && fits(state.in_flight as usize, learned_concurrency)
     }
 
     /// A call's weight in fair queueing: its largest share of any per-minute limit, in billionths.

@@ -39,8 +39,18 @@ impl ConfiguredMeters {
         self.rates.iter().map(|(limit, _, meter)| (*limit, meter))
     }
 
-    /// Adopts another copy's usage wherever it is higher.
-    pub fn absorb(&mut self, other: &ConfiguredMeters, now: Time) {
+    pub fn meters_mut(&mut self) -> impl Iterator<Item = (Limit, &mut Meter)> {
+        self.rates.iter_mut().map(|(limit, _, meter)| (*limit, meter))
+    }
+
+    /// Takes the usage of each limit that `other` has too.
+    pub fn adopt(&mut self, mut other: ConfiguredMeters, now: Time) {
+        let rates = self.rates.iter().map(|(limit, refill, _)| (*limit, *refill)).collect();
+        other.rates.append(&mut self.rates);
+        *self = ConfiguredMeters::new(&ConfiguredLimits { rates, concurrency: None }, &other, now);
+    }
+
+    pub fn keep_higher_usage(&mut self, other: &ConfiguredMeters, now: Time) {
         for (limit, _, meter) in &mut self.rates {
             if let Some((_, theirs)) = other.meters().find(|(same, _)| same == limit) {
                 meter.take((meter.level(now) - theirs.level(now)).max(0.0), now);
@@ -51,15 +61,6 @@ impl ConfiguredMeters {
     pub fn take(&mut self, charges: &Charges, now: Time) {
         for (limit, _, meter) in &mut self.rates {
             meter.take(charges[limit.resource], now);
-        }
-    }
-
-    /// Charges a call that another replica reported late. A token bucket is not taken below zero: had it been charged
-    /// on time, it might have refilled since.
-    pub fn take_late(&mut self, charges: &Charges, now: Time) {
-        for (limit, _, meter) in &mut self.rates {
-            let max_charge = if matches!(meter, Meter::Bucket { .. }) { meter.level(now).max(0.0) } else { f64::MAX };
-            meter.take(charges[limit.resource].min(max_charge), now);
         }
     }
 

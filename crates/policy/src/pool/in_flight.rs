@@ -1,7 +1,9 @@
 //! Calls in flight. Each holds a *lease* on its concurrency slot, which expires unless the call renews it or ends.
 
 use super::account::AccountCall;
-use super::{Account, CallId, Pool, PoolChange, ProviderFeedback, Request, Requeue, Settlement};
+use super::pool_row::units_of;
+use super::{Account, CallId, Pool, PoolChange, ProviderFeedback, Request, Requeue, Settlement, Verdict};
+use crate::sharing::Urgency;
 use crate::{Time, Usage};
 
 #[derive(Clone, Debug)]
@@ -13,52 +15,45 @@ pub(super) struct Lease {
     pub reserved: bool,
     /// The lease was granted while this replica was cut off from the others, and charged in full to its share.
     in_partition: bool,
-    /// The number of other replicas' admissions that had been applied when the lease was granted.
-    pub peer_admissions: u64,
+    /// The `changes` of the account's turns and of the pool's when the lease was granted.
+    pub peer_changes: [u64; 2],
 }
 
 impl Pool {
     pub(super) fn admit(&mut self, request: &Request, now: Time) {
         let waited = self.queue.get(request.call).map_or(0.0, |waiter| now.since(waiter.joined));
-        let advance = self.queue.advance_for(request, self.fair_queue_weight(request, &self.charges(request)));
-        self.queue.apply_advance(request, advance);
-        self.start_call(request, Some(waited), now);
+        let peer_agents = self.turns.loads[request.order.priority as usize].agents;
+        self.queue.serve(request, self.fair_queue_weight(request, &self.charges(request)), peer_agents, now);
+        self.served[request.order.priority as usize] += u32::from(self.turns.waiting() > 0);
+        self.start_call(request, waited, now);
         if let (Some((_, share)), Some(lease)) = (&mut self.partition, self.leases.get_mut(&request.call)) {
             share.take(request.account, |limit, _| lease.account_call.charges[limit.resource], now);
             lease.in_partition = true;
         }
-        self.changes.push(PoolChange::Admitted { request: *request, waited, turn: advance });
+        self.changes.push(PoolChange::Admitted { request: *request });
     }
 
-    /// Charges a call and grants its lease. `waited` is the time spent queued. It is `None` if another replica reported
-    /// the call so late that the provider's rate-limit headers may already count it.
-    pub(super) fn start_call(&mut self, request: &Request, waited: Option<f64>, now: Time) {
+    /// Charges a call and grants its lease. `waited` is the time spent queued.
+    pub(super) fn start_call(&mut self, request: &Request, waited: f64, now: Time) {
         let Request { account, task, demand, .. } = *request;
         self.open_account(account);
         self.sync_derived_meters(request, now);
         let state = self.open_account(account);
         state.learned.circuit = Some(request.circuit);
-        let account_call = match waited {
-            Some(waited) => state.send(demand, waited, now),
-            None => state.adopt(demand, now),
-        };
-        match waited {
-            Some(_) => self.configured.take(&account_call.charges, now),
-            None => self.configured.take_late(&account_call.charges, now),
-        }
+        let (account_call, account_changes) = (state.send(demand, waited, now), state.turns.changes);
+        self.configured.take(&account_call.charges, now);
+        self.peer_calls.record_sent(units_of(&account_call.charges));
+        self.turns.record_admission();
+        self.touch(account, false);
         if let Some(need) = request.need.filter(|_| !self.reservations.has(task, account)) {
             self.reservations.open(task, account, &need, &account_call.charges, now);
         }
         let reserved = self.reservations.take(task, account, &account_call.charges, now);
         self.last_admission = self.last_admission.max(now);
-        self.grant_lease(request, account_call, reserved, now);
-    }
-
-    pub(super) fn grant_lease(&mut self, request: &Request, account_call: AccountCall, reserved: bool, now: Time) {
         let expires = now + request.lease;
         self.first_expiry = if self.leases.is_empty() { expires } else { self.first_expiry.min(expires) };
-        let peer_admissions = self.admissions_by_others;
-        let lease = Lease { request: *request, account_call, expires, reserved, in_partition: false, peer_admissions };
+        let peer_changes = [account_changes, self.turns.changes];
+        let lease = Lease { request: *request, account_call, expires, reserved, in_partition: false, peer_changes };
         self.leases.insert(request.call, lease.into());
     }
 
@@ -86,11 +81,7 @@ impl Pool {
     }
 
     pub fn renew(&mut self, call: CallId, expires: Time) {
-        self.extend_lease(call, expires);
-        self.changes.push(PoolChange::Renewed { call, expires });
-    }
-
-    pub(super) fn extend_lease(&mut self, call: CallId, expires: Time) {
+        self.changes.push(PoolChange::Renewed { call });
         if let Some(lease) = self.leases.get_mut(&call) {
             lease.expires = lease.expires.max(expires);
         }
@@ -102,13 +93,22 @@ impl Pool {
         };
         let account = request.account;
         let Some(state) = self.accounts.get_mut(&account) else { return Requeue::Unchanged };
-        let paused_before = state.learned.pause_state.paused_until();
+        let (paused_before, lessons_before) = (state.learned.pause_state.paused_until(), state.learned.lessons());
         let requeue = state.record_feedback(account_call, answer, now);
-        let until = state.learned.pause_state.paused_until();
+        let (until, has_learned) =
+            (state.learned.pause_state.paused_until(), state.learned.lessons() != lessons_before);
+        if has_learned {
+            state.knowledge.note_lesson(now);
+        }
+        self.touch(account, has_learned || matches!(answer.verdict, Verdict::Throttled { .. }));
         if until > paused_before {
             // Pause all of the pool's models for this API key. Other API keys have their own quotas.
             let same_credential = Account { model: 0, ..account }..=Account { model: u64::MAX, ..account };
-            self.accounts.range_mut(same_credential).for_each(|(_, state)| state.learned.pause_state.pause(until, now));
+            for (account, state) in self.accounts.range_mut(same_credential) {
+                state.learned.pause_state.pause(until, now);
+                state.knowledge.note_lesson(now);
+                self.touched.push((*account, Urgency::Now));
+            }
             self.newly_paused = true;
         }
         requeue
@@ -131,8 +131,9 @@ impl Pool {
             let extra = account_call.charges.minus(&reserved_charges);
             self.configured.correct(&extra, sent, now);
             let failed = matches!(ending, Settlement::Rejected | Settlement::NotSent);
+            self.peer_calls.record_settled(units_of(&reserved_charges), units_of(&account_call.charges), failed);
             self.reservations.settle(reserved.then_some(request.task), account, &extra, failed, sent, now);
-            if let Some((replicas, share)) = self.partition.as_mut().filter(|_| call.replica() == self.me) {
+            if let Some((replicas, share)) = &mut self.partition {
                 // This call was admitted before the partition and then not sent. Its charge was split among the
                 // replicas' shares, and the others cannot see the withdrawal, so refund only 1/replicas of it.
                 let withdrawn = !*in_partition && *ending == Settlement::NotSent;
@@ -145,6 +146,7 @@ impl Pool {
             && let Some(state) = self.accounts.get_mut(&lease.request.account)
         {
             state.release_slot(&lease.account_call);
+            self.touch(lease.request.account, *ending == Settlement::NotSent);
         }
         requeue
     }

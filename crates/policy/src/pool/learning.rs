@@ -13,6 +13,7 @@ const MIN_REFUSED_SHARE_NEAR_A_LIMIT: f64 = 0.55;
 impl AccountState {
     /// Records the provider's response to a call.
     pub fn record_feedback(&mut self, call: &mut AccountCall, answer: &ProviderFeedback, now: Time) -> Requeue {
+        self.knowledge.reply_at = now;
         if !std::mem::replace(&mut call.answered, true) {
             self.record_readings(answer, &call.sent, now);
         }
@@ -62,7 +63,7 @@ impl AccountState {
         }
         let learned = &mut self.learned;
         learned.estimators.retain_mut(|estimator| estimator.record_presence(readings));
-        learned.pause_state.record_accepted(call.sent.at);
+        self.knowledge.accepted += f64::from(learned.pause_state.record_accepted(call.sent.at));
         if !readings.is_empty() && learned.confidence.are_headers_enforced(now) && !learned.has_limit_from_refusals() {
             learned.confidence.postpone_probe(now);
         }
@@ -131,6 +132,7 @@ impl AccountState {
         if self.never_fits(sent, readings, named_rate) {
             return Requeue::NeverFits;
         }
+        self.knowledge.throttled += f64::from(throttle.count == 1);
         let streak = self.refusals.record_refused(sent.number, throttle.count == 1, now);
         let is_running_count_reliable =
             self.refusals.follows_no_refusal(sent.number) || self.in_flight == call.running_before + 1;
@@ -204,6 +206,23 @@ impl AccountState {
         }
         // The refusals may be specific to this request, so from its second refusal on, other requests go first.
         if explained || throttle.count == 1 { Requeue::InPlace } else { Requeue::AtTheBack }
+    }
+
+    /// Records that `refused` of the other replicas' calls were throttled. They have just sent `sent`, in the groups
+    /// `numbers`. A refusal comes at once, so it is taken to be among the latest.
+    pub fn record_peer_refusals(&mut self, refused: f64, sent: f64, numbers: &[u64], is_at_limit: bool, now: Time) {
+        if refused < 0.5 {
+            return;
+        }
+        self.refused.add(refused, 60.0, now);
+        let groups = (refused * (numbers.len() as f64 / sent).min(1.0)).round() as usize;
+        let latest = self.unconfirmed.latest_groups().filter(|number| !self.refusals.is_refused(*number));
+        for number in latest.take(if numbers.is_empty() { refused as usize } else { groups }).collect::<Vec<_>>() {
+            let streak = self.refusals.record_refused(number, true, now);
+            if is_at_limit {
+                self.refusals.attribute_to_limit(streak);
+            }
+        }
     }
 
     /// Handles a refusal that no limit explains. Only the refused call backs off. `count` is how often it was refused.

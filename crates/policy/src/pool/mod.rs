@@ -1,35 +1,44 @@
 //! One provider quota: a fair queue in front of its rate and concurrency limits.
 
 mod account;
+mod account_row;
 mod admission;
 mod capacity;
+mod changes;
 mod configured;
 mod derived;
+mod format_1;
 mod in_flight;
 mod learning;
 mod pause;
+mod peer_calls;
+mod pool_row;
 mod protocol;
 mod queue;
-mod replication;
 mod reservations;
+mod turns;
 mod usage;
 mod warm_first;
 
 use std::collections::BTreeMap;
 
 use account::{AccountState, LearnedLimits};
+pub(crate) use changes::PoolChange;
 pub use configured::ConfiguredLimits;
 use configured::ConfiguredMeters;
 use derived::DerivedMeters;
+pub(crate) use format_1::{LoggedChange, PoolSnapshot};
 use in_flight::Lease;
+use peer_calls::PeerCalls;
 pub use protocol::*;
 use queue::Queue;
-pub use replication::PoolChange;
 use reservations::Reservations;
 use serde::{Deserialize, Serialize};
+use turns::Turns;
 pub use usage::{Gauge, PoolUsage};
 
 use crate::meter::Meter;
+use crate::sharing::Urgency;
 use crate::{Account, CallId, Demand, Estimate, Limit, Metering, Replica, Time};
 
 /// Above this many accounts in one pool, the least recently used idle ones are evicted.
@@ -45,18 +54,6 @@ pub struct PoolSpec {
     pub preset: Metering,
 }
 
-/// The persisted part of a pool: its usage, reservations and learned limits.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PoolSnapshot {
-    spec: PoolSpec,
-    #[serde(rename = "ceiling")]
-    configured: ConfiguredMeters,
-    accounts: Vec<(Account, LearnedLimits)>,
-    reservations: Reservations,
-    #[serde(rename = "latest")]
-    last_admission: Time,
-}
-
 /// The state of one provider quota.
 ///
 /// [`request`](Pool::request) decides a call at once or queues it. [`dispatch`](Pool::dispatch) decides queued calls;
@@ -64,11 +61,9 @@ pub struct PoolSnapshot {
 /// [`cancel`](Pool::cancel) or [`give_up`](Pool::give_up). An admitted call holds a lease until
 /// [`finish`](Pool::finish). A stream reports its start earlier, by [`answer`](Pool::answer).
 ///
-/// Each replica's copy tracks the calls of all replicas, but decides only its own. Its changes are read with
-/// [`take_changes`](Pool::take_changes) and passed to the other copies with [`apply`](Pool::apply).
+/// A replica's copy queues and decides only its own calls. It knows the other replicas' calls as totals.
 #[derive(Debug, Default)]
 pub struct Pool {
-    me: Replica,
     spec: PoolSpec,
     /// This replica has opened the pool, so its own configuration applies, not another replica's.
     pub(crate) is_configured_here: bool,
@@ -82,11 +77,21 @@ pub struct Pool {
     partition: Option<(u32, DerivedMeters)>,
     changes: Vec<PoolChange>,
     last_admission: Time,
-    admissions_by_others: u64,
+    peer_calls: PeerCalls,
+    turns: Turns,
+    /// The accounts whose rows have changed, and the accounts whose `turns` have a head.
+    touched: Vec<(Account, Urgency)>,
+    ranked: Vec<Account>,
+    /// By class: the calls served since the last report while other replicas had calls waiting.
+    served: [u32; 3],
+    needs_checkpoint: bool,
+    /// The store has lost the pool's row, and when that was last made good.
+    is_restoring: bool,
+    restored_at: Time,
+    /// When the queue is next to be examined, and what blocks it.
+    next_check: Option<(Time, Blocker)>,
     /// Until this time, another replica may still find that it lost a race for capacity, and withdraw its admission.
     contested_until: Time,
-    /// When this replica began waiting for another replica to decide the call at the head of the queue.
-    peer_turn_since: Option<Time>,
     /// No lease expires before this.
     first_expiry: Time,
     /// Some account was paused or parked since the last dispatch.
@@ -96,26 +101,8 @@ pub struct Pool {
 impl Pool {
     pub fn new(me: Replica, spec: PoolSpec, now: Time) -> Pool {
         let configured = ConfiguredMeters::new(&spec.limits, &ConfiguredMeters::default(), now);
-        Pool { me, spec, configured, last_admission: now, first_expiry: now, ..Pool::default() }
-    }
-
-    pub fn restore(me: Replica, snapshot: PoolSnapshot) -> Pool {
-        let PoolSnapshot { spec, configured, accounts, mut reservations, last_admission } = snapshot;
-        reservations.restart();
-        let restore = |(account, learned)| (account, AccountState::new(spec.preset, learned).into());
-        let accounts = accounts.into_iter().map(restore).collect();
-        let first_expiry = last_admission;
-        Pool { me, spec, configured, accounts, reservations, last_admission, first_expiry, ..Pool::default() }
-    }
-
-    pub fn snapshot(&self) -> PoolSnapshot {
-        PoolSnapshot {
-            spec: self.spec.clone(),
-            configured: self.configured.clone(),
-            accounts: self.accounts.iter().map(|(account, state)| (*account, state.learned.clone())).collect(),
-            reservations: self.reservations.clone(),
-            last_admission: self.last_admission,
-        }
+        let reservations = Reservations::new(me);
+        Pool { spec, configured, reservations, last_admission: now, first_expiry: now, ..Pool::default() }
     }
 
     pub fn spec(&self) -> &PoolSpec {
@@ -126,6 +113,7 @@ impl Pool {
     pub fn configure(&mut self, spec: PoolSpec, now: Time) {
         self.configured = ConfiguredMeters::new(&spec.limits, &self.configured, now);
         self.accounts.values_mut().for_each(|state| state.preset = spec.preset);
+        self.needs_checkpoint |= self.spec != spec;
         self.spec = spec;
     }
 
@@ -154,7 +142,7 @@ impl Pool {
 
     /// The share of the tightest limit that would be left after serving the queue. Negative if calls have to wait.
     pub(crate) fn headroom(&self, account: Account, now: Time) -> f64 {
-        let queued = self.queue.total_charges();
+        let queued = self.turns.loads.iter().fold(self.queue.total_charges(), |sum, load| sum.plus(&load.total));
         let calls = (self.waiting() + self.in_flight()) as f64;
         let shares =
             self.meters(account).map(|(limit, meter)| (meter.level(now) - queued[limit.resource]) / meter.capacity());
@@ -177,11 +165,19 @@ impl Pool {
 
     /// The number of queued calls. Like [`in_flight`](Pool::in_flight), it covers all replicas.
     pub fn waiting(&self) -> usize {
-        self.queue.len()
+        self.queue.len() + self.turns.waiting()
     }
 
     pub fn in_flight(&self) -> usize {
-        self.leases.len()
+        self.leases.len() + self.peer_calls.running as usize
+    }
+
+    pub fn has_own_waiters(&self) -> bool {
+        self.queue.len() > 0
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.queue.len() + self.leases.len() == 0
     }
 
     /// When a call was last admitted.
@@ -191,16 +187,27 @@ impl Pool {
 
     /// Releases a task's reservation early. Returns whether it had one.
     pub fn release(&mut self, task: u64, now: Time) -> bool {
-        let had_reservation = self.reservations.release(task, now);
-        self.changes.extend(had_reservation.then_some(PoolChange::Released { task }));
-        had_reservation
+        self.reservations.release(task, now)
     }
 
     /// Clears learned limits and pauses. Usage of configured limits is kept.
-    pub fn reset(&mut self) {
-        let change = PoolChange::Reset { circuits: self.circuits().collect() };
-        self.apply(&change, self.last_admission);
-        self.changes.push(change);
+    pub fn reset(&mut self, now: Time) {
+        self.changes.push(PoolChange::Reset { circuits: self.circuits().collect() });
+        self.accounts.values_mut().for_each(|state| state.reset(now));
+        self.touched.extend(self.accounts.keys().map(|account| (*account, Urgency::Now)));
+    }
+
+    /// Restricts this replica to one of `replicas` equal shares of every limit. `None` lifts the restriction.
+    pub fn set_share(&mut self, replicas: Option<u32>) {
+        if self.partition.is_some() {
+            let estimators = self.accounts.values_mut().flat_map(|state| &mut state.learned.estimators);
+            estimators.for_each(|estimator| estimator.clear_foreign_usage());
+        }
+        self.partition = replicas.filter(|replicas| *replicas > 1).map(|replicas| (replicas, DerivedMeters::default()));
+        if self.partition.is_some() {
+            self.turns.clear();
+            self.accounts.values_mut().for_each(|state| state.turns.clear());
+        }
     }
 
     /// The account's state, which is created if needed.
@@ -209,7 +216,9 @@ impl Pool {
         if count >= MAX_ACCOUNTS && count.is_power_of_two() && !self.accounts.contains_key(&account) {
             let median = Time::median(self.accounts.values().map(|state| state.learned.last_sent).collect());
             self.accounts.retain(|account, state| {
-                state.learned.last_sent > median || state.in_flight > 0 || self.queue.has(*account)
+                state.learned.last_sent > median
+                    || state.in_flight > state.peer_calls.running
+                    || self.queue.has(*account)
             });
         }
         let new_state = || AccountState::new(self.spec.preset, LearnedLimits::default()).into();

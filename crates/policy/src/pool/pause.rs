@@ -158,21 +158,38 @@ impl PauseState {
         (self.ramp.map_or(0.0, |ramp| ramp.wait(now)), Blocker::Ramp)
     }
 
-    pub fn record_sent(&mut self, now: Time) {
+    /// The wait for the gradual start, if other replicas send `calls` first.
+    pub fn ramp_wait_behind(&self, calls: f64, now: Time) -> f64 {
+        let behind =
+            |ramp: Ramp| Ramp { start: ramp.start.or(Some(now)), outstanding: ramp.outstanding + calls, ..ramp };
+        self.ramp.map_or(0.0, |ramp| behind(ramp).wait(now))
+    }
+
+    pub fn record_sent(&mut self, calls: f64, now: Time) {
         let Some(ramp) = &mut self.ramp else { return };
-        ramp.outstanding += 1.0;
+        ramp.outstanding += calls;
         if now - *ramp.start.get_or_insert(now) > Ramp::DOUBLINGS * ramp.doubling_secs {
             self.ramp = None;
         }
     }
 
-    pub fn record_accepted(&mut self, sent: Time) {
-        if self.is_new_evidence(sent) {
-            self.parked = None;
-            if let Some(ramp) = &mut self.ramp {
-                ramp.outstanding -= 2.0;
-            }
+    /// Returns whether the call advanced the gradual start.
+    pub fn record_accepted(&mut self, sent: Time) -> bool {
+        if !self.is_new_evidence(sent) {
+            return false;
         }
+        self.parked = None;
+        self.advance_ramp(1.0);
+        self.ramp.is_some()
+    }
+
+    pub fn advance_ramp(&mut self, accepted: f64) {
+        self.ramp.iter_mut().for_each(|ramp| ramp.outstanding -= 2.0 * accepted);
+    }
+
+    /// Whether this pause still runs and ends after `other`'s, and began after the account was reset.
+    pub fn outlasts(&self, other: &PauseState, reset_at: Time, now: Time) -> bool {
+        self.paused_until() > other.paused_until().max(now) && self.pause_began > reset_at
     }
 
     /// Whether the call was sent after the latest pause, so that its outcome is new information.

@@ -2,15 +2,13 @@
 //!
 //! Priority classes are served in order, but lower classes get an occasional turn so that they do not starve. Within a
 //! class, each agent has a *tag*: a counter. Serving one of the agent's calls adds the fraction of the pool's limit
-//! that the call uses. The lowest tag goes next (start-time fair queueing). Tags only increase, so replicas agree in
-//! whatever order they learn of admissions.
+//! that the call uses. The lowest tag goes next (start-time fair queueing).
+//!
+//! Among replicas, tags cannot be compared, so agents take turns by the time at which each turn is due.
 
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::{Excluded, Included, Unbounded};
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
 
 use super::{Account, CallId, Replica, Request};
 use crate::Time;
@@ -63,10 +61,10 @@ struct Line {
 
 /// The totals of a set of queued calls.
 #[derive(Clone, Copy, Debug, Default)]
-struct Load {
-    calls: usize,
-    agents: usize,
-    total: Charges,
+pub(super) struct Load {
+    pub calls: usize,
+    pub agents: usize,
+    pub total: Charges,
 }
 
 impl Load {
@@ -104,15 +102,6 @@ pub(super) struct Waiter {
     pub charges: Charges,
 }
 
-/// The change to the fair-queueing state from serving one call, which other replicas apply too.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct QueueAdvance {
-    tag: VirtualTime,
-    #[serde(rename = "round")]
-    virtual_now: VirtualTime,
-    passed_over: [u32; 3],
-}
-
 #[derive(Clone, Debug, Default)]
 pub(super) struct Queue {
     waiters: BTreeMap<CallId, Box<Waiter>>,
@@ -126,6 +115,8 @@ pub(super) struct Queue {
     /// By class: the share of the pool used per waiting agent since `virtual_now` last advanced.
     service_since_advance: [VirtualTime; 3],
     passed_over: [u32; 3],
+    /// By class: for each waiting agent, when its next turn is due. A call of any agent uses the earliest.
+    tickets: [VecDeque<Time>; 3],
     flows_after_pruning: usize,
 }
 
@@ -150,8 +141,39 @@ impl Queue {
         self.waiters.get(&call).map(Box::as_ref)
     }
 
-    pub fn in_range(&self, calls: RangeInclusive<CallId>) -> impl Iterator<Item = &Waiter> {
-        self.waiters.range(calls).map(|(_, waiter)| &**waiter)
+    pub fn waiters(&self) -> impl Iterator<Item = &Waiter> {
+        self.waiters.values().map(Box::as_ref)
+    }
+
+    pub fn loads(&self) -> &[Load; 3] {
+        &self.loads
+    }
+
+    pub fn loads_of(&self, account: Account) -> [Load; 3] {
+        let mut loads = [Load::default(); 3];
+        for (id, Line { load, .. }) in self.lines_of(account) {
+            let Load { calls, agents, total } = loads[id.class];
+            loads[id.class] =
+                Load { calls: calls + load.calls, agents: agents + load.agents, total: total.plus(&load.total) };
+        }
+        loads
+    }
+
+    /// Orders a call among other replicas' calls.
+    pub fn fleet_rank(&self, request: &Request, now: Time) -> (u8, Time) {
+        let (order, class) = (request.order, request.order.priority as usize);
+        let can_wait = self.passed_over[class] < MAX_PASSED_OVER[class];
+        let ticket = self.tickets[class].front().copied().unwrap_or(now);
+        let since = if order.ahead || order.returning { order.since.min(ticket) } else { ticket };
+        (6 * u8::from(!order.ahead) + 3 * u8::from(can_wait) + class as u8, since)
+    }
+
+    /// Counts the calls of each class that other replicas have served toward the waiting classes' next turns.
+    pub fn note_served_elsewhere(&mut self, served: [u32; 3]) {
+        for (class, passed_over) in self.passed_over.iter_mut().enumerate() {
+            let is_passed_over = served[class] == 0 && self.loads[class].calls > 0;
+            *passed_over = if is_passed_over { passed_over.saturating_add(served.iter().sum()) } else { 0 };
+        }
     }
 
     pub fn has(&self, account: Account) -> bool {
@@ -187,7 +209,7 @@ impl Queue {
     }
 
     /// The tag with which the request's agent is queued.
-    pub fn tag_for(&self, request: &Request) -> VirtualTime {
+    fn tag_for(&self, request: &Request) -> VirtualTime {
         let id = flow_of(request);
         let (flow, virtual_now) = (self.flows.get(&id), self.virtual_now[id.0.class]);
         let flow_tag = flow.map_or(0, |flow| flow.tag);
@@ -203,9 +225,9 @@ impl Queue {
         flow_tag.max(if request.order.returning { front } else { virtual_now })
     }
 
-    pub fn push(&mut self, request: Request, tag: VirtualTime, charges: Charges, now: Time) {
+    pub fn push(&mut self, request: Request, charges: Charges, now: Time) {
+        let (id, tag) = (flow_of(&request), self.tag_for(&request));
         self.remove(request.call);
-        let id = flow_of(&request);
         self.lines.entry(id.0).or_default().load.add(&charges);
         self.loads[id.0.class].add(&charges);
         self.waiters.insert(request.call, Waiter { request, joined: now, charges }.into());
@@ -213,6 +235,15 @@ impl Queue {
             flow.tag = flow.tag.max(tag);
             flow.calls.insert(position_in_flow(&request));
         });
+        self.issue_ticket(id.0.class, now);
+    }
+
+    /// Adds a ticket if some waiting agent lacks one.
+    fn issue_ticket(&mut self, class: usize, due: Time) {
+        let tickets = &mut self.tickets[class];
+        if tickets.len() < self.loads[class].agents {
+            tickets.insert(tickets.partition_point(|other| *other <= due), due);
+        }
     }
 
     pub fn remove(&mut self, call: CallId) -> Option<Waiter> {
@@ -227,6 +258,7 @@ impl Queue {
         if line.load.calls == 0 {
             self.lines.remove(&id.0);
         }
+        self.tickets[id.0.class].truncate(self.loads[id.0.class].agents);
         self.prune();
         Some(*waiter)
     }
@@ -241,8 +273,9 @@ impl Queue {
         }
     }
 
-    /// Computes the advance from serving `request`, which uses `share` of the pool. The call must not be dequeued yet.
-    pub fn advance_for(&mut self, request: &Request, share: VirtualTime) -> QueueAdvance {
+    /// Dequeues `request` if it is queued, and charges its agent `share` of the pool.
+    /// `peer_agents` counts the agents of its class that wait at other replicas.
+    pub fn serve(&mut self, request: &Request, share: VirtualTime, peer_agents: usize, now: Time) {
         let served = request.order.priority as usize;
         let (start, agents) = (self.tag_for(request), self.loads[served].agents as VirtualTime);
         // `virtual_now` also rises as calls are served. Otherwise new agents would keep getting the lowest tag.
@@ -252,10 +285,22 @@ impl Queue {
             virtual_now =
                 start.max(virtual_now.saturating_add(std::mem::take(&mut self.service_since_advance[served])));
         }
-        let passed_over = std::array::from_fn(|class| {
+        self.passed_over = std::array::from_fn(|class| {
             if class != served && self.loads[class].calls > 0 { self.passed_over[class].saturating_add(1) } else { 0 }
         });
-        QueueAdvance { tag: start.saturating_add(share), virtual_now, passed_over }
+        let id = flow_of(request);
+        if let Some(cold) = self.lines.get_mut(&LineId { warm: false, ..id.0 }) {
+            cold.passed_by = if id.0.warm { cold.passed_by.saturating_add(share) } else { 0 };
+        }
+        self.tickets[served].pop_front();
+        self.remove(request.call);
+        // The agent's next turn is due once all agents could have used as much. Newcomers go before that.
+        let round_secs = share as f64 * 1e-9 * 60.0 * (self.loads[served].agents + peer_agents) as f64;
+        self.issue_ticket(served, now + round_secs);
+        self.virtual_now[served] = virtual_now;
+        if !self.waiters.is_empty() {
+            self.edit_flow(id, |flow| flow.tag = flow.tag.max(start.saturating_add(share)));
+        }
     }
 
     /// For a queued cold call: the next warm call of its account and class, and the share of the pool that such calls
@@ -264,20 +309,6 @@ impl Queue {
         let (cold, _) = flow_of(request);
         let head = self.lines.get(&LineId { warm: true, ..cold }).and_then(|line| line.heads.first());
         (head.and_then(|rank| self.get(rank.call)), self.lines.get(&cold).map_or(0, |line| line.passed_by))
-    }
-
-    pub fn apply_advance(&mut self, request: &Request, advance: QueueAdvance) {
-        let id = flow_of(request);
-        let share = advance.tag.saturating_sub(self.tag_for(request));
-        if let Some(cold) = self.lines.get_mut(&LineId { warm: false, ..id.0 }) {
-            cold.passed_by = if id.0.warm { cold.passed_by.saturating_add(share) } else { 0 };
-        }
-        self.remove(request.call);
-        self.virtual_now[id.0.class] = self.virtual_now[id.0.class].max(advance.virtual_now);
-        self.passed_over = advance.passed_over;
-        if !self.waiters.is_empty() {
-            self.edit_flow(id, |flow| flow.tag = flow.tag.max(advance.tag));
-        }
     }
 
     /// The first call of the line ranked next after `last`.
@@ -304,8 +335,9 @@ impl Queue {
         self.loads.iter().fold(Charges::default(), |sum, load| sum.plus(&load.total))
     }
 
-    /// Estimates the charges queued ahead of `request`: from its own account, and from all accounts.
-    pub fn ahead_of(&self, request: &Request) -> (Charges, Charges) {
+    /// Estimates the charges queued ahead of `request`: from its own account, and from all accounts. `peer_loads` are
+    /// the other replicas' queues, in the same order.
+    pub fn ahead_of(&self, request: &Request, peer_loads: [&[Load; 3]; 2]) -> (Charges, Charges) {
         let own_flow = flow_of(request);
         // Within a class, agents take turns. The call needs one round, plus one for each queued call of its agent.
         let rounds = self.flows.get(&own_flow).map_or(0, |flow| flow.calls.len()) + 1;
@@ -322,6 +354,7 @@ impl Queue {
             1 => self.loads.iter().enumerate().fold(Charges::default(), add),
             _ => by_line(&mut self.lines.iter()),
         };
-        (by_line(&mut self.lines_of(request.account)), all)
+        let with_peers = |own: Charges, loads: &[Load; 3]| loads.iter().enumerate().fold(own, add);
+        (with_peers(by_line(&mut self.lines_of(request.account)), peer_loads[0]), with_peers(all, peer_loads[1]))
     }
 }

@@ -1,4 +1,4 @@
-//! One connection to the current primary. Any failure drops it, and the next command reconnects.
+//! One connection to the current primary. A failure drops it, and the next command reconnects.
 //!
 //! The `redis` crate's `ConnectionManager` stays with one address. Its `SentinelClient` has fixed timeouts, opens a new
 //! connection to the primary on every lookup, and does not notice a failover on a connection that is already open.
@@ -9,7 +9,9 @@ use std::time::Duration;
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
-use redis::{AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisResult, cmd};
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, ToRedisArgs, Value, cmd,
+};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
@@ -44,6 +46,26 @@ struct State {
 pub(super) struct Connection {
     address: RedisAddress,
     state: Mutex<State>,
+    /// The latest error for a command or key that the user may not use.
+    denial: parking_lot::Mutex<Option<String>>,
+}
+
+pub(super) struct Script {
+    text: &'static str,
+    hash: String,
+}
+
+impl Script {
+    pub fn new(text: &'static str) -> Script {
+        Script { text, hash: redis::Script::new(text).get_hash().into() }
+    }
+}
+
+/// Each version of Redis words a denial inside a script differently.
+fn is_denial(error: &RedisError) -> bool {
+    let text = error.to_string();
+    error.code() == Some("NOPERM")
+        || ["NOPERM", "ACL failure", "user executing the script"].iter().any(|words| text.contains(words))
 }
 
 async fn connect(url: &str) -> RedisResult<MultiplexedConnection> {
@@ -57,24 +79,59 @@ async fn within<T>(time_limit: Duration, work: impl Future<Output = RedisResult<
 
 impl Connection {
     pub fn new(address: RedisAddress) -> Connection {
-        Connection { address, state: Mutex::default() }
+        Connection { address, state: Mutex::default(), denial: Default::default() }
+    }
+
+    pub fn take_denial(&self) -> Option<String> {
+        self.denial.lock().take()
+    }
+
+    pub async fn is_cluster(&self) -> bool {
+        matches!(self.state.lock().await.open, Some(OpenConnection { connection: RedisConnection::Cluster(_), .. }))
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd, time_limit: Duration) -> Result<T, StoreError> {
+        within(time_limit, self.send(command)).await.map_err(|error| self.handle_error(&error))
+    }
+
+    /// Runs a script by its hash, and sends its text only to a server that lacks it.
+    pub async fn run<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        keys: &[String],
+        arguments: &(impl ToRedisArgs + Sync),
+        time_limit: Duration,
+    ) -> Result<T, StoreError> {
         let run = async {
-            match self.connection().await? {
-                RedisConnection::Single(mut connection) => command.query_async(&mut connection).await,
-                RedisConnection::Cluster(mut connection) => command.query_async(&mut connection).await,
+            match self.send(cmd("EVALSHA").arg(&script.hash).arg(keys.len()).arg(keys).arg(arguments)).await {
+                Err(error) if error.code() == Some("NOSCRIPT") => {
+                    self.send(cmd("EVAL").arg(script.text).arg(keys.len()).arg(keys).arg(arguments)).await
+                }
+                result => result,
             }
         };
-        within(time_limit, run).await.map_err(|error| {
-            if let Ok(mut state) = self.state.try_lock() {
-                (state.open, state.sentinel) = (None, None);
-            }
-            let permanent = error.kind() == ErrorKind::AuthenticationFailed
-                || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"));
-            StoreError { message: format!("{}: {error}", self.address), permanent }
-        })
+        within(time_limit, run).await.map_err(|error| self.handle_error(&error))
+    }
+
+    async fn send<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
+        match self.connection().await? {
+            RedisConnection::Single(mut connection) => command.query_async(&mut connection).await,
+            RedisConnection::Cluster(mut connection) => command.query_async(&mut connection).await,
+        }
+    }
+
+    fn handle_error(&self, error: &RedisError) -> StoreError {
+        let (message, is_denied) = (format!("{}: {error}", self.address), is_denial(error));
+        if is_denied {
+            *self.denial.lock() = Some(message.clone());
+        } else if !message.contains("OOM")
+            && let Ok(mut state) = self.state.try_lock()
+        {
+            (state.open, state.sentinel) = (None, None);
+        }
+        let is_unauthorized =
+            error.kind() == ErrorKind::AuthenticationFailed || matches!(error.code(), Some("NOAUTH" | "WRONGPASS"));
+        StoreError { message, permanent: is_denied || is_unauthorized }
     }
 
     async fn connection(&self) -> RedisResult<RedisConnection> {
@@ -127,9 +184,12 @@ impl Connection {
 
     async fn open(&self, host: &str) -> RedisResult<RedisConnection> {
         let mut connection = connect(&self.address.url(host)).await?;
-        // If the user may not run `INFO`, assume that this is not a cluster.
-        let info: String = cmd("INFO").arg("cluster").query_async(&mut connection).await.unwrap_or_default();
-        if !info.contains("cluster_enabled:1") {
+        // A single server refuses this. Unlike `INFO`, it is a command that every client of a cluster needs.
+        let slots: RedisResult<Value> = cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await;
+        if let Err(error) = slots {
+            if error.is_io_error() {
+                return Err(error);
+            }
             return Ok(RedisConnection::Single(connection));
         }
         let builder = ClusterClient::builder([self.address.url(host)]).connection_timeout(HOST_TIMEOUT).retries(2);

@@ -1,19 +1,18 @@
 //! The breakers and stall detectors of all circuits, updated from the pools' changes. A circuit is a target or a tool.
 
+mod row;
+
+use row::SharedCircuit;
+
 use crate::breaker::{Breaker, BreakerRequest, CallOutcome, Permit};
+use crate::pool::PoolChange;
 use crate::stall::{CallResult, StallDetector};
 use crate::{
-    BreakerError, BreakerRules, BreakerState, CallId, CircuitId, FastHashMap, PoolChange, Priority, ProviderFeedback,
-    Replica, Request, Settlement, Time, Verdict,
+    BreakerError, BreakerRules, BreakerState, CallId, CircuitId, FastHashMap, Priority, ProviderFeedback, Request,
+    Settlement, Time, Verdict,
 };
 
 const MAX_CIRCUITS: usize = 10_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Transition {
-    Opened(CircuitId),
-    Closed,
-}
 
 #[derive(Clone, Copy)]
 struct InFlightCall {
@@ -21,6 +20,7 @@ struct InFlightCall {
     /// The call's sequence number in its breaker and stall detector.
     number: u64,
     retry: bool,
+    has_not_failed: bool,
     /// The breaker has this call's outcome. A stream is reported when it starts, and again only if it fails.
     is_reported: bool,
 }
@@ -33,6 +33,7 @@ pub(crate) struct Circuits {
     breakers: FastHashMap<CircuitId, Breaker>,
     stall_detectors: FastHashMap<CircuitId, StallDetector>,
     in_flight: FastHashMap<CallId, InFlightCall>,
+    shared: FastHashMap<CircuitId, SharedCircuit>,
 }
 
 fn outcome_of(answer: &ProviderFeedback) -> CallOutcome {
@@ -45,17 +46,8 @@ fn outcome_of(answer: &ProviderFeedback) -> CallOutcome {
 }
 
 impl Circuits {
-    pub fn restore(open: Vec<(CircuitId, Breaker)>) -> Circuits {
-        Circuits { breakers: open.into_iter().collect(), ..Circuits::default() }
-    }
-
     fn rules_of(&self, id: CircuitId) -> BreakerRules {
         *self.rule_overrides.get(&id).unwrap_or(&self.rules)
-    }
-
-    pub fn open_breakers(&self) -> Vec<(CircuitId, Breaker)> {
-        let open = self.breakers.iter().filter(|(_, breaker)| breaker.is_open());
-        open.map(|(id, breaker)| (*id, breaker.clone())).collect()
     }
 
     pub fn is_open(&self, id: CircuitId) -> bool {
@@ -83,6 +75,7 @@ impl Circuits {
             self.breakers.retain(|_, breaker| breaker.last_used > median);
             self.in_flight.retain(|_, in_flight_call| self.breakers.contains_key(&in_flight_call.id));
             self.stall_detectors.retain(|id, _| self.breakers.contains_key(id));
+            self.shared.retain(|id, _| self.breakers.contains_key(id));
             self.rule_overrides.retain(|key, _| *key == id || self.breakers.contains_key(key));
         }
         self.breakers.entry(id).or_default()
@@ -102,18 +95,13 @@ impl Circuits {
         self.breakers.get_mut(&request.circuit).map_or(Ok(Permit::Free), |breaker| breaker.check(&rules, &call, now))
     }
 
-    pub fn trip(&mut self, id: CircuitId, now: Time) {
+    pub fn claim_probe(&mut self, id: CircuitId, call: CallId, now: Time) {
         let rules = self.rules_of(id);
-        self.breaker(id).trip(&rules, now);
-    }
-
-    pub fn claim_probe(&mut self, id: CircuitId, call: CallId, tentative: bool, now: Time) {
-        let rules = self.rules_of(id);
-        self.breaker(id).claim_probe(&rules, call, tentative, now);
+        self.breaker(id).claim_probe(&rules, call, now);
     }
 
     fn update_stall_detector(&mut self, change: &PoolChange, now: Time) -> Option<()> {
-        let (PoolChange::Answered { call, .. } | PoolChange::Finished { call, .. } | PoolChange::Renewed { call, .. }) =
+        let (PoolChange::Answered { call, .. } | PoolChange::Finished { call, .. } | PoolChange::Renewed { call }) =
             change
         else {
             return None;
@@ -139,18 +127,21 @@ impl Circuits {
         Some(())
     }
 
-    /// Updates the breakers and stall detectors from a pool change. Returns whether a breaker opened or closed.
-    pub fn observe(&mut self, change: &PoolChange, now: Time) -> Option<Transition> {
+    /// Updates the breakers and stall detectors from a pool change. Returns the circuit of the call, if any.
+    pub fn observe(&mut self, change: &PoolChange, now: Time) -> Option<CircuitId> {
         self.update_stall_detector(change, now);
-        let (call, InFlightCall { id, number, retry, .. }, outcome) = match change {
+        let (call, InFlightCall { id, number, retry, has_not_failed, .. }, outcome) = match change {
             PoolChange::Admitted { request, .. } => {
                 let (id, retry) = (request.circuit, request.retry);
                 let number = self.breaker(id).record_sent(request.call, retry, !request.has_failed, now);
                 if !self.rule_overrides.contains_key(&id) {
                     self.stall_detectors.entry(id).or_default().record_sent(number, request, now);
                 }
-                self.in_flight.insert(request.call, InFlightCall { id, number, retry, is_reported: false });
-                return None;
+                let has_not_failed = !request.has_failed;
+                self.in_flight
+                    .insert(request.call, InFlightCall { id, number, retry, has_not_failed, is_reported: false });
+                self.shared.entry(id).or_default().count_sent(retry, has_not_failed, 1.0);
+                return Some(id);
             }
             PoolChange::Answered { call, answer } if answer.verdict != Verdict::Pending => {
                 let in_flight_call = self.in_flight.get_mut(call)?;
@@ -169,7 +160,7 @@ impl Circuits {
                     self.breaker(in_flight_call.id).last_answer = now;
                 }
                 if in_flight_call.is_reported && outcome != CallOutcome::Failed {
-                    return None;
+                    return Some(in_flight_call.id);
                 }
                 (*call, in_flight_call, outcome)
             }
@@ -183,16 +174,12 @@ impl Circuits {
             _ => return None,
         };
         let rules = self.rules_of(id);
-        let breaker = self.breakers.get_mut(&id)?;
-        let was_open = breaker.is_open();
-        breaker.record_outcome(&rules, call, number, retry, outcome, now);
-        (breaker.is_open() != was_open).then_some(if was_open { Transition::Closed } else { Transition::Opened(id) })
+        self.breakers.get_mut(&id)?.record_outcome(&rules, call, number, retry, outcome, now);
+        self.shared.entry(id).or_default().count_outcome(retry, has_not_failed, outcome);
+        Some(id)
     }
 
-    /// Ends a dead replica's calls without counting them against their targets.
-    pub fn forget(&mut self, replica: Replica, now: Time) {
-        for call in self.in_flight.keys().filter(|call| call.replica() == replica).copied().collect::<Vec<_>>() {
-            self.observe(&PoolChange::Finished { call, answer: None, ending: Settlement::Rejected }, now);
-        }
+    pub fn circuit_of(&self, call: CallId) -> Option<CircuitId> {
+        Some(self.in_flight.get(&call)?.id)
     }
 }

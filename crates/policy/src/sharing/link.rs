@@ -1,0 +1,329 @@
+//! One replica's side of one row: its part, its lease, and what it last saw.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Counts, MAX_EVENTS, Part, Report, RowId, Stamp, View};
+use crate::{Time, decode, encode};
+
+/// A view, and the lease that came with it, may be relied on for this long. That is well within a part's lifetime.
+pub(crate) const FRESH_SECS: f64 = 2.5;
+/// A part that is not restated for this long expires, so a dead replica's slots and holds come back.
+const PART_SECS: f64 = 5.0;
+/// The lifetime of a part in the row of an agent or a task. It is longer, since a replica may have thousands.
+const NUMEROUS_PART_SECS: f64 = 20.0;
+const HEARTBEATS_PER_LIFETIME: f64 = 4.0;
+/// How long the store remembers an expired part, in case its replica was only cut off, and a part that has ended.
+const LOST_PART_SECS: f64 = 86_400.0;
+const ENDED_PART_SECS: f64 = 60.0;
+/// How long after its last use a row is still renewed, so that the next call need not wait for the store.
+const LINGER_SECS: f64 = 60.0;
+const NUMEROUS_LINGER_SECS: f64 = 2.0;
+const POLL_SECS: f64 = 0.5;
+/// A replica leases at most this share of its equal part of what is left of a limit.
+const LEASE_SHARE: f64 = 0.25;
+/// Replicas that wait for one row together renew it at most this often.
+const MAX_RENEWALS_PER_SEC: f64 = 2000.0;
+
+/// The owner of a row's state fills this in to make a report.
+pub(crate) struct Outgoing<'a> {
+    pub totals: &'a mut Counts,
+    pub peer_totals: &'a Counts,
+    /// The stamp of the row's value, as last seen.
+    pub stored: Stamp,
+    /// The time up to which this replica knows of the others' calls.
+    pub as_of: Time,
+    pub is_stale: bool,
+    /// The row has not been used lately, and is renewed only for the gauges that this replica still has in it.
+    pub is_idle: bool,
+    pub now: Time,
+    pub gauges: Counts,
+    pub if_lost: Counts,
+    pub rank: Option<f64>,
+    pub wants_lease: bool,
+    /// When to renew again, if that is sooner than usual.
+    pub poll_at: Option<Time>,
+    pub report: Report,
+    changed: Stamp,
+}
+
+impl Outgoing<'_> {
+    pub fn publish(&mut self, stamp: Stamp, value: &impl Serialize) {
+        (self.report.stamp, self.report.value) = (stamp, Some(encode(value)));
+    }
+
+    /// Keeps the row for `seconds` more than usual.
+    pub fn keep_for(&mut self, seconds: f64) {
+        self.report.keep += seconds.max(0.0);
+    }
+
+    /// Describes a task's reservation, which its owner follows closely so that it frees what the task has used.
+    pub fn describe_reservation(&mut self, is_owner: bool, running: u32) {
+        self.gauges.add("running", running);
+        self.gauges.add("owners", u8::from(is_owner));
+        self.poll_at = self.poll_at.or(is_owner.then_some(self.now + POLL_SECS / 2.0));
+    }
+
+    /// For a row whose value is whatever a replica set last: publishes ours, or asks for a later one.
+    pub fn publish_if_changed<T: Serialize>(&mut self, value: impl FnOnce() -> T) {
+        self.report.after = self.changed.max(self.stored);
+        if self.changed > self.stored {
+            self.publish(self.changed, &value());
+        }
+    }
+}
+
+/// A view, with this replica's own part taken out.
+pub(crate) struct Incoming<'a> {
+    /// The sums over all replicas, this one included.
+    pub totals: &'a Counts,
+    /// What the others have added to the totals since the last view.
+    pub added: Counts,
+    /// The sums over the others.
+    pub gauges: Counts,
+    pub position: u32,
+    pub stamp: Stamp,
+    /// When the last view was taken. `None` if that is too long ago to say when `added` was used.
+    pub previous: Option<Time>,
+    pub now: Time,
+    value: Option<&'a [u8]>,
+    events: &'a [Vec<u8>],
+}
+
+impl Incoming<'_> {
+    /// The row's value, if it was asked for. One that only a later release can read is ignored.
+    pub fn value<T: DeserializeOwned>(&self) -> Option<T> {
+        decode(self.value?).ok()
+    }
+
+    pub fn has_value(&self) -> bool {
+        self.value.is_some()
+    }
+
+    pub fn events<T: DeserializeOwned>(&self) -> impl Iterator<Item = T> {
+        self.events.iter().filter_map(|event| decode(event).ok())
+    }
+}
+
+/// The state of a row that this replica is using.
+#[derive(Debug, Default)]
+pub(crate) struct Membership {
+    id: String,
+    pub used: Time,
+    pub totals: Counts,
+    /// The part as last sent, and as the store last confirmed it.
+    sent: Part,
+    confirmed: Part,
+    pub events: Vec<Vec<u8>>,
+    /// The fraction of the limit that may still be used without asking the store.
+    pub lease: f64,
+    /// The fractions that calls have used since the last report, and that the last call used.
+    pub used_since_report: f64,
+    pub last_call: f64,
+    poll_at: Option<Time>,
+    is_ending: bool,
+}
+
+impl Membership {
+    pub(super) fn new(id: String) -> Membership {
+        Membership { id, ..Membership::default() }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Link {
+    pub membership: Option<Box<Membership>>,
+    pub due: Option<Time>,
+    pub reported_at: Time,
+    /// When the report that brought the last view was made.
+    pub viewed_at: Time,
+    /// When this replica last set the row's value.
+    pub changed: Stamp,
+    pub has_peer_gauges: bool,
+    pub has_skipped_events: bool,
+    epoch: u32,
+    stored: Stamp,
+    /// The stamp that the value had when the store lost the row.
+    restored: Stamp,
+    peer_totals: Counts,
+    events_seen: u64,
+    /// As last seen: the fraction of the limit that is used or leased, and how many others use or wait for the row.
+    taken: f64,
+    users: u32,
+    contenders: u32,
+}
+
+impl Link {
+    pub fn is_fresh(&self, now: Time) -> bool {
+        now - self.viewed_at < FRESH_SECS
+    }
+
+    /// The earliest time for an urgent renewal.
+    pub fn next_allowed(&self) -> Time {
+        self.reported_at + f64::from(self.contenders) / MAX_RENEWALS_PER_SEC
+    }
+
+    pub fn is_saved(&self) -> bool {
+        self.membership.as_ref().is_none_or(|member| member.totals == member.confirmed.totals)
+    }
+
+    /// Whether the store may have forgotten this replica's part, so that restating it would count it twice.
+    pub fn is_forgotten(&self, now: Time) -> bool {
+        let is_old = |member: &Membership| now - member.confirmed.expires > LOST_PART_SECS / 2.0;
+        self.membership.as_deref().is_some_and(|member| member.confirmed.sequence > 0.0 && is_old(member))
+    }
+
+    /// Goes on under a new id, with only the totals that the store has not confirmed.
+    pub fn restart_part(&mut self, id: String) {
+        let Some(member) = &mut self.membership else { return };
+        self.peer_totals.add_all(&member.confirmed.totals, 1.0);
+        member.totals.add_all(&member.confirmed.totals, -1.0);
+        (member.id, member.sent, member.confirmed, member.lease) = (id, Part::default(), Part::default(), 0.0);
+    }
+
+    /// Forgets all that was seen of a row that the store has lost.
+    pub fn restart(&mut self, id: String) {
+        self.restart_part(id);
+        self.restored = self.restored.max(self.stored);
+        (self.stored, self.epoch) = (Stamp::default(), 0);
+        (self.peer_totals, self.events_seen) = Default::default();
+    }
+
+    pub fn was_lost(&self, view: &View) -> bool {
+        self.epoch != 0 && self.epoch != view.epoch
+    }
+
+    fn lease_to_ask_for(&self, last_call: f64) -> f64 {
+        // A power of two changes rarely, so most renewals need not restate the part.
+        let lease = (LEASE_SHARE * (1.0 - self.taken) / f64::from(self.users + 1)).max(0.0).log2().floor().exp2();
+        if lease >= last_call.max(1e-6) { lease } else { 0.0 }
+    }
+
+    pub fn report(
+        &mut self,
+        row: &RowId,
+        (is_alone, is_leaving): (bool, bool),
+        now: Time,
+        describe: impl FnOnce(&mut Outgoing),
+    ) -> Report {
+        let mut no_totals = Counts::default();
+        let lease = self.lease_to_ask_for(self.membership.as_ref().map_or(0.0, |member| member.last_call));
+        let is_stale = !is_alone && !self.is_fresh(now);
+        let linger = if row.is_numerous() || is_alone { NUMEROUS_LINGER_SECS } else { LINGER_SECS };
+        let is_idle = self.membership.as_ref().is_none_or(|member| now - member.used >= linger);
+        let mut outgoing = Outgoing {
+            is_idle,
+            totals: self.membership.as_mut().map_or(&mut no_totals, |member| &mut member.totals),
+            peer_totals: &self.peer_totals,
+            stored: self.stored,
+            as_of: if is_alone { now } else { self.viewed_at },
+            is_stale,
+            now,
+            gauges: Counts::default(),
+            if_lost: Counts::default(),
+            rank: None,
+            wants_lease: false,
+            poll_at: None,
+            changed: self.changed.max(self.restored),
+            report: Report {
+                key: row.to_string(),
+                index: row.index(),
+                now,
+                epoch: self.epoch,
+                keep: row.retention(now),
+                after: Stamp::MAX,
+                seen: self.events_seen,
+                ..Report::default()
+            },
+        };
+        describe(&mut outgoing);
+        let Outgoing { mut gauges, if_lost, rank, wants_lease, poll_at, mut report, .. } = outgoing;
+        self.reported_at = now;
+        let Some(member) = &mut self.membership else { return report };
+        member.is_ending = is_leaving || (gauges.is_empty() && poll_at.is_none() && is_idle);
+        let lease = if wants_lease && !is_alone && !member.is_ending { lease } else { 0.0 };
+        gauges.add("lease", lease);
+        gauges.add("users", u8::from(lease > 0.0));
+        gauges.add("contenders", u8::from(rank.is_some()));
+        (member.lease, member.used_since_report, member.poll_at) = (member.lease.min(lease), 0.0, poll_at);
+        let lifetime = if row.is_numerous() { NUMEROUS_PART_SECS } else { PART_SECS };
+        let (expires, keep) = if member.is_ending { (now, ENDED_PART_SECS) } else { (now + lifetime, LOST_PART_SECS) };
+        if member.is_ending {
+            gauges = if_lost.clone();
+        }
+        let Part { totals: old_totals, gauges: old_gauges, rank: old_rank, .. } = &member.confirmed;
+        let is_confirmed = member.sent.sequence == member.confirmed.sequence;
+        let is_unchanged = is_confirmed && (&member.totals, &gauges, &rank) == (old_totals, old_gauges, old_rank);
+        let is_empty = member.sent.sequence == 0.0;
+        let needs_heartbeat = !is_empty && expires - member.confirmed.expires >= lifetime / HEARTBEATS_PER_LIFETIME;
+        if !is_unchanged || needs_heartbeat || (member.is_ending && !is_empty) {
+            let (id, sequence, totals) = (member.id.clone(), member.sent.sequence + 1.0, member.totals.clone());
+            member.sent = Part { id, sequence, totals, gauges, if_lost, rank, expires, keep };
+            report.parts.push(member.sent.clone());
+        }
+        report.author = member.id.clone();
+        report.events = std::mem::take(&mut member.events);
+        report
+    }
+
+    /// Passes a view to `apply`, which returns the fraction of the limit that is left. Returns when to renew next.
+    pub fn absorb(
+        &mut self,
+        row: &RowId,
+        view: &View,
+        is_alone: bool,
+        now: Time,
+        apply: impl FnOnce(&Incoming) -> f64,
+    ) -> Option<Time> {
+        let no_part = Part::default();
+        let own = self.membership.as_ref().map_or(&no_part, |member| &member.sent);
+        let (peer_totals, gauges) = (view.totals.clone().minus(&own.totals), view.gauges.clone().minus(&own.gauges));
+        let unseen = view.event_count.saturating_sub(self.events_seen);
+        self.has_skipped_events = self.events_seen > 0 && unseen > MAX_EVENTS && view.events.is_empty();
+        let incoming = Incoming {
+            totals: &view.totals,
+            added: peer_totals.clone().minus(&self.peer_totals),
+            gauges,
+            position: view.position,
+            stamp: view.stamp,
+            previous: (is_alone || self.is_fresh(now)).then_some(self.viewed_at),
+            now,
+            // A value that this replica set while the report was on its way is later than the row's.
+            value: view.value.as_deref().filter(|_| self.changed <= view.stamp),
+            events: &view.events,
+        };
+        let room = apply(&incoming) - incoming.gauges.get("lease");
+        (self.users, self.contenders) = (incoming.gauges.count("users"), incoming.gauges.count("contenders"));
+        self.has_peer_gauges = !incoming.gauges.is_empty();
+        (self.epoch, self.stored, self.events_seen) = (view.epoch, view.stamp, view.event_count);
+        (self.peer_totals, self.viewed_at, self.taken) = (peer_totals, self.reported_at, 1.0 - room);
+        let member = self.membership.as_mut()?;
+        member.confirmed = member.sent.clone();
+        let asked = member.sent.gauges.get("lease");
+        member.lease = if room >= asked { (asked - member.used_since_report).max(0.0) } else { 0.0 };
+        if member.is_ending {
+            return None;
+        }
+        let poll_secs = match row.is_numerous() {
+            true if asked == 0.0 && now - member.used >= NUMEROUS_LINGER_SECS => {
+                NUMEROUS_PART_SECS / HEARTBEATS_PER_LIFETIME
+            }
+            true => NUMEROUS_LINGER_SECS,
+            false => POLL_SECS,
+        };
+        let poll_at = member.poll_at.map_or(now + poll_secs, |at| at.min(now + poll_secs));
+        Some(poll_at.max(self.next_allowed()))
+    }
+
+    /// Completes a part whose last report the store has taken. A row that was used again meanwhile gets a new part.
+    pub fn end_part(&mut self, new_id: impl FnOnce() -> String) {
+        if self.membership.is_some() {
+            self.restart_part(new_id());
+            self.membership.take_if(|_| self.due.is_none());
+        }
+    }
+
+    pub fn mark_changed(&mut self, now: Time) {
+        self.changed = Stamp(now.0.max(self.changed.max(self.stored).0 + 1e-6), 0.0);
+    }
+}
