@@ -3,7 +3,7 @@
 //! The engine has no server and no global runtime. The gateway or the library passes it a request, and gets a reply
 //! that is ready for the caller. Every decision is reported to an [`Observer`].
 //!
-//! Start with [`Engine::start`]. Then read `call` for the path of one request, `limiter` for admission and replication,
+//! Start with [`Engine::start`]. Then read `call` for the path of one request, `limiter` for admission and sharing,
 //! and [`config`] for the settings.
 
 mod alerts;

@@ -17,7 +17,7 @@ fn wall() -> Time {
 fn random_counts(random: &mut fastrand::Rng) -> Counts {
     let mut counts = Counts::default();
     for name in ["a", "b.c", "d"] {
-        counts.add(name, f64::from(random.u8(..4)) * [1.0, 0.1, 1e12][usize::from(name.as_bytes()[0] % 3)]);
+        counts.add(name, f64::from(random.u8(..4)) * [1.0, 0.125, 1e12][usize::from(name.as_bytes()[0] % 3)]);
     }
     counts
 }

@@ -34,7 +34,7 @@ const HOLD_REPLY_HEADERS_SECS: f64 = 60.0;
 const HOLD_OPENING_SECS: f64 = 10.0;
 /// The same, for a call that has a fallback. Some clients give up after 300 s without an event.
 const HOLD_OPENING_WITH_FALLBACK_SECS: f64 = 240.0;
-/// Minimum time between lease renewals, so that frequent pings are not each reported to the other replicas.
+/// Minimum time between lease renewals, so that frequent pings do not each take the limiter's lock.
 const MIN_RENEWAL_INTERVAL_SECS: f64 = 0.25;
 pub(super) const MAX_REPLY_BYTES: usize = 256 << 20;
 

@@ -18,7 +18,7 @@ const REPLICAS: usize = 200;
 /// Each could make five calls a second, so the fleet asks for far more than the limit.
 const AGENTS: usize = 12;
 const CALLS_PER_SEC: f64 = 5000.0;
-const BURST_SECS: f64 = 0.25;
+const BURST_SECS: f64 = 1.0;
 const SECONDS: f64 = 20.0;
 const KILLED: usize = 5;
 const PAUSED: usize = 5;

@@ -65,7 +65,7 @@ impl UnconfirmedCalls {
     pub fn record_group(&mut self, size: Size, at: Time) -> u64 {
         let number = self.record(Demand::default(), 0, at).number;
         self.settle(number, size);
-        self.recently_sent += size.requests - 1.0;
+        self.recently_sent += (size.requests - 1.0).max(0.0);
         self.groups |= 1;
         number
     }
@@ -74,7 +74,7 @@ impl UnconfirmedCalls {
     pub fn correct_group(&mut self, number: u64, estimate: &Size, actual: &Size) {
         let index = self.count_through(number).checked_sub(1);
         if let Some(size) = index.and_then(|index| self.entries[index].settled.as_mut()) {
-            *size = size.combine(actual, |a, b| a + b).combine(estimate, |a, b| a - b);
+            *size = size.combine(actual, |a, b| a + b).combine(estimate, |a, b| (a - b).max(0.0));
         }
     }
 

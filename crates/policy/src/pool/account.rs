@@ -307,9 +307,15 @@ impl AccountState {
 
     /// Charges a group of other replicas' calls, and returns its number.
     pub fn send_for_peers(&mut self, total: &Size, each: &Size, waited: f64, now: Time) -> u64 {
-        let is_excess = self.update_confidence(each, self.charges_for(each), waited, now);
-        self.charge(*total, is_excess, waited, now);
-        let number = self.unconfirmed.record_group(*total, now);
+        let number = if self.learned.pause_state.covers_peer_calls(now) {
+            let charges = self.charges_for(total);
+            add_charges(&mut self.charged, &charges, now);
+            self.unconfirmed.record_group(Size::default(), now)
+        } else {
+            let is_excess = self.update_confidence(each, self.charges_for(each), waited, now);
+            self.charge(*total, is_excess, waited, now);
+            self.unconfirmed.record_group(*total, now)
+        };
         self.refusals.record_sent(number, now);
         number
     }
@@ -320,6 +326,10 @@ impl AccountState {
         if actual.input > 0.0 {
             let served = self.charges_for(actual);
             add_charges(&mut self.served, &served, now);
+        } else if self.learned.pause_state.covers_peer_calls(at) {
+            let refund = self.charges_for(actual).minus(&self.charges_for(estimate));
+            add_charges(&mut self.charged, &refund, now);
+            return refund;
         }
         self.unconfirmed.correct_group(number, estimate, actual);
         self.correct(&sent, estimate, actual, self.charges_for(estimate), now).1

@@ -91,7 +91,8 @@ impl AccountState {
         let later = checkpoint.spread(self.peer_calls.used_since(&checkpoint.totals, &UNITS, incoming), now);
         let StoredAccount { learned, reset_at } = checkpoint.state;
         let own = std::mem::replace(&mut self.learned, learned);
-        for (at, used) in later {
+        let pause_state = self.learned.pause_state.clone();
+        for (at, used) in later.filter(|(at, _)| !pause_state.covers_peer_calls(*at)) {
             self.adjust(&size_of(used), false, at);
             if used[0] > 0.0 {
                 self.learned.inferred_rate.take(used[0], 0.0, CHECKPOINT_SECS, at);

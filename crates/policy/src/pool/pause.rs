@@ -22,6 +22,8 @@ const LARGE_WINDOW_REQUESTS: f64 = 150.0;
 pub(super) const SHORT_WAIT_SECS: f64 = 2.0;
 /// A pause exceeds the stated wait by this much, so that the refused call has time to rejoin the queue.
 const REQUEUE_MARGIN_SECS: f64 = 0.005;
+/// Another replica's call is heard of within about this time.
+const REPORT_DELAY_SECS: f64 = 0.3;
 /// A parked account is probed after this share of the time that it has been parked.
 const PARKED_PROBE_SHARE: f64 = 1.0 / 8.0;
 /// The longest interval between probes of a rejected API key, which can be replaced at any moment.
@@ -156,6 +158,12 @@ impl PauseState {
             return (self.paused_until() - now, Blocker::Pause);
         }
         (self.ramp.map_or(0.0, |ramp| ramp.wait(now)), Blocker::Ramp)
+    }
+
+    /// Whether the refusal that began this pause already accounts for other replicas' calls that are seen at `seen_at`.
+    /// They were either sent before it and reported late, or refused too.
+    pub fn covers_peer_calls(&self, seen_at: Time) -> bool {
+        seen_at < self.paused_until().min(self.pause_began + 1.0).max(self.pause_began + REPORT_DELAY_SECS)
     }
 
     /// The wait for the gradual start, if other replicas send `calls` first.

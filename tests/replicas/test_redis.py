@@ -1,41 +1,21 @@
 """Replicas on real Redis servers: alone, behind TLS, under sentinels and in a cluster."""
 
+import re
 import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle, islice
 
-import pytest
 import trustme
-from conftest import BINARY
+from conftest import BINARY, ROOT
 from helpers import chat, free_port, get, respond, stats, until
 from standardwebhooks import Webhook
 
+from .gateways import DAY_OF_12, answered, healthy
+
+BUDGET = "[[budgets]]\nscope = 'fleet'\nperiod = 'day'\ntokens = 100_000\n"
 PASSWORD = "pass/word@1"
 SECRET = "whsec_c2lnbmluZyBzZWNyZXQgZm9yIHRlc3Rz"
-DAY_OF_12 = "[providers.main]\nkind = 'openai'\n[[providers.main.limits]]\nrpd = 12\n"
-
-
-@pytest.fixture
-def replicas(start, sim):
-    def replicas(url, config=DAY_OF_12, count=3, env=None):
-        gateways = [start("serve", "--upstream", sim.url, "--redis", url, config=config, env=env) for _ in range(count)]
-        until(lambda: healthy(gateways))
-        return gateways
-
-    return replicas
-
-
-def healthy(gateways):
-    return all(get(gateway, "/healthz") == {"status": "ok", "replicas": len(gateways)} for gateway in gateways)
-
-
-def answered(gateways, calls, **more):
-    with ThreadPoolExecutor(calls) as pool:
-        return sum(
-            status == 200 for status, *_ in pool.map(lambda one: chat(one, **more), islice(cycle(gateways), calls))
-        )
 
 
 def test_replicas_share_a_limit_over_tls_with_a_password(redis, replicas, tmp_path):
@@ -160,3 +140,16 @@ def test_a_limit_survives_a_cluster_failover(redis, replicas):
     until(lambda: "role:master" in nodes[3].ask("info", "replication") and healthy(gateways))
     time.sleep(1)
     assert answered(gateways, 30) == 6
+
+
+def test_the_documented_commands_are_enough(redis, replicas, start, sim):
+    rule = re.search(r"ACL SETUSER .*", (ROOT / "docs/replicas.md").read_text())[0]
+    server = redis()
+    assert server.ask(*rule.split()).strip() == "OK"
+    url, config = f"redis://tidegate:PASSWORD@127.0.0.1:{server.port}/1", DAY_OF_12 + BUDGET
+    gateways = replicas(url, config)
+    assert answered(gateways, 3, headers={"Idempotency-Key": "once"}) == 3
+    assert answered(gateways, 30) == 11
+    assert get(gateways[0], "/tidegate/v1/budgets")["count"] == 1 and healthy(gateways)
+    # The client introduces itself, and goes on if that is denied.
+    assert set(re.findall(r"object\n(.*)", server.ask("acl", "log"))) <= {"client|setinfo"}
