@@ -134,7 +134,7 @@ pub enum Event<'a> {
         cause: &'a str,
     },
     StoreBack,
-    /// The store is reachable, but has lost its data. `epoch` is an id that changes with each such loss.
+    /// The store is reachable, but has lost data. `epoch` is an id that changes with each such loss.
     StoreEmptied {
         epoch: u64,
     },

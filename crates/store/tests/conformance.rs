@@ -60,11 +60,12 @@ async fn rows_conform(stores: [&dyn Store; 2]) {
         let report = random_report(&mut random, start + f64::from(step / 2));
         let (row, epoch, events) = expected.entry(report.key.clone()).or_default();
         let seen = if step % 9 == 0 { 0 } else { events.saturating_sub(random.u64(..20)) };
-        let report = Report { epoch: if step % 50 == 49 { 7 } else { *epoch }, seen, ..report };
+        let version = if step % 300 == 0 { 1000 } else { 0 };
+        let report = Report { epoch: if step % 50 == 49 { 7 } else { *epoch }, version, seen, ..report };
         let view = stores[step as usize % 2].renew(std::slice::from_ref(&report)).await.unwrap().remove(0);
         assert!((view.now - wall()).abs() < 5.0);
         assert_eq!(view, row.renew(&report, view.epoch, view.now).0, "step {step}: {report:?}");
-        (*epoch, *events) = (view.epoch, view.event_count.max(*events));
+        (*epoch, *events) = (view.epoch, if view.epoch == *epoch { view.event_count.max(*events) } else { 0 });
     }
 }
 

@@ -94,8 +94,8 @@ impl Alert {
                 ("store_down", String::new(), TEN_MINUTES, text)
             }
             Event::StoreEmptied { epoch } => {
-                let text = "The store came back empty. Counters and spend records are restored as far as the running \
-                            replicas knew them; idempotency records are lost.";
+                let text = "The store has lost data. Counters and spend records are restored as far as the running \
+                            replicas knew them; idempotency records may be lost.";
                 ("records_lost", epoch.to_string(), HOUR, text.into())
             }
             Event::StoreDegraded { problem, cause } => (

@@ -36,11 +36,7 @@ impl ClockSync {
         } else if now - requested_at < 0.25 {
             let lag = store_time - (requested_at + (now - requested_at) / 2.0);
             limiter.shift_clock(lag.clamp(-SLEW_RATE * elapsed, SLEW_RATE * elapsed));
-            limiter.limiter_state().set_clock_offset(if lag.abs() > JUMP_SECS {
-                (-10.0 * lag).round() / 10.0
-            } else {
-                0.0
-            });
+            limiter.limiter_state().set_clock_offset(if lag.abs() > JUMP_SECS { -lag } else { 0.0 });
         }
     }
 }

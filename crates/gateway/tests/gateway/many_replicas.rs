@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::budgets::budget;
 use crate::client::chat;
-use crate::harness::{NO_LOOP_GUARD, START};
+use crate::harness::NO_LOOP_GUARD;
 use crate::mock::{Mock, Script, pause};
 use crate::queueing::limited;
 use crate::site::Site;
@@ -76,7 +76,8 @@ async fn two_hundred_replicas_keep_to_one_limit_and_use_all_of_it() {
         calls as f64 / (seconds * CALLS_PER_SEC)
     };
     let by_second: Vec<_> = (0..SECONDS as u32).map(|second| share_of_limit(second.into(), 1.0)).collect();
-    let used = share_of_limit(1.0, SECONDS - 1.0);
+    // The first two seconds include the burst that the limit allows.
+    let used = share_of_limit(2.0, SECONDS - 2.0);
     let counts: Vec<_> = answered[KILLED + PAUSED..].iter().map(|count| count.load(Relaxed)).collect();
     let (least, most) = (*counts.iter().min().unwrap(), *counts.iter().max().unwrap());
     let renewals = site.renewals() as f64 / sent.len() as f64;
@@ -87,16 +88,20 @@ async fn two_hundred_replicas_keep_to_one_limit_and_use_all_of_it() {
     let allowed = 1.02 + BURST_SECS / 10.0;
     assert!((0..=10).all(|start| share_of_limit(start.into(), 10.0) <= allowed));
 
+    // The killed replicas' calls in flight stay charged.
+    let presumed = ["presumed.tokens", "presumed.usd"];
+    pause(2.0).await;
+    assert_no_gauges(&site, &[&presumed[..], &["replicas", "lease", "users"]].concat());
     for rig in &rigs[KILLED..] {
         assert!(rig.engine.close().await);
     }
-    let later = Time(START.0 + began.elapsed().as_secs_f64() + 30.0);
+    assert_no_gauges(&site, &presumed);
+}
+
+fn assert_no_gauges(site: &Site, except: &[&str]) {
     for (key, mut row) in site.rows() {
-        let mut gauges = row.renew(&Report { now: later, ..Report::default() }, 0, later).0.gauges;
-        // The killed replicas' calls in flight stay charged.
-        for name in ["presumed.tokens", "presumed.usd"] {
-            gauges.add(name, -gauges.get(name));
-        }
+        let mut gauges = row.renew(&Report::default(), 0, Time::default()).0.gauges;
+        except.iter().for_each(|name| gauges.add(name, -gauges.get(name)));
         gauges.add_all(&Default::default(), 0.0);
         assert!(gauges.is_empty(), "{key}: {gauges:?}");
     }

@@ -189,3 +189,23 @@ async fn a_store_that_comes_back_empty_is_refilled_and_reported() {
     let newcomer = site.replica(&toml).await;
     assert_eq!((spent(&newcomer).await, answered(&all(&newcomer, vec![chat("hi"); 9]).await)), (0.06, 4));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_comes_back_with_old_data_loses_no_spending() {
+    for size in [1, 3] {
+        let site = Site::new(Mock::playing([Script::using(1000, 1000)]).dial());
+        site.set_rows(Default::default());
+        let toml = format!("{}{}", limited("rpd = 10"), budget("scope = 'fleet'\nperiod = 'day'\nusd = 1"));
+        let rigs = if size == 1 { vec![site.replica(&toml).await] } else { site.three(&toml).await.into() };
+        spread(&rigs, vec![chat("hi"); 3]).await;
+        pause(1.0).await;
+        let dump = site.rows();
+        spread(&rigs, vec![chat("hi"); 3]).await;
+        pause(100.0).await;
+        site.set_rows(dump);
+        pause(2.0).await;
+        let newcomer = site.replica(&toml).await;
+        assert_eq!(answered(&all(&newcomer, vec![chat("hi"); 9]).await), 4);
+        assert_eq!(spent(&newcomer).await, 0.1);
+    }
+}

@@ -63,11 +63,12 @@ impl Store for StoreConnection {
     async fn renew(&self, reports: &[Report]) -> Result<Vec<View>, StoreError> {
         let store = self.reach().await?;
         assert!(!self.has(Fault::RenewalsPanic), "as scripted");
-        self.shared.renewals.fetch_add(1, Relaxed);
+        let epoch = self.shared.renewals.fetch_add(1, Relaxed) as u32 + 1;
         let mut rows = self.shared.rows.lock().unwrap();
         let Some(rows) = &mut *rows else { return block_on_store(store.renew(reports)) };
-        let renew =
-            |report: &Report| rows.entry(report.key.clone()).or_default().renew(report, 1, self.shared.wall.now()).0;
+        let renew = |report: &Report| {
+            rows.entry(report.key.clone()).or_default().renew(report, epoch, self.shared.wall.now()).0
+        };
         Ok(reports.iter().map(renew).collect())
     }
 

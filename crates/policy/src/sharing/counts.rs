@@ -45,6 +45,16 @@ impl Counts {
         self.0.retain(|_, sum| sum.abs() >= Counts::EPSILON);
     }
 
+    /// Rounds gauges so that the store's sums are exact, and so return to zero.
+    pub(crate) fn round(&mut self) {
+        const FINE: f64 = (1 << 30) as f64;
+        self.0.retain(|name, amount| {
+            let is_fraction = name.ends_with(".usd") || name == "lease";
+            *amount = if is_fraction { (*amount * FINE).floor() / FINE } else { amount.round() };
+            *amount != 0.0
+        });
+    }
+
     pub(crate) fn plus(mut self, other: &Counts) -> Counts {
         self.add_all(other, 1.0);
         self

@@ -34,6 +34,7 @@ pub(crate) struct Outgoing<'a> {
     /// The time up to which this replica knows of the others' calls.
     pub as_of: Time,
     pub is_stale: bool,
+    is_alone: bool,
     /// The row has not been used lately, and is renewed only for the gauges that this replica still has in it.
     pub is_idle: bool,
     pub now: Time,
@@ -61,7 +62,7 @@ impl Outgoing<'_> {
     pub fn describe_reservation(&mut self, is_owner: bool, running: u32) {
         self.gauges.add("running", running);
         self.gauges.add("owners", u8::from(is_owner));
-        self.poll_at = self.poll_at.or(is_owner.then_some(self.now + POLL_SECS / 2.0));
+        self.poll_at = self.poll_at.or((is_owner && !self.is_alone).then_some(self.now + POLL_SECS / 2.0));
     }
 
     /// For a row whose value is whatever a replica set last: publishes ours, or asks for a later one.
@@ -142,6 +143,7 @@ pub(super) struct Link {
     pub has_peer_gauges: bool,
     pub has_skipped_events: bool,
     epoch: u32,
+    version: u64,
     stored: Stamp,
     /// The stamp that the value had when the store lost the row.
     restored: Stamp,
@@ -186,7 +188,7 @@ impl Link {
         self.restart_part(id);
         self.restored = self.restored.max(self.stored);
         (self.stored, self.epoch) = (Stamp::default(), 0);
-        (self.peer_totals, self.events_seen) = Default::default();
+        (self.peer_totals, self.events_seen, self.version) = Default::default();
     }
 
     pub fn was_lost(&self, view: &View) -> bool {
@@ -213,6 +215,7 @@ impl Link {
         let is_idle = self.membership.as_ref().is_none_or(|member| now - member.used >= linger);
         let mut outgoing = Outgoing {
             is_idle,
+            is_alone,
             totals: self.membership.as_mut().map_or(&mut no_totals, |member| &mut member.totals),
             peer_totals: &self.peer_totals,
             stored: self.stored,
@@ -230,6 +233,7 @@ impl Link {
                 index: row.index(),
                 now,
                 epoch: self.epoch,
+                version: self.version,
                 keep: row.retention(now),
                 after: Stamp::MAX,
                 seen: self.events_seen,
@@ -237,9 +241,11 @@ impl Link {
             },
         };
         describe(&mut outgoing);
-        let Outgoing { mut gauges, if_lost, rank, wants_lease, poll_at, mut report, .. } = outgoing;
+        let Outgoing { mut gauges, mut if_lost, rank, wants_lease, poll_at, mut report, .. } = outgoing;
         self.reported_at = now;
         let Some(member) = &mut self.membership else { return report };
+        gauges.round();
+        if_lost.round();
         member.is_ending = is_leaving || (gauges.is_empty() && poll_at.is_none() && is_idle);
         let lease = if wants_lease && !is_alone && !member.is_ending { lease } else { 0.0 };
         gauges.add("lease", lease);
@@ -295,7 +301,8 @@ impl Link {
         let room = apply(&incoming) - incoming.gauges.get("lease");
         (self.users, self.contenders) = (incoming.gauges.count("users"), incoming.gauges.count("contenders"));
         self.has_peer_gauges = !incoming.gauges.is_empty();
-        (self.epoch, self.stored, self.events_seen) = (view.epoch, view.stamp, view.event_count);
+        (self.epoch, self.version) = (view.epoch, view.version);
+        (self.stored, self.events_seen) = (view.stamp, view.event_count);
         (self.peer_totals, self.viewed_at, self.taken) = (peer_totals, self.reported_at, 1.0 - room);
         let member = self.membership.as_mut()?;
         member.confirmed = member.sent.clone();

@@ -60,6 +60,9 @@ pub struct Report {
     pub now: Time,
     /// The row's epoch as last seen, or zero. If the row has another, it was lost meanwhile, and nothing is written.
     pub epoch: u32,
+    /// The row's version as last seen. A row with an earlier one has lost writes, as in a failover or a restart from an
+    /// old dump. It is then deleted, so that the replicas restore it from what they know.
+    pub version: u64,
     /// After a write, the row is kept for this many seconds.
     pub keep: f64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -81,6 +84,8 @@ pub struct Report {
 pub struct View {
     /// A random number given to the row when it is created. Zero if there is no such row.
     pub epoch: u32,
+    /// Counts the row's writes.
+    pub version: u64,
     /// The store's clock.
     pub now: Time,
     pub totals: Counts,

@@ -11,6 +11,7 @@ use crate::Time;
 #[serde(default)]
 pub struct Row {
     epoch: u32,
+    version: u64,
     totals: Counts,
     gauges: Counts,
     parts: BTreeMap<String, Part>,
@@ -28,6 +29,11 @@ impl Row {
         if report.epoch != 0 && report.epoch != self.epoch {
             return (View { epoch: self.epoch, now: store_time, ..View::default() }, false);
         }
+        if report.version > self.version {
+            *self = Row::default();
+            return (View { now: store_time, ..View::default() }, true);
+        }
+        self.version += u64::from(report.writes());
         if self.epoch == 0 && report.writes() {
             self.epoch = new_epoch;
         }
@@ -49,6 +55,7 @@ impl Row {
         self.events.drain(..self.events.len().saturating_sub(MAX_EVENTS as usize));
         let view = View {
             epoch: self.epoch,
+            version: self.version,
             now: store_time,
             totals: self.totals.clone(),
             gauges: self.gauges.clone(),

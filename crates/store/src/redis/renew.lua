@@ -10,9 +10,14 @@ local time = redis.call('TIME')
 local view = {now = time[1] + time[2] / 1e6}
 
 local stored = redis.call('HGET', row, 'head')
-local head = stored and cmsgpack.unpack(stored) or {epoch = 0, totals = {}, gauges = {}, stamp = {0, 0}, event_count = 0}
+local head = stored and cmsgpack.unpack(stored)
+  or {epoch = 0, version = 0, totals = {}, gauges = {}, stamp = {0, 0}, event_count = 0}
 if report.epoch ~= 0 and report.epoch ~= head.epoch then
   view.epoch = head.epoch
+  return {cmsgpack.pack(view), ''}
+elseif report.version > head.version then
+  redis.call('DEL', row, expiries, ranks)
+  view.epoch = 0
   return {cmsgpack.pack(view), ''}
 end
 
@@ -60,6 +65,7 @@ end
 
 if report.parts or new_value ~= '' or #ARGV >= FIRST_EVENT then
   begin_writing()
+  head.version = head.version + 1
   if not stored then
     redis.call('DEL', expiries, ranks)
     head.epoch = tonumber(ARGV[2])
@@ -134,6 +140,7 @@ end
 -- An empty table would be packed as a list, so it is left out.
 view.epoch, view.stamp, view.event_count = head.epoch, head.stamp, head.event_count > 0 and head.event_count or nil
 view.totals, view.gauges = next(head.totals) and head.totals, next(head.gauges) and head.gauges
+view.version = head.version
 view.position = redis.call('ZRANK', ranks, report.author) or nil
 reply[1] = cmsgpack.pack(view)
 return reply
