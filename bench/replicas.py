@@ -32,7 +32,7 @@ tokens = 100_000_000_000
 async def call(port: int, agent: int, draw: random.Random) -> bool:
     words = " ".join(draw.choices(["tide", "gate", "moon", "harbour", "ebb"], k=draw.randint(20, 400)))
     body = compact({"model": "sim", "messages": [{"role": "user", "content": words}]})
-    head = f"host: bench\r\nconnection: close\r\nx-tidegate-agent: agent-{agent}\r\ncontent-length: {len(body)}"
+    head = f"host: 127.0.0.1\r\nconnection: close\r\nx-tidegate-agent: agent-{agent}\r\ncontent-length: {len(body)}"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
     reply = await reader.read()

@@ -124,6 +124,8 @@ impl Engine {
         if let Some(store) = &store {
             let renewer = Renewer::join(limiter.clone(), store.clone(), wall.clone()).await?;
             tasks.spawn(Renewer::TASK, &limiter.problems, |closing| renewer.run(closing));
+            let follow = |closing| limiter.clone().follow_format_1(store.clone(), closing);
+            tasks.spawn("imports an earlier release's spending", &limiter.problems, follow);
         }
         if let Some(store) = store.clone().filter(|store| !store.is_local()) {
             tasks.spawn("watches the store", &limiter.problems, |closing| limiter.clone().watch_store(store, closing));

@@ -15,7 +15,7 @@ use crate::{Event, Observer};
 const RECHECK_SECS: f64 = 1.0;
 
 /// Other replicas give back their leases within this time. No call is refused sooner for want of them.
-const LEASE_RETURN_SECS: f64 = 1.0;
+const LEASE_RETURN_SECS: f64 = 2.0;
 
 /// Lower ranks go first. The `u64` is the call's round in the round-robin of agents.
 type Rank = (Priority, u64, CallId);

@@ -17,9 +17,6 @@ const STARTUP_TIMEOUT: Duration = Duration::from_secs(10);
 const NOTICE_TIME: Duration = Duration::from_millis(250);
 /// A warning is logged if the fleet's time is further ahead of the store's clock than this.
 const CLOCK_AHEAD_WARNING_SECS: f64 = 3600.0;
-/// The record that holds the mark of the format 1 data that was imported, and how long it is kept.
-const IMPORT_RECORD: &str = "format-1-imported";
-const IMPORT_RECORD_TTL: Duration = Duration::from_hours(400 * 24);
 
 impl Renewer {
     /// Takes the fleet's time, and reads what this replica needs from the store.
@@ -44,7 +41,7 @@ impl Renewer {
             let cause = "the store's clock was set too far ahead in the past";
             tracing::warn!(hours, "{cause}, so daily and monthly limits reset early; empty the store to fix this");
         }
-        self.import_format_1().await?;
+        self.limiter.import_format_1(&*self.store).await?;
         self.limiter.with_state(|state, now| state.join(now));
         self.renew(Vec::new()).await?;
         let (joined_at, sightings) = (Instant::now(), self.limiter.limiter_state().needs_loading());
@@ -56,23 +53,6 @@ impl Renewer {
         } else if self.limiter.health().replicas == 2 {
             tokio::time::sleep_until(joined_at + NOTICE_TIME).await;
         }
-        Ok(())
-    }
-
-    /// Writes the limits and spending of format 1 as rows. Doing so again changes only what has been added since.
-    async fn import_format_1(&self) -> Result<(), StoreError> {
-        let imported = self.store.get(IMPORT_RECORD).await?;
-        let known_mark = String::from_utf8_lossy(imported.as_deref().unwrap_or_default());
-        let Some(data) = self.store.format_1(&known_mark).await? else { return Ok(()) };
-        let (mut state, damaged) =
-            LimiterState::from_format_1(self.limiter.me, data.snapshot.as_deref(), &data.batches)?;
-        if damaged > 0 {
-            self.limiter.observer.observe(&Event::EntriesMissed);
-        }
-        while let reports @ [_, ..] = &state.next_import(self.limiter.now())[..] {
-            self.store.renew(reports).await?;
-        }
-        self.store.swap(IMPORT_RECORD, imported.as_deref(), Some(data.mark.as_bytes()), IMPORT_RECORD_TTL).await?;
         Ok(())
     }
 

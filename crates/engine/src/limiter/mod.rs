@@ -5,6 +5,7 @@ mod admission;
 mod budget_hold;
 mod budget_queue;
 mod clock_sync;
+mod format_1;
 mod lease;
 mod membership;
 mod renewer;

@@ -4,10 +4,11 @@ use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use serde_json::json;
 use tidegate_sim::{Charge, Fleet, HeaderStyle, Provider, Spec};
 
 use crate::budgets::{budget, spent};
-use crate::client::{all, answered, chat, get, spread};
+use crate::client::{all, answered, chat, chat_with, get, spread};
 use crate::harness::{NO_LOOP_GUARD, Rig, to_sim};
 use crate::mock::{Mock, Script, pause};
 use crate::queueing::limited;
@@ -207,5 +208,33 @@ async fn a_store_that_comes_back_with_old_data_loses_no_spending() {
         let newcomer = site.replica(&toml).await;
         assert_eq!(answered(&all(&newcomer, vec![chat("hi"); 9]).await), 4);
         assert_eq!(spent(&newcomer).await, 0.1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_one_replica_has_used_up_stays_used_up_on_the_others_without_the_store() {
+    let of_task = budget("scope = 'task'\nperiod = 'day'\nusd = 0.2");
+    for toml in [limited("rpd = 20"), of_task] {
+        let site = Site::new(Mock::playing([Script::using(1000, 1000)]).dial());
+        let rigs = site.three(&format!("{toml}{NO_LOOP_GUARD}")).await;
+        let calls = || vec![chat("hi").task("one").max_wait("3"); 30];
+        assert_eq!(answered(&all(&rigs[0], calls()).await), 20);
+        pause(1.0).await;
+        site.freeze(true);
+        pause(2.0).await;
+        assert_eq!(answered(&spread(&rigs[1..], calls()).await), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_needs_most_of_a_budget_gets_the_others_leases() {
+    for scope in ["fleet", "agent"] {
+        let site = Site::new(Mock::playing([Script::using(10, 10)]).dial());
+        let rigs = site.three(&budget(&format!("scope = '{scope}'\nperiod = 'day'\ntokens = 10_000"))).await;
+        let ask = |tokens: u32| chat_with("hi", json!({"max_tokens": tokens})).agent("one").max_wait("0");
+        spread(&rigs, vec![ask(10); 3]).await;
+        pause(1.0).await;
+        let got = ask(9500).to(&rigs[0]).await;
+        assert!(got.status == 200 && got.took < 0.3, "{got:?}");
     }
 }

@@ -1,8 +1,8 @@
 //! One spender's balance, and its row in the store.
 
 use super::{Budget, BudgetLedger, Hold, Spender};
-use crate::sharing::{Incoming, Outgoing};
-use crate::{Amount, Stamp, Time};
+use crate::sharing::{Incoming, Outgoing, passes_milestone};
+use crate::{Amount, Scope, Stamp, Time};
 
 const ZERO: Amount = Amount { tokens: 0.0, usd: 0.0 };
 /// A call that waits for a budget checks it at least once in this time.
@@ -46,6 +46,8 @@ pub struct BudgetBalance {
     carried: Amount,
     limit: Amount,
     waiting_until: Time,
+    is_reported_waiting: bool,
+    has_recalled_leases: bool,
 }
 
 /// A single number that grows with an amount.
@@ -79,6 +81,8 @@ impl BudgetBalance {
         carried: ZERO,
         limit: ZERO,
         waiting_until: Time(0.0),
+        is_reported_waiting: false,
+        has_recalled_leases: false,
     };
 
     pub(super) fn all_held(&self) -> Amount {
@@ -172,7 +176,8 @@ impl BudgetLedger {
         if magnitude(balance.reserved) > 1e-3 {
             outgoing.gauges.add_amount("reserved", balance.reserved);
         }
-        if outgoing.now < balance.waiting_until {
+        balance.is_reported_waiting = outgoing.now < balance.waiting_until;
+        if balance.is_reported_waiting {
             outgoing.gauges.add("waiting", 1);
             let poll_secs = (WAITING_POLL_SECS * f64::from(balance.peers.waiting + 1)).min(MAX_WAITING_POLL_SECS);
             outgoing.poll_at = Some(outgoing.now + poll_secs);
@@ -184,8 +189,9 @@ impl BudgetLedger {
         }
     }
 
-    /// Returns the fraction of the budget that is left.
-    pub(crate) fn absorb_balance(&mut self, spender: &Spender, incoming: &Incoming) -> f64 {
+    /// Returns the fraction of the budget that is left, and whether all replicas should read the row: because this
+    /// replica's report took it past a milestone, or because a call has begun to wait for their leases.
+    pub(crate) fn absorb_balance(&mut self, spender: &Spender, incoming: &Incoming) -> (f64, bool) {
         self.confirm_job_charges(spender);
         let unsaved_jobs = self.unconfirmed_job_charges(spender);
         let (balance, gauges) = (self.open_balance(spender), &incoming.gauges);
@@ -204,8 +210,15 @@ impl BudgetLedger {
             recent: incoming.previous.map_or(ZERO, |_| incoming.added.amount("spent")),
             changes: peers.changes + u64::from(has_grown),
         };
+        let stored = balance.carried.plus(in_row);
+        let [before, after] = [stored.minus(balance.unconfirmed), stored].map(|spent| fraction(spent, balance.limit));
+        // Most agents and tasks never get this far, and there are too many to announce.
+        let is_notable = after >= 0.5 || matches!(spender.scope, Scope::Fleet | Scope::Key);
         (balance.spent, balance.unconfirmed) = (spent, ZERO);
         balance.last_used = incoming.now;
-        1.0 - fraction(spent.plus(balance.set_aside()), balance.limit).min(1.0)
+        let room = 1.0 - fraction(spent.plus(balance.set_aside()), balance.limit).min(1.0);
+        let needs_leases = balance.is_reported_waiting && lease > 0.0;
+        let is_first_need = !std::mem::replace(&mut balance.has_recalled_leases, needs_leases) && needs_leases;
+        (room, is_first_need || (is_notable && passes_milestone(before, after)))
     }
 }

@@ -135,19 +135,22 @@ impl BudgetLedger {
         for budget in &request.budgets {
             let balance = self.balance(&budget.spender);
             let reservation = reservation.and_then(|reservation| reservation.left_in(&budget.spender));
-            // While partitioned, assume that each other replica spends as much as this one.
-            let spent = balance.spent.plus(balance.spent_in_partition.times(peers));
+            let spent = balance.spent;
             let reserved_by_others = balance.all_reserved().minus(reservation.unwrap_or_default());
             let committed = spent.plus(reserved_by_others);
             let starts_task = request.task_reservation.is_some() && reservation.is_none();
             if (if starts_task { committed } else { spent }).plus(need).exceeds(budget.limit) {
                 return Err(BudgetError::Spent { budget: budget.clone(), left: budget.limit.minus(committed), need });
             }
+            // While partitioned, assume that each other replica spends as much as this one. The call may yet fit.
+            let unseen = balance.spent_in_partition.times(peers);
+            let is_over_share = spent.plus(unseen).plus(need).exceeds(budget.limit);
             let own_held = balance.held.plus(request.max_cost.with(need, f64::max));
-            let max_held = own_held.times(peers + 1.0).plus(balance.peers.held);
+            let max_held = own_held.times(peers + 1.0).plus(balance.peers.held).plus(unseen);
             let others_reserved = reservation.is_none() && budget.counts(reserved_by_others);
             let may_be_freed = budget.counts(balance.all_held()) || others_reserved || balance.peers.lease > 0.0;
-            if may_be_freed && committed.plus(max_held).exceeds(budget.limit.times(1.0 - balance.peers.lease)) {
+            let is_taken = committed.plus(max_held).exceeds(budget.limit.times(1.0 - balance.peers.lease));
+            if is_over_share || (may_be_freed && is_taken) {
                 held = Some(BudgetError::Held { spender: budget.spender.clone() });
             }
         }

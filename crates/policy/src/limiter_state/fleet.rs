@@ -1,7 +1,7 @@
 //! What a replica knows of the fleet, and when a call must wait for the store.
 
 use super::LimiterState;
-use crate::sharing::{FRESH_SECS, Incoming, Links, Outgoing, Urgency};
+use crate::sharing::{Incoming, Links, Outgoing, Urgency};
 use crate::{BudgetRequest, CallId, Pool, PoolId, Report, Request, RowId, Stamp, Time, View};
 
 /// How often the fleet's row is read.
@@ -109,6 +109,11 @@ impl LimiterState {
         Some(self.fleet.sightings).filter(|count| self.fleet.peers == 0 && self.fleet.loaded_at != Some(*count))
     }
 
+    /// Makes a replica that is alone read the rows again, because something else has written to them.
+    pub fn reload(&mut self) {
+        self.fleet.sightings += 1;
+    }
+
     pub fn finish_loading(&mut self, sightings: u64) {
         self.fleet.loaded_at = Some(sightings);
         self.update_is_alone();
@@ -125,7 +130,10 @@ impl LimiterState {
     /// Whether this replica has not heard from the store lately, although it has not failed: the process was paused.
     pub fn is_behind(&self, now: Time) -> bool {
         !self.is_partitioned()
-            && self.links.as_ref().is_some_and(|links| now - links.viewed_at(&RowId::Fleet) >= FRESH_SECS)
+            && self
+                .links
+                .as_ref()
+                .is_some_and(|links| now - links.viewed_at(&RowId::Fleet) >= RowId::Fleet.timing().fresh)
     }
 
     /// Whether other replicas may be using the store, and it is reachable.
@@ -184,7 +192,10 @@ impl LimiterState {
         }
         if let Some(claim) = claim {
             claim.budgets.iter().for_each(|budget| self.spend.note_limit(budget));
-            rows.extend(claim.budgets.iter().map(|budget| RowId::Balance(budget.spender.clone())));
+            let balances = || claim.budgets.iter().map(|budget| RowId::Balance(budget.spender.clone()));
+            rows.extend(balances());
+            // A task is refused for want of what others have reserved, so that must be up to date.
+            reservations.extend(balances().filter(|_| claim.task_reservation.is_some()));
             let may_be_reserved = claim.task_reservation.is_some()
                 || claim.budgets.iter().any(|budget| budget.counts(self.spend.balance(&budget.spender).all_reserved()));
             reservations.extend((claim.task != 0 && may_be_reserved).then_some(RowId::BudgetReservation(claim.task)));
@@ -238,7 +249,15 @@ impl LimiterState {
         }
     }
 
-    pub(super) fn absorb_fleet(&mut self, incoming: &Incoming) {
+    /// Asks every replica to read a row. If many are announced at once, some announcements are lost.
+    pub(super) fn announce(&mut self, row: &RowId, now: Time) {
+        if let Some(links) = self.shared_links() {
+            links.add_event(&RowId::Fleet, &row.to_string(), Urgency::Now, now);
+        }
+    }
+
+    /// Returns the rows that other replicas have announced.
+    pub(super) fn absorb_fleet(&mut self, incoming: &Incoming) -> Vec<RowId> {
         let (fleet, gauges) = (&mut self.fleet, &incoming.gauges);
         fleet.peers = gauges.count("replicas");
         fleet.sightings += u64::from(fleet.peers > 0 || incoming.added.get("joins") > 0.5);
@@ -246,5 +265,6 @@ impl LimiterState {
         fleet.peers_have_moved = gauges.count("moved") > 0;
         fleet.peers_have_positions = gauges.count("positions") > 0
             && (gauges.count("queues") > 0 || self.pools.values().any(Pool::has_own_waiters));
+        incoming.events::<String>().filter_map(|key| RowId::parse(&key)).collect()
     }
 }

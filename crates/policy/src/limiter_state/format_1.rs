@@ -57,11 +57,13 @@ struct Batch(Time, IgnoredAny, Vec<(Time, Entry)>);
 
 impl LimiterState {
     /// Reads a snapshot and the log's batches, each with its author and number. Returns a state whose rows are all due
-    /// for renewal, and the number of batches that could not be read.
+    /// for renewal, and the number of batches that could not be read. `is_repeat` means that an earlier state of
+    /// them was imported, so only spending, daily counters, jobs and new rows are taken.
     pub fn from_format_1(
         me: Replica,
         snapshot: Option<&[u8]>,
         batches: &[(Replica, u64, Vec<u8>)],
+        is_repeat: bool,
     ) -> Result<(LimiterState, usize), DecodeError> {
         let Snapshot { mut at, books, mut peers } = snapshot.map(decode).transpose()?.unwrap_or_default();
         let (mut state, mut damaged) = (LimiterState::new(me, true), 0);
@@ -85,9 +87,10 @@ impl LimiterState {
         }
         let mut rows: Vec<_> = books.open_circuits.iter().map(|(id, _)| RowId::Circuit(*id)).collect();
         rows.push(RowId::Evidence);
+        let stamp = if is_repeat { Time(1.0) } else { at };
         for (id, pool) in &mut state.pools {
             rows.push(RowId::Pool(*id));
-            rows.extend(pool.finish_import(at).into_iter().map(|account| RowId::Account(*id, account)));
+            rows.extend(pool.finish_import(at, stamp).into_iter().map(|account| RowId::Account(*id, account)));
             rows.extend(pool.take_changed_reservations().into_iter().map(|task| RowId::Reservation(*id, task)));
         }
         state.spend.finish_import(at);
@@ -96,7 +99,7 @@ impl LimiterState {
         rows.extend(changes.reservations.into_iter().map(RowId::BudgetReservation));
         rows.extend(changes.jobs.into_iter().map(RowId::Job));
         rows.extend(state.guards.stops(at).map(|stop| RowId::Stop(stop.subject.id)));
-        state.links.iter_mut().for_each(|links| rows.iter().for_each(|row| links.backdate(row, at)));
+        state.links.iter_mut().for_each(|links| rows.iter().for_each(|row| links.backdate(row, stamp)));
         Ok((state, damaged))
     }
 

@@ -28,6 +28,9 @@ pub struct Renewed {
     pub lost: Vec<RowId>,
     /// The epoch of the fleet's row, if it was renewed.
     pub fleet_epoch: Option<u32>,
+    /// The rows that other replicas have announced, and those that this one is to announce.
+    to_read: Vec<RowId>,
+    to_announce: Vec<RowId>,
 }
 
 impl LimiterState {
@@ -113,8 +116,10 @@ impl LimiterState {
                 links.touch(&RowId::Fleet, Urgency::Now, now).totals.add("notices", 1);
             }
         }
+        renewed.to_read.iter().for_each(|row| links.renew_by(row, now));
         self.links = Some(links);
         self.update_is_alone();
+        renewed.to_announce.iter().for_each(|row| self.announce(row, now));
         renewed.pools.sort_unstable();
         renewed.pools.dedup();
         renewed.pools.iter().for_each(|pool| _ = self.with_pool(*pool, now, |_| ()));
@@ -155,7 +160,7 @@ impl LimiterState {
     /// Returns the fraction of the row's limit that is left.
     fn apply(&mut self, row: &RowId, incoming: &Incoming, renewed: &mut Renewed) -> f64 {
         match row {
-            RowId::Fleet => self.absorb_fleet(incoming),
+            RowId::Fleet => renewed.to_read = self.absorb_fleet(incoming),
             RowId::Pool(id) | RowId::Account(id, _) | RowId::Reservation(id, _) => {
                 if matches!(row, RowId::Pool(_))
                     && !self.pools.contains_key(id)
@@ -168,7 +173,11 @@ impl LimiterState {
                 match row {
                     RowId::Account(_, account) => return pool.absorb_account(*account, incoming),
                     RowId::Reservation(_, task) => pool.absorb_reservation(*task, incoming),
-                    _ => return pool.absorb(incoming),
+                    _ => {
+                        let room = pool.absorb(incoming);
+                        renewed.to_announce.extend(pool.has_passed_milestone(incoming.now).then(|| row.clone()));
+                        return room;
+                    }
                 }
             }
             RowId::Circuit(id) => {
@@ -179,7 +188,9 @@ impl LimiterState {
             }
             RowId::Balance(spender) => {
                 renewed.spenders.push(spender.clone());
-                return self.spend.absorb_balance(spender, incoming);
+                let (room, has_passed_milestone) = self.spend.absorb_balance(spender, incoming);
+                renewed.to_announce.extend(has_passed_milestone.then(|| row.clone()));
+                return room;
             }
             RowId::BudgetReservation(task) => self.spend.absorb_reservation(*task, incoming),
             RowId::Job(key) => renewed.spenders.extend(self.spend.absorb_job(*key, incoming)),

@@ -76,7 +76,7 @@ pub(super) struct AccountState {
     /// The sum of `streaming` over the calls in flight.
     pub streaming: f64,
     /// Charges in the last minute, by resource.
-    charged: [Rolling; 4],
+    pub charged: [Rolling; 4],
     /// The part of `charged` that the provider served.
     served: [Rolling; 4],
     /// The calls that the provider throttled in the last minute.
@@ -266,6 +266,11 @@ impl AccountState {
         is_excess
     }
 
+    pub fn count_charges(&mut self, size: &Size, now: Time) {
+        let charges = self.charges_for(size);
+        add_charges(&mut self.charged, &charges, now);
+    }
+
     /// Charges one or more calls of `size` altogether.
     fn charge(&mut self, size: Size, is_excess: bool, waited: f64, now: Time) {
         let charges = self.charges_for(&size);
@@ -308,8 +313,7 @@ impl AccountState {
     /// Charges a group of other replicas' calls, and returns its number.
     pub fn send_for_peers(&mut self, total: &Size, each: &Size, waited: f64, now: Time) -> u64 {
         let number = if self.learned.pause_state.covers_peer_calls(now) {
-            let charges = self.charges_for(total);
-            add_charges(&mut self.charged, &charges, now);
+            self.count_charges(total, now);
             self.unconfirmed.record_group(Size::default(), now)
         } else {
             let is_excess = self.update_confidence(each, self.charges_for(each), waited, now);

@@ -11,7 +11,7 @@ use super::peer_calls::{CHECKPOINT_SECS, Checkpoint, Group, PeerMeters, Units, s
 use super::{Account, Pool};
 use crate::demand::Size;
 use crate::sharing::{Incoming, Outgoing};
-use crate::{Stamp, Time};
+use crate::{Rolling, Stamp, Time};
 
 const UNITS: [&str; 6] = ["requests", "input", "uncached", "by_characters", "output", "cap"];
 
@@ -47,6 +47,7 @@ impl Knowledge {
 struct StoredAccount<T> {
     learned: T,
     reset_at: Time,
+    charged: [Rolling; 4],
 }
 
 struct AccountMeters<'a> {
@@ -89,10 +90,15 @@ impl AccountState {
             return;
         }
         let later = checkpoint.spread(self.peer_calls.used_since(&checkpoint.totals, &UNITS, incoming), now);
-        let StoredAccount { learned, reset_at } = checkpoint.state;
+        let StoredAccount { learned, reset_at, charged } = checkpoint.state;
+        let later: Vec<_> = later.collect();
+        if incoming.previous.is_none() {
+            self.charged = charged;
+            later.iter().for_each(|(at, used)| self.count_charges(&size_of(*used), *at));
+        }
         let own = std::mem::replace(&mut self.learned, learned);
         let pause_state = self.learned.pause_state.clone();
-        for (at, used) in later.filter(|(at, _)| !pause_state.covers_peer_calls(*at)) {
+        for (at, used) in later.into_iter().filter(|(at, _)| !pause_state.covers_peer_calls(*at)) {
             self.adjust(&size_of(used), false, at);
             if used[0] > 0.0 {
                 self.learned.inferred_rate.take(used[0], 0.0, CHECKPOINT_SECS, at);
@@ -142,7 +148,8 @@ impl Pool {
         outgoing.report.after = Stamp(lesson_at.0, reply_at.0 + after_secs);
         let publish_secs = if running == 0 && state.peer_calls.running == 0 { 0.0 } else { CHECKPOINT_SECS };
         if Stamp(lesson_at.0, (reply_at.0 - publish_secs).max(0.0)) > outgoing.stored {
-            let checkpoint = Checkpoint::new(StoredAccount { learned: &state.learned, reset_at }, outgoing);
+            let checkpoint =
+                Checkpoint::new(StoredAccount { learned: &state.learned, reset_at, charged: state.charged }, outgoing);
             outgoing.publish(Stamp(lesson_at.0, reply_at.0), &checkpoint);
         }
     }

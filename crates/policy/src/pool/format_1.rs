@@ -62,14 +62,15 @@ impl Pool {
     }
 
     /// Ends the calls that were in flight, and leaves all usage in the meters alone. Returns the accounts.
-    pub(crate) fn finish_import(&mut self, at: Time) -> Vec<Account> {
+    pub(crate) fn finish_import(&mut self, at: Time, stamp: Time) -> Vec<Account> {
         for call in self.leases.keys().copied().collect::<Vec<_>>() {
             self.end_lease(call, None, &Settlement::Unknown, at);
         }
-        (self.peer_calls, self.needs_checkpoint) = (PeerCalls::default(), true);
+        (self.peer_calls, self.is_imported) = (PeerCalls::default(), true);
         for state in self.accounts.values_mut() {
             state.peer_calls = PeerCalls::default();
-            state.knowledge.note_lesson(at);
+            state.knowledge = Default::default();
+            state.knowledge.note_lesson(stamp);
         }
         self.accounts.keys().copied().collect()
     }

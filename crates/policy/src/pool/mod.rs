@@ -29,7 +29,7 @@ use configured::ConfiguredMeters;
 use derived::DerivedMeters;
 pub(crate) use format_1::{LoggedChange, PoolSnapshot};
 use in_flight::Lease;
-use peer_calls::PeerCalls;
+use peer_calls::{PeerCalls, Units};
 pub use protocol::*;
 use queue::Queue;
 use reservations::Reservations;
@@ -85,6 +85,9 @@ pub struct Pool {
     /// By class: the calls served since the last report while other replicas had calls waiting.
     served: [u32; 3],
     needs_checkpoint: bool,
+    /// What this replica's last report added.
+    last_reported: Units,
+    is_imported: bool,
     /// The store has lost the pool's row, and when that was last made good.
     is_restoring: bool,
     restored_at: Time,

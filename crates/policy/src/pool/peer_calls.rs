@@ -93,7 +93,7 @@ impl PeerCalls {
         self.refunds += f64::from(is_refund);
     }
 
-    fn unreported(&self) -> Units {
+    pub fn unreported(&self) -> Units {
         std::array::from_fn(|unit| self.sent[unit] + self.refunded[unit] + self.corrected[unit])
     }
 

@@ -9,8 +9,8 @@ use super::turns::RESOURCES;
 use super::{Account, Pool, PoolSpec, Replica};
 use crate::meter::Meter;
 use crate::metering::Charges;
-use crate::sharing::{Incoming, Outgoing, Urgency};
-use crate::{Limit, Stamp, Time};
+use crate::sharing::{Incoming, Outgoing, Urgency, passes_milestone};
+use crate::{Counts, Limit, Part, Period, Stamp, Time};
 
 /// If a replica loses a race for capacity, it withdraws its admission within this time: its longest wait for the store.
 const WITHDRAW_TIMEOUT_SECS: f64 = 1.0;
@@ -94,7 +94,31 @@ impl Pool {
         }
     }
 
+    /// Whether this replica's last report took an hourly or daily limit past a milestone.
+    pub(crate) fn has_passed_milestone(&self, now: Time) -> bool {
+        self.configured.meters().filter(|(limit, _)| limit.period != Period::Minute).any(|(limit, meter)| {
+            let unit = limit.resource as usize;
+            let used = meter.capacity() - meter.level(now) - self.peer_calls.unreported()[unit];
+            passes_milestone((used - self.last_reported[unit]) / meter.capacity(), used / meter.capacity())
+        })
+    }
+
+    /// Reports format 1's daily counters as parts, so that a later import adds only what was used since.
+    fn report_imported_usage(&self, outgoing: &mut Outgoing) {
+        for (limit, meter) in self.configured.meters().filter(|_| self.is_imported) {
+            let Meter::Window { capacity, level, ends, .. } = *meter else { continue };
+            let (unit, mut totals) = (RESOURCES[limit.resource as usize], Counts::default());
+            totals.add_in("late", unit, capacity - level);
+            outgoing.totals.add_all(&totals, 1.0);
+            let (id, sequence) = (format!("format-1.{unit}.{}", ends.0), self.last_admission.0);
+            let keep = ends.since(outgoing.now) + outgoing.report.keep;
+            outgoing.report.parts.push(Part { id, sequence, totals, expires: outgoing.now, keep, ..Part::default() });
+        }
+    }
+
     pub(crate) fn report(&mut self, outgoing: &mut Outgoing) {
+        self.last_reported = self.peer_calls.unreported();
+        self.report_imported_usage(outgoing);
         self.needs_checkpoint |= self.peer_calls.report(&RESOURCES, outgoing);
         SERVED.iter().zip(std::mem::take(&mut self.served)).for_each(|(name, calls)| outgoing.totals.add(name, calls));
         outgoing.gauges.add("running", self.leases.len() as f64);

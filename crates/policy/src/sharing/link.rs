@@ -3,25 +3,20 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::row_id::Timing;
 use super::{Counts, MAX_EVENTS, Part, Report, RowId, Stamp, View};
 use crate::{Time, decode, encode};
 
-/// A view, and the lease that came with it, may be relied on for this long. That is well within a part's lifetime.
-pub(crate) const FRESH_SECS: f64 = 2.5;
-/// A part that is not restated for this long expires, so a dead replica's slots and holds come back.
-const PART_SECS: f64 = 5.0;
-/// The lifetime of a part in the row of an agent or a task. It is longer, since a replica may have thousands.
-const NUMEROUS_PART_SECS: f64 = 20.0;
 const HEARTBEATS_PER_LIFETIME: f64 = 4.0;
 /// How long the store remembers an expired part, in case its replica was only cut off, and a part that has ended.
 const LOST_PART_SECS: f64 = 86_400.0;
 const ENDED_PART_SECS: f64 = 60.0;
-/// How long after its last use a row is still renewed, so that the next call need not wait for the store.
-const LINGER_SECS: f64 = 60.0;
-const NUMEROUS_LINGER_SECS: f64 = 2.0;
-const POLL_SECS: f64 = 0.5;
+/// A replica that is alone stops renewing a row this long after its last use.
+const ALONE_LINGER_SECS: f64 = 2.0;
+/// How often the owner of a reservation reads it.
+const RESERVATION_POLL_SECS: f64 = 0.25;
 /// A replica leases at most this share of its equal part of what is left of a limit.
-const LEASE_SHARE: f64 = 0.25;
+const LEASE_SHARE: f64 = 0.5;
 /// Replicas that wait for one row together renew it at most this often.
 const MAX_RENEWALS_PER_SEC: f64 = 2000.0;
 
@@ -62,7 +57,7 @@ impl Outgoing<'_> {
     pub fn describe_reservation(&mut self, is_owner: bool, running: u32) {
         self.gauges.add("running", running);
         self.gauges.add("owners", u8::from(is_owner));
-        self.poll_at = self.poll_at.or((is_owner && !self.is_alone).then_some(self.now + POLL_SECS / 2.0));
+        self.poll_at = self.poll_at.or((is_owner && !self.is_alone).then_some(self.now + RESERVATION_POLL_SECS));
     }
 
     /// For a row whose value is whatever a replica set last: publishes ours, or asks for a later one.
@@ -156,8 +151,8 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn is_fresh(&self, now: Time) -> bool {
-        now - self.viewed_at < FRESH_SECS
+    pub fn is_fresh(&self, row: &RowId, now: Time) -> bool {
+        now - self.viewed_at < row.timing().fresh
     }
 
     /// The earliest time for an urgent renewal.
@@ -210,8 +205,8 @@ impl Link {
     ) -> Report {
         let mut no_totals = Counts::default();
         let lease = self.lease_to_ask_for(self.membership.as_ref().map_or(0.0, |member| member.last_call));
-        let is_stale = !is_alone && !self.is_fresh(now);
-        let linger = if row.is_numerous() || is_alone { NUMEROUS_LINGER_SECS } else { LINGER_SECS };
+        let is_stale = !is_alone && !self.is_fresh(row, now);
+        let linger = if is_alone { ALONE_LINGER_SECS } else { row.timing().linger };
         let is_idle = self.membership.as_ref().is_none_or(|member| now - member.used >= linger);
         let mut outgoing = Outgoing {
             is_idle,
@@ -252,7 +247,7 @@ impl Link {
         gauges.add("users", u8::from(lease > 0.0));
         gauges.add("contenders", u8::from(rank.is_some()));
         (member.lease, member.used_since_report, member.poll_at) = (member.lease.min(lease), 0.0, poll_at);
-        let lifetime = if row.is_numerous() { NUMEROUS_PART_SECS } else { PART_SECS };
+        let lifetime = row.timing().lifetime;
         let (expires, keep) = if member.is_ending { (now, ENDED_PART_SECS) } else { (now + lifetime, LOST_PART_SECS) };
         if member.is_ending {
             gauges = if_lost.clone();
@@ -292,7 +287,7 @@ impl Link {
             gauges,
             position: view.position,
             stamp: view.stamp,
-            previous: (is_alone || self.is_fresh(now)).then_some(self.viewed_at),
+            previous: (is_alone || self.is_fresh(row, now)).then_some(self.viewed_at),
             now,
             // A value that this replica set while the report was on its way is later than the row's.
             value: view.value.as_deref().filter(|_| self.changed <= view.stamp),
@@ -300,6 +295,7 @@ impl Link {
         };
         let room = apply(&incoming) - incoming.gauges.get("lease");
         (self.users, self.contenders) = (incoming.gauges.count("users"), incoming.gauges.count("contenders"));
+        let are_others_waiting = self.contenders > 0 || incoming.gauges.count("waiting") > 0;
         self.has_peer_gauges = !incoming.gauges.is_empty();
         (self.epoch, self.version) = (view.epoch, view.version);
         (self.stored, self.events_seen) = (view.stamp, view.event_count);
@@ -311,12 +307,12 @@ impl Link {
         if member.is_ending {
             return None;
         }
-        let poll_secs = match row.is_numerous() {
-            true if asked == 0.0 && now - member.used >= NUMEROUS_LINGER_SECS => {
-                NUMEROUS_PART_SECS / HEARTBEATS_PER_LIFETIME
-            }
-            true => NUMEROUS_LINGER_SECS,
-            false => POLL_SECS,
+        let Timing { poll, linger, lifetime, .. } = row.timing();
+        let poll_secs = match () {
+            // Other replicas wait for what this one has leased.
+            _ if asked > 0.0 && are_others_waiting => 0.0,
+            _ if now - member.used >= linger => poll.max(lifetime / HEARTBEATS_PER_LIFETIME / 2.0),
+            _ => poll,
         };
         let poll_at = member.poll_at.map_or(now + poll_secs, |at| at.min(now + poll_secs));
         Some(poll_at.max(self.next_allowed()))

@@ -128,7 +128,7 @@ impl Links {
 
     /// Whether the row is up to date and in use, and so has had the chance of a lease.
     pub fn is_fresh(&self, row: &RowId, now: Time) -> bool {
-        self.links.get(row).is_some_and(|link| link.is_fresh(now) && link.membership.is_some())
+        self.links.get(row).is_some_and(|link| link.is_fresh(row, now) && link.membership.is_some())
     }
 
     /// Takes a call's `fraction` of a limit from the lease. Returns whether the lease covers it.

@@ -10,13 +10,15 @@
 mod counts;
 mod link;
 mod links;
+mod milestones;
 mod protocol;
 mod row;
 mod row_id;
 
 pub use counts::Counts;
-pub(crate) use link::{FRESH_SECS, Incoming, Outgoing};
+pub(crate) use link::{Incoming, Outgoing};
 pub(crate) use links::{Links, Urgency};
+pub(crate) use milestones::passes_milestone;
 pub use protocol::{MAX_EVENTS, Part, Report, Stamp, View};
 pub use row::Row;
 pub use row_id::{Index, RowId};

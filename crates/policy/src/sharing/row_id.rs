@@ -42,6 +42,17 @@ impl Index {
     }
 }
 
+/// How a replica follows a row. All are in seconds.
+pub(crate) struct Timing {
+    /// A part that is not restated for this long expires, so a dead replica's slots and holds come back.
+    pub lifetime: f64,
+    /// How long a view, and the lease that came with it, may be relied on.
+    pub fresh: f64,
+    /// How long after its last use the row is still renewed, so that the next call need not wait for the store.
+    pub linger: f64,
+    pub poll: f64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum RowId {
     /// Counts the replicas.
@@ -97,12 +108,16 @@ impl RowId {
         }
     }
 
-    /// Whether there is a row like this for each agent or task. A replica renews those only around its calls.
-    pub(super) fn is_numerous(&self) -> bool {
+    pub(crate) fn timing(&self) -> Timing {
+        // A replica may have thousands of rows for agents and tasks, so it renews those less often.
         match self {
-            RowId::Fleet | RowId::Pool(_) | RowId::Account(..) | RowId::Circuit(_) => false,
-            RowId::Balance(spender) => matches!(spender.scope, Scope::Agent | Scope::Task),
-            _ => true,
+            RowId::Balance(Spender { scope: Scope::Agent | Scope::Task, .. }) => {
+                Timing { lifetime: 20.0, fresh: 12.0, linger: 30.0, poll: 5.0 }
+            }
+            RowId::Fleet | RowId::Pool(_) | RowId::Account(..) | RowId::Circuit(_) | RowId::Balance(_) => {
+                Timing { lifetime: 5.0, fresh: 2.5, linger: 60.0, poll: 0.5 }
+            }
+            _ => Timing { lifetime: 20.0, fresh: 2.5, linger: 2.0, poll: 2.0 },
         }
     }
 

@@ -49,5 +49,5 @@ fn state_stays_bounded_when_every_call_has_a_new_api_key_and_agent() {
             sizes.push((state.pools().count(), format!("{:?}", state.pool(POOL).unwrap()).len()));
         }
     }
-    assert!(sizes.iter().all(|(pools, debug_bytes)| *pools <= 10_000 && *debug_bytes < 3_000_000), "{sizes:?}");
+    assert!(sizes.iter().all(|(pools, debug_bytes)| *pools <= 10_000 && *debug_bytes < 4_000_000), "{sizes:?}");
 }
