@@ -38,7 +38,10 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
             Refusal { retry_after, ..Refusal::new(Class::Budget, message) }
         }
         AdmissionError::BudgetHeld(ref spender) => {
-            let message = format!("calls in flight hold what is left of the budget for {}", spender_text(spender));
+            let message = format!(
+                "calls in flight or other replicas hold what is left of the budget for {}",
+                spender_text(spender)
+            );
             Refusal::new(Class::Deadline, message).retry_after(1.0)
         }
         AdmissionError::Denied(Denial::BeyondTheDay { limit, need, left, wait }) => {

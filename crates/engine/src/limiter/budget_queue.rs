@@ -142,8 +142,10 @@ impl Limiter {
                 }
                 // Join, then check again before sleeping, in case a hold was settled just before joining.
                 None => {
-                    let why =
-                        &format!("calls in flight hold what is left of the budget for {}", spender_text(&spender));
+                    let why = &format!(
+                        "calls in flight or other replicas hold what is left of the budget for {}",
+                        spender_text(&spender)
+                    );
                     waiter.observers.observe(&Event::Held { why });
                     let (rank, wake) = self.lock().budget_queues.entry(spender.clone()).or_default().join(waiter);
                     guard = Some(BudgetQueueGuard { limiter: self, spender, rank, wake });

@@ -46,8 +46,6 @@ pub struct BudgetBalance {
     carried: Amount,
     limit: Amount,
     waiting_until: Time,
-    is_reported_waiting: bool,
-    has_recalled_leases: bool,
 }
 
 /// A single number that grows with an amount.
@@ -81,8 +79,6 @@ impl BudgetBalance {
         carried: ZERO,
         limit: ZERO,
         waiting_until: Time(0.0),
-        is_reported_waiting: false,
-        has_recalled_leases: false,
     };
 
     pub(super) fn all_held(&self) -> Amount {
@@ -176,8 +172,7 @@ impl BudgetLedger {
         if magnitude(balance.reserved) > 1e-3 {
             outgoing.gauges.add_amount("reserved", balance.reserved);
         }
-        balance.is_reported_waiting = outgoing.now < balance.waiting_until;
-        if balance.is_reported_waiting {
+        if outgoing.now < balance.waiting_until {
             outgoing.gauges.add("waiting", 1);
             let poll_secs = (WAITING_POLL_SECS * f64::from(balance.peers.waiting + 1)).min(MAX_WAITING_POLL_SECS);
             outgoing.poll_at = Some(outgoing.now + poll_secs);
@@ -189,8 +184,7 @@ impl BudgetLedger {
         }
     }
 
-    /// Returns the fraction of the budget that is left, and whether all replicas should read the row: because this
-    /// replica's report took it past a milestone, or because a call has begun to wait for their leases.
+    /// Returns the fraction of the budget that is left, and whether this replica's report took it past a milestone.
     pub(crate) fn absorb_balance(&mut self, spender: &Spender, incoming: &Incoming) -> (f64, bool) {
         self.confirm_job_charges(spender);
         let unsaved_jobs = self.unconfirmed_job_charges(spender);
@@ -217,8 +211,6 @@ impl BudgetLedger {
         (balance.spent, balance.unconfirmed) = (spent, ZERO);
         balance.last_used = incoming.now;
         let room = 1.0 - fraction(spent.plus(balance.set_aside()), balance.limit).min(1.0);
-        let needs_leases = balance.is_reported_waiting && lease > 0.0;
-        let is_first_need = !std::mem::replace(&mut balance.has_recalled_leases, needs_leases) && needs_leases;
-        (room, is_first_need || (is_notable && passes_milestone(before, after)))
+        (room, is_notable && passes_milestone(before, after))
     }
 }

@@ -116,11 +116,14 @@ impl LimiterState {
 
     pub fn finish_loading(&mut self, sightings: u64) {
         self.fleet.loaded_at = Some(sightings);
-        self.update_is_alone();
+        self.update_standing();
     }
 
-    pub(super) fn update_is_alone(&mut self) {
-        self.links.iter_mut().for_each(|links| links.is_alone = self.fleet.loaded_at == Some(self.fleet.sightings));
+    pub(super) fn update_standing(&mut self) {
+        if let Some(links) = &mut self.links {
+            links.standing.is_alone = self.fleet.loaded_at == Some(self.fleet.sightings);
+            links.standing.peers = self.fleet.peers;
+        }
     }
 
     pub fn take_unread_notices(&mut self) -> bool {
@@ -138,11 +141,12 @@ impl LimiterState {
 
     /// Whether other replicas may be using the store, and it is reachable.
     pub fn has_peers(&self, now: Time) -> bool {
-        !self.is_partitioned() && self.links.as_ref().is_some_and(|links| !links.is_alone) || self.is_behind(now)
+        !self.is_partitioned() && self.links.as_ref().is_some_and(|links| !links.standing.is_alone)
+            || self.is_behind(now)
     }
 
     pub(super) fn shared_links(&mut self) -> Option<&mut Links> {
-        self.links.as_mut().filter(|links| !links.is_alone && self.fleet.partition.is_none())
+        self.links.as_mut().filter(|links| !links.standing.is_alone && self.fleet.partition.is_none())
     }
 
     /// Whether a retried call should be looked up among the queue positions that other replicas have saved.
@@ -180,7 +184,9 @@ impl LimiterState {
         if self.is_behind(now) {
             return vec![RowId::Fleet];
         }
-        let Some(links) = self.links.as_mut().filter(|links| !links.is_alone && self.fleet.partition.is_none()) else {
+        let Some(links) =
+            self.links.as_mut().filter(|links| !links.standing.is_alone && self.fleet.partition.is_none())
+        else {
             return Vec::new();
         };
         let (mut rows, mut reservations) = (Vec::new(), Vec::new());

@@ -10,6 +10,9 @@ const MAX_ROWS: usize = 256;
 const UPKEEP_SECS: f64 = 30.0;
 const FLEET_UPKEEP_SECS: f64 = 120.0;
 
+/// A value that was set longer ago than this is not announced.
+const NEWS_SECS: f64 = 0.1;
+
 /// One round trip to the store.
 pub struct Renewal {
     rows: Vec<RowId>,
@@ -95,7 +98,12 @@ impl LimiterState {
                 continue;
             }
             let known_spenders = renewed.spenders.len();
-            links.absorb(&row, view, now, |incoming| self.apply(&row, incoming, &mut renewed));
+            let needs_leases = links.absorb(&row, view, now, |incoming| self.apply(&row, incoming, &mut renewed));
+            // The first part of these rows' stamps is the time of the last pause, lesson or change of a breaker.
+            let is_news = matches!(row, RowId::Account(..) | RowId::Circuit(_))
+                && report.value.is_some()
+                && now.0 - report.stamp.0 < NEWS_SECS;
+            renewed.to_announce.extend((needs_leases || is_news).then(|| row.clone()));
             match row {
                 RowId::Fleet => renewed.fleet_epoch = Some(view.epoch),
                 RowId::Circuit(id) if self.circuits.take_change(id).is_some() => {
@@ -112,13 +120,17 @@ impl LimiterState {
                 _ => {}
             }
             // The others are told only now, so that they find the row when they look.
-            if report.index == Some(Index::Notices) && report.value.is_some() && !links.is_alone {
+            if report.index == Some(Index::Notices) && report.value.is_some() && !links.standing.is_alone {
                 links.touch(&RowId::Fleet, Urgency::Now, now).totals.add("notices", 1);
             }
         }
-        renewed.to_read.iter().for_each(|row| links.renew_by(row, now));
+        for row in &renewed.to_read {
+            if matches!(row, RowId::Balance(_) | RowId::Pool(_)) || links.is_in_use(row) {
+                links.renew_by(row, now);
+            }
+        }
         self.links = Some(links);
-        self.update_is_alone();
+        self.update_standing();
         renewed.to_announce.iter().for_each(|row| self.announce(row, now));
         renewed.pools.sort_unstable();
         renewed.pools.dedup();
@@ -210,7 +222,7 @@ impl LimiterState {
     fn upkeep(&mut self, now: Time) {
         self.with_ledger(Urgency::Soon, now, |ledger| ledger.sweep(now));
         let Some(links) = self.links.as_mut().filter(|_| now >= self.fleet.next_upkeep) else { return };
-        self.fleet.next_upkeep = now + if links.is_alone { UPKEEP_SECS } else { FLEET_UPKEEP_SECS };
+        self.fleet.next_upkeep = now + if links.standing.is_alone { UPKEEP_SECS } else { FLEET_UPKEEP_SECS };
         if std::mem::take(&mut self.fleet.has_new_evidence) {
             links.set(&RowId::Evidence, now);
         }

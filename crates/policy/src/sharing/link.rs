@@ -17,6 +17,8 @@ const ALONE_LINGER_SECS: f64 = 2.0;
 const RESERVATION_POLL_SECS: f64 = 0.25;
 /// A replica leases at most this share of its equal part of what is left of a limit.
 const LEASE_SHARE: f64 = 0.5;
+/// While less than this share of a limit is used, changes are reported less often.
+const CALM_SHARE: f64 = 0.5;
 /// Replicas that wait for one row together renew it at most this often.
 const MAX_RENEWALS_PER_SEC: f64 = 2000.0;
 
@@ -101,6 +103,15 @@ impl Incoming<'_> {
     }
 }
 
+/// This replica's place in the fleet.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Standing {
+    /// No other replica uses the store, and this one has read all that earlier ones left.
+    pub is_alone: bool,
+    pub is_leaving: bool,
+    pub peers: u32,
+}
+
 /// The state of a row that this replica is using.
 #[derive(Debug, Default)]
 pub(crate) struct Membership {
@@ -137,6 +148,10 @@ pub(super) struct Link {
     pub changed: Stamp,
     pub has_peer_gauges: bool,
     pub has_skipped_events: bool,
+    has_peer_events: bool,
+    /// Calls wait here while other replicas hold leases, and the last view was the first to show that.
+    needed_leases: bool,
+    pub should_recall_leases: bool,
     epoch: u32,
     version: u64,
     stored: Stamp,
@@ -144,8 +159,10 @@ pub(super) struct Link {
     restored: Stamp,
     peer_totals: Counts,
     events_seen: u64,
-    /// As last seen: the fraction of the limit that is used or leased, and how many others use or wait for the row.
-    taken: f64,
+    /// As last seen: the fractions of the limit that are used and that others have leased, and how many others hold a
+    /// lease or wait.
+    used: f64,
+    leased: f64,
     users: u32,
     contenders: u32,
 }
@@ -190,22 +207,39 @@ impl Link {
         self.epoch != 0 && self.epoch != view.epoch
     }
 
-    fn lease_to_ask_for(&self, last_call: f64) -> f64 {
+    /// How long a change may wait, so that one report covers many.
+    pub fn report_secs(&self, row: &RowId) -> f64 {
+        let Timing { report: (usual, calm), .. } = row.timing();
+        let has_limit = self.membership.as_ref().is_some_and(|member| member.last_call > 0.0);
+        let is_calm = match row {
+            RowId::Subject(_) => !self.has_peer_events,
+            // A limit that is not known yet may be reached at any moment.
+            RowId::Account(..) if !has_limit => false,
+            _ => self.used < CALM_SHARE && self.contenders == 0,
+        };
+        if is_calm { calm } else { usual }
+    }
+
+    fn lease_to_ask_for(&self, users: u32, last_call: f64) -> f64 {
+        let share = (LEASE_SHARE * (1.0 - self.used) / f64::from(users + 1)).min(1.0 - self.used - self.leased);
         // A power of two changes rarely, so most renewals need not restate the part.
-        let lease = (LEASE_SHARE * (1.0 - self.taken) / f64::from(self.users + 1)).max(0.0).log2().floor().exp2();
+        let lease = share.max(0.0).log2().floor().exp2();
         if lease >= last_call.max(1e-6) { lease } else { 0.0 }
     }
 
     pub fn report(
         &mut self,
         row: &RowId,
-        (is_alone, is_leaving): (bool, bool),
+        Standing { is_alone, is_leaving, peers }: Standing,
         now: Time,
         describe: impl FnOnce(&mut Outgoing),
     ) -> Report {
         let mut no_totals = Counts::default();
-        let lease = self.lease_to_ask_for(self.membership.as_ref().map_or(0.0, |member| member.last_call));
         let is_stale = !is_alone && !self.is_fresh(row, now);
+        let (asked, last_call) =
+            self.membership.as_ref().map_or((0.0, 0.0), |member| (member.sent.gauges.get("lease"), member.last_call));
+        // Other replicas may be asking for their first lease at the same time.
+        let lease = self.lease_to_ask_for(if asked == 0.0 { peers } else { self.users }, last_call);
         let linger = if is_alone { ALONE_LINGER_SECS } else { row.timing().linger };
         let is_idle = self.membership.as_ref().is_none_or(|member| now - member.used >= linger);
         let mut outgoing = Outgoing {
@@ -293,13 +327,19 @@ impl Link {
             value: view.value.as_deref().filter(|_| self.changed <= view.stamp),
             events: &view.events,
         };
-        let room = apply(&incoming) - incoming.gauges.get("lease");
+        (self.used, self.leased) = (1.0 - apply(&incoming), incoming.gauges.get("lease"));
+        self.has_peer_events |= !view.events.is_empty();
+        let is_waiting = own.rank.is_some() || own.gauges.count("waiting") > 0;
+        let needs_leases = is_waiting && self.leased > 0.0;
+        self.should_recall_leases = needs_leases && !self.needed_leases;
+        self.needed_leases = needs_leases;
         (self.users, self.contenders) = (incoming.gauges.count("users"), incoming.gauges.count("contenders"));
         let are_others_waiting = self.contenders > 0 || incoming.gauges.count("waiting") > 0;
         self.has_peer_gauges = !incoming.gauges.is_empty();
         (self.epoch, self.version) = (view.epoch, view.version);
         (self.stored, self.events_seen) = (view.stamp, view.event_count);
-        (self.peer_totals, self.viewed_at, self.taken) = (peer_totals, self.reported_at, 1.0 - room);
+        (self.peer_totals, self.viewed_at) = (peer_totals, self.reported_at);
+        let (room, report_secs) = (1.0 - self.used - self.leased, self.report_secs(row));
         let member = self.membership.as_mut()?;
         member.confirmed = member.sent.clone();
         let asked = member.sent.gauges.get("lease");
@@ -309,10 +349,10 @@ impl Link {
         }
         let Timing { poll, linger, lifetime, .. } = row.timing();
         let poll_secs = match () {
-            // Other replicas wait for what this one has leased.
-            _ if asked > 0.0 && are_others_waiting => 0.0,
+            // The lease was too large, or other replicas wait for it.
+            _ if asked > 0.0 && (are_others_waiting || room < asked) => 0.0,
             _ if now - member.used >= linger => poll.max(lifetime / HEARTBEATS_PER_LIFETIME / 2.0),
-            _ => poll,
+            _ => poll.max(report_secs),
         };
         let poll_at = member.poll_at.map_or(now + poll_secs, |at| at.min(now + poll_secs));
         Some(poll_at.max(self.next_allowed()))

@@ -4,14 +4,12 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::link::{Link, Membership};
+use super::link::{Link, Membership, Standing};
 use super::row_id::EVENT_RETENTION_SECS;
 use super::{Incoming, MAX_EVENTS, Outgoing, Report, RowId, Stamp, View};
 use crate::{FastHashMap, Replica, Time, encode};
 
-/// How long a change waits, so that one report covers many. A replica that is alone reads nothing, and writes sooner.
-const REPORT_SECS: f64 = 0.25;
-const SPENDING_REPORT_SECS: f64 = 0.1;
+/// How long a change waits at a replica that is alone, so that one report covers many.
 const ALONE_REPORT_SECS: f64 = 0.025;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,9 +33,7 @@ pub(crate) struct Links {
     links: FastHashMap<RowId, Link>,
     due: BTreeSet<(Time, RowId)>,
     parts: u64,
-    /// No other replica uses the store, and this one has read all that earlier ones left.
-    pub is_alone: bool,
-    pub is_leaving: bool,
+    pub standing: Standing,
 }
 
 fn part_id(me: Replica, parts: &mut u64) -> String {
@@ -63,12 +59,11 @@ impl Links {
             self.links.insert(row.clone(), Link::default());
         }
         let link = self.links.get_mut(row).expect("just inserted");
-        let at = match (urgency, row) {
-            (Urgency::None, _) if link.membership.is_some() && link.due.is_some() => None,
-            _ if self.is_alone => Some(now + ALONE_REPORT_SECS),
-            (Urgency::Now, _) => Some(link.next_allowed()),
-            (_, RowId::Balance(_)) => Some(link.reported_at + SPENDING_REPORT_SECS),
-            _ => Some(link.reported_at + REPORT_SECS),
+        let at = match urgency {
+            Urgency::None if link.membership.is_some() && link.due.is_some() => None,
+            _ if self.standing.is_alone => Some(now + ALONE_REPORT_SECS),
+            Urgency::Now => Some(link.next_allowed()),
+            _ => Some(link.reported_at + link.report_secs(row)),
         };
         at.into_iter().for_each(|at| schedule(&mut self.due, row, link, at));
         let member =
@@ -81,7 +76,7 @@ impl Links {
     pub fn set(&mut self, row: &RowId, now: Time) {
         let link = self.links.entry(row.clone()).or_default();
         link.mark_changed(now);
-        let at = if self.is_alone { now + ALONE_REPORT_SECS } else { link.next_allowed() };
+        let at = if self.standing.is_alone { now + ALONE_REPORT_SECS } else { link.next_allowed() };
         schedule(&mut self.due, row, link, at);
     }
 
@@ -116,7 +111,7 @@ impl Links {
     }
 
     pub fn leave(&mut self, now: Time) {
-        self.is_leaving = true;
+        self.standing.is_leaving = true;
         self.renew_where(now, |link| link.membership.is_some() || link.due.is_some());
     }
 
@@ -150,7 +145,7 @@ impl Links {
 
     /// Takes the rows in `required`, and up to `max_rows` of those that are due.
     pub fn take_due(&mut self, required: Vec<RowId>, max_rows: usize, now: Time) -> BTreeSet<RowId> {
-        let horizon = if self.is_alone { now + ALONE_REPORT_SECS } else { now };
+        let horizon = if self.standing.is_alone { now + ALONE_REPORT_SECS } else { now };
         let due = self.due.iter().take_while(|(at, _)| *at <= horizon).take(max_rows);
         let rows: BTreeSet<_> = due.map(|(_, row)| row.clone()).chain(required).collect();
         for row in &rows {
@@ -165,7 +160,7 @@ impl Links {
         if link.is_forgotten(now) {
             link.restart_part(part_id(self.me, &mut self.parts));
         }
-        link.report(row, (self.is_alone, self.is_leaving), now, describe)
+        link.report(row, self.standing, now, describe)
     }
 
     /// If the store has lost the row: starts it again, and returns true.
@@ -176,12 +171,18 @@ impl Links {
         true
     }
 
-    pub fn absorb(&mut self, row: &RowId, view: &View, now: Time, apply: impl FnOnce(&Incoming) -> f64) {
-        let Some(link) = self.links.get_mut(row) else { return };
-        match link.absorb(row, view, self.is_alone, now, apply) {
+    /// Returns whether the other replicas should be asked to give back their leases.
+    pub fn absorb(&mut self, row: &RowId, view: &View, now: Time, apply: impl FnOnce(&Incoming) -> f64) -> bool {
+        let Some(link) = self.links.get_mut(row) else { return false };
+        match link.absorb(row, view, self.standing.is_alone, now, apply) {
             Some(at) => schedule(&mut self.due, row, link, at),
             None => link.end_part(|| part_id(self.me, &mut self.parts)),
         }
+        link.should_recall_leases
+    }
+
+    pub fn is_in_use(&self, row: &RowId) -> bool {
+        self.links.get(row).is_some_and(|link| link.membership.is_some())
     }
 
     /// Sets the time up to which the local copy of a row is complete, for state that came from elsewhere.

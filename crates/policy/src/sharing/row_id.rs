@@ -51,6 +51,8 @@ pub(crate) struct Timing {
     /// How long after its last use the row is still renewed, so that the next call need not wait for the store.
     pub linger: f64,
     pub poll: f64,
+    /// How long a change waits to be reported: usually, and far from any limit.
+    pub report: (f64, f64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -109,15 +111,16 @@ impl RowId {
     }
 
     pub(crate) fn timing(&self) -> Timing {
+        const COMMON: Timing = Timing { lifetime: 5.0, fresh: 2.5, linger: 60.0, poll: 0.5, report: (0.25, 1.0) };
         // A replica may have thousands of rows for agents and tasks, so it renews those less often.
         match self {
             RowId::Balance(Spender { scope: Scope::Agent | Scope::Task, .. }) => {
-                Timing { lifetime: 20.0, fresh: 12.0, linger: 30.0, poll: 5.0 }
+                Timing { lifetime: 20.0, fresh: 12.0, linger: 30.0, poll: 5.0, report: (0.1, 0.5) }
             }
-            RowId::Fleet | RowId::Pool(_) | RowId::Account(..) | RowId::Circuit(_) | RowId::Balance(_) => {
-                Timing { lifetime: 5.0, fresh: 2.5, linger: 60.0, poll: 0.5 }
-            }
-            _ => Timing { lifetime: 20.0, fresh: 2.5, linger: 2.0, poll: 2.0 },
+            RowId::Balance(_) => Timing { report: (0.1, 0.5), ..COMMON },
+            RowId::Fleet | RowId::Account(..) => Timing { report: (0.25, 0.5), ..COMMON },
+            RowId::Pool(_) | RowId::Circuit(_) => COMMON,
+            _ => Timing { lifetime: 20.0, fresh: 2.5, linger: 2.0, poll: 2.0, report: (0.25, 1.0) },
         }
     }
 
