@@ -74,7 +74,7 @@ impl BudgetLedger {
         let is_finished = !reservation.has_charged_call
             || reservation.left.calls.map_or(reservation.left.amount.tokens <= 0.0, |calls| calls < 0.5);
         self.note_reservation_used(task);
-        self.set_reservation(task, Some(reservation).filter(|_| !is_finished));
+        self.set_reservation(task, (!is_finished).then_some(reservation));
     }
 
     pub(super) fn expire_reservations(&mut self, now: Time) {

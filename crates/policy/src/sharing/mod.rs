@@ -8,6 +8,7 @@
 //! at once. Any other waits for a renewal, and is sent only if the view shows that no other replica took its room.
 
 mod counts;
+mod exchange;
 mod link;
 mod links;
 mod milestones;
@@ -16,7 +17,7 @@ mod row;
 mod row_id;
 
 pub use counts::Counts;
-pub(crate) use link::{Incoming, Outgoing};
+pub(crate) use exchange::{Incoming, Outgoing};
 pub(crate) use links::{Links, Urgency};
 pub(crate) use milestones::passes_milestone;
 pub use protocol::{MAX_EVENTS, Part, Report, Stamp, View};
