@@ -99,6 +99,7 @@ impl LimiterState {
 
     fn set_share(&mut self, replicas: Option<u32>) {
         self.fleet.partition = replicas;
+        self.links.iter_mut().for_each(|links| links.standing.is_partitioned = replicas.is_some());
         self.pools.values_mut().for_each(|pool| pool.set_share(replicas));
         self.spend.set_share(replicas);
     }

@@ -89,7 +89,8 @@ impl AccountState {
         if !is_lesson && incoming.stamp <= Stamp(self.knowledge.lesson_at.0, self.knowledge.reply_at.0) {
             return;
         }
-        let later = checkpoint.spread(self.peer_calls.used_since(&checkpoint.totals, &UNITS, incoming), now);
+        let (used, late) = self.peer_calls.used_since(&checkpoint.totals, &UNITS, incoming);
+        let later = checkpoint.spread(used, now);
         let StoredAccount { learned, reset_at, charged } = checkpoint.state;
         let later: Vec<_> = later.collect();
         if incoming.previous.is_none() {
@@ -103,6 +104,9 @@ impl AccountState {
             if used[0] > 0.0 {
                 self.learned.inferred_rate.take(used[0], 0.0, CHECKPOINT_SECS, at);
             }
+        }
+        if late[0] > 0.0 {
+            self.adjust(&size_of(late), true, now.min(checkpoint.at + CHECKPOINT_SECS));
         }
         self.learned.last_sent = self.learned.last_sent.max(own.last_sent);
         let has_later_reading = own.latest_reading() > self.learned.latest_reading();

@@ -107,7 +107,7 @@ impl PeerCalls {
         let mut add = |name, amounts: Units| {
             units.iter().zip(amounts).for_each(|(unit, amount)| outgoing.totals.add_in(name, unit, amount));
         };
-        if outgoing.is_stale {
+        if outgoing.is_late {
             add("late", self.unreported());
         } else {
             [("sent", self.sent), ("refunded", self.refunded), ("corrected", self.corrected)]
@@ -120,9 +120,12 @@ impl PeerCalls {
         has_calls
     }
 
-    /// What has been used since a checkpoint with `totals`, by any replica.
-    pub fn used_since(&self, totals: &Counts, units: &[&str], incoming: &Incoming) -> Units {
-        combine(net_usage(&incoming.totals.clone().minus(totals), units), self.unreported(), |a, b| a + b)
+    /// What any replica has used since a checkpoint with `totals`: at about that time, and at an unknown earlier one.
+    pub fn used_since(&self, totals: &Counts, units: &[&str], incoming: &Incoming) -> (Units, Units) {
+        let added = incoming.totals.clone().minus(totals);
+        let (all, late) =
+            (combine(net_usage(&added, units), self.unreported(), |a, b| a + b), read(&added, "late", units));
+        (combine(all, late, |a, b| a - b), late)
     }
 
     /// Charges what the others have added since the last view. Returns how many calls they sent.

@@ -153,10 +153,16 @@ impl Pool {
         self.queue.note_served_elsewhere(SERVED.map(|name| incoming.added.count(name)));
         self.reservations.absorb(None, &incoming.gauges, now);
         if let Some(checkpoint) = incoming.value::<Checkpoint<StoredPool>>() {
-            let later = checkpoint.spread(self.peer_calls.used_since(&checkpoint.totals, &RESOURCES, incoming), now);
+            let (used, late) = self.peer_calls.used_since(&checkpoint.totals, &RESOURCES, incoming);
+            let later = checkpoint.spread(used, now);
             let StoredPool { spec, mut meters } = checkpoint.state;
             for (at, used) in later {
                 meters.meters_mut().for_each(|(limit, meter)| meter.adjust(used[limit.resource as usize], at));
+            }
+            // The pool may have been idle since, so this is not charged to a later day or minute.
+            let at = now.min(checkpoint.at + 1.5 * CHECKPOINT_SECS);
+            for (limit, meter) in meters.meters_mut().filter(|(limit, _)| late[limit.resource as usize] != 0.0) {
+                meter.take_late(late[limit.resource as usize], at);
             }
             if !self.is_configured_here {
                 self.configure(spec, now);

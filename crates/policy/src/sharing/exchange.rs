@@ -18,6 +18,8 @@ pub(crate) struct Outgoing<'a> {
     /// The time up to which this replica knows of the others' calls.
     pub as_of: Time,
     pub is_stale: bool,
+    /// The others may hear of this replica's latest calls long after they were sent.
+    pub is_late: bool,
     pub(super) is_alone: bool,
     /// The row has not been used lately, and is renewed only for the gauges that this replica still has in it.
     pub is_idle: bool,

@@ -23,6 +23,7 @@ pub(crate) struct Standing {
     /// No other replica uses the store, and this one has read all that earlier ones left.
     pub is_alone: bool,
     pub is_leaving: bool,
+    pub is_partitioned: bool,
     pub peers: u32,
 }
 
@@ -144,7 +145,7 @@ impl Link {
     pub fn report(
         &mut self,
         row: &RowId,
-        Standing { is_alone, is_leaving, peers }: Standing,
+        Standing { is_alone, is_leaving, is_partitioned, peers }: Standing,
         now: Time,
         describe: impl FnOnce(&mut Outgoing),
     ) -> Report {
@@ -157,6 +158,7 @@ impl Link {
         let linger = if is_alone { ALONE_LINGER_SECS } else { row.timing().linger };
         let is_idle = self.membership.as_ref().is_none_or(|member| now - member.used >= linger);
         let mut outgoing = Outgoing {
+            is_late: is_stale || is_partitioned,
             is_idle,
             is_alone,
             totals: self.membership.as_mut().map_or(&mut no_totals, |member| &mut member.totals),
