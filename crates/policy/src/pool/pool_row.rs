@@ -127,12 +127,15 @@ impl Pool {
         self.reservations.report(None, self.configured.meters(), &mut outgoing.gauges);
         // A stamp is the time at which the row was last restored, and then the time up to which its meters are complete.
         let stamp = Stamp(self.restored_at.0, outgoing.as_of.0 + 1e-3);
-        outgoing.report.after = match self.turns.head {
-            _ if self.is_restoring => Stamp::default(),
-            _ if outgoing.is_stale => Stamp(stamp.0, outgoing.as_of.0),
-            // While calls wait, replicas keep taking each other's meters. One whose copy drifted low would get no turns.
-            Some(_) => outgoing.stored,
-            None => Stamp(stamp.0, Stamp::MAX.0),
+        outgoing.report.after = if self.is_restoring {
+            Stamp::default()
+        } else if outgoing.is_stale {
+            Stamp(stamp.0, outgoing.as_of.0)
+        } else if self.turns.is_contested() {
+            // Replicas keep taking each other's meters, since one whose copy drifted low would lose every race.
+            outgoing.stored
+        } else {
+            Stamp(stamp.0, Stamp::MAX.0)
         };
         let is_missing = outgoing.stored == Stamp::default() && (self.is_configured_here || outgoing.as_of.0 > 0.0);
         let is_due = self.needs_checkpoint && stamp.1 - outgoing.stored.1 >= CHECKPOINT_SECS;

@@ -53,6 +53,11 @@ impl Turns {
         self.loads.iter().map(|load| load.calls).sum()
     }
 
+    /// Whether calls wait at any replica.
+    pub fn is_contested(&self) -> bool {
+        self.head.is_some() || self.contenders > 0
+    }
+
     pub fn record_admission(&mut self) {
         self.admitted = (self.admitted.0 + 1.0, self.admitted.1 + 1.0);
     }
