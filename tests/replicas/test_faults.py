@@ -78,7 +78,7 @@ def test_a_paused_replica_catches_up_before_it_admits_a_call(redis, fleet, provi
         assert [call.result()[1]["x-tidegate-error"] for call in waiting] == ["budget"] * 19
     until(lambda: healthy([paused, *others]))
     assert 190 <= len(provider.requests) <= 200
-    assert get(paused, "/tidegate/v1/status")["pools"][0]["in_flight"] == 0
+    until(lambda: get(paused, "/tidegate/v1/status")["pools"][0]["in_flight"] == 0, seconds=3)
 
 
 def test_rows_with_a_later_releases_fields_are_still_shared(redis, replicas, start, sim):

@@ -31,7 +31,7 @@ impl ClockSync {
         if slept > JUMP_SECS {
             let mut state = limiter.lock();
             limiter.shift_clock(slept);
-            state.limiter_state.postpone_leases(slept);
+            state.limiter_state.follow_jump(slept, limiter.now());
             self.wall_lead += slept;
         } else if now - requested_at < 0.25 {
             let lag = store_time - (requested_at + (now - requested_at) / 2.0);

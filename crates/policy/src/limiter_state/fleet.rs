@@ -52,8 +52,9 @@ impl LimiterState {
         self.fleet.clock_offset = seconds;
     }
 
-    /// Keeps the slots of calls in flight, after the time has jumped forward.
-    pub fn postpone_leases(&mut self, seconds: f64) {
+    /// Keeps the slots of calls in flight, after the time has jumped forward to `now`.
+    pub fn follow_jump(&mut self, seconds: f64, now: Time) {
+        self.links.iter_mut().for_each(|links| links.last_jump = (now, seconds));
         self.pools.values_mut().for_each(|pool| pool.postpone_leases(seconds));
     }
 

@@ -11,6 +11,7 @@ use crate::{FastHashMap, Replica, Time, encode};
 
 /// How long a change waits at a replica that is alone, so that one report covers many.
 const ALONE_REPORT_SECS: f64 = 0.025;
+const FOLLOW_JUMP_SECS: f64 = 5.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Urgency {
@@ -34,6 +35,8 @@ pub(crate) struct Links {
     due: BTreeSet<(Time, RowId)>,
     parts: u64,
     pub standing: Standing,
+    /// When this replica's time last jumped forward, and by how many seconds.
+    pub last_jump: (Time, f64),
 }
 
 fn part_id(me: Replica, parts: &mut u64) -> String {
@@ -160,7 +163,11 @@ impl Links {
         if link.is_forgotten(now) {
             link.restart_part(part_id(self.me, &mut self.parts));
         }
-        link.report(row, self.standing, now, describe)
+        let report = link.report(row, self.standing, now, describe);
+        // The others' parts must not expire before their replicas have followed the jump too.
+        let (jumped_at, seconds) = self.last_jump;
+        let lag = if now - jumped_at < FOLLOW_JUMP_SECS { seconds } else { 0.0 };
+        Report { now: now + -lag, keep: report.keep + lag, ..report }
     }
 
     /// If the store has lost the row: starts it again, and returns true.

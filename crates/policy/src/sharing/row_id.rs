@@ -115,7 +115,7 @@ impl RowId {
         // A replica may have thousands of rows for agents and tasks, so it renews those less often.
         match self {
             RowId::Balance(Spender { scope: Scope::Agent | Scope::Task, .. }) => {
-                Timing { lifetime: 20.0, fresh: 12.0, linger: 30.0, poll: 5.0, report: (0.1, 0.5) }
+                Timing { lifetime: 10.0, fresh: 6.0, linger: 30.0, poll: 2.5, report: (0.1, 0.5) }
             }
             RowId::Balance(_) => Timing { report: (0.1, 0.5), ..COMMON },
             RowId::Fleet | RowId::Account(..) => Timing { report: (0.25, 0.5), ..COMMON },
