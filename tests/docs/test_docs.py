@@ -18,6 +18,7 @@ NOT_RUN = {
     ("README.md", "cargo run"): "compiles; test_serve.py runs the demo",
     ("dashboard.md", "demo --dashboard"): "goes on until interrupted; tests/dashboard runs both",
     ("benchmarks.md", "bench/run gateways"): "a benchmark",
+    ("benchmarks.md", "bench/run cache router"): "a benchmark",
     ("benchmarks.md", "bench/run cache llama"): "a benchmark",
     ("coding-agents.md", "tidegate run -- claude"): "interactive; tests/agents runs each agent in this way",
     ("libraries.md", "cargo add"): "needs the repository's public address",
