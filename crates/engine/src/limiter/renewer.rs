@@ -16,8 +16,7 @@ use crate::background::catch_panic;
 use crate::{Event, Problem};
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
-/// After an outage, a replica keeps to its share of limits for the first time, and then until all the others are back
-/// or the second time has passed.
+/// After an outage, a replica keeps to its share of limits until all the others are back, within these bounds.
 const MIN_REJOIN_SECS: f64 = 0.75;
 const MAX_REJOIN_SECS: f64 = 3.0;
 /// A renewal that fails after this long was probably interrupted by a pause of this process.

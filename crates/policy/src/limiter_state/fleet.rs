@@ -20,8 +20,9 @@ pub(super) struct Fleet {
     peers: u32,
     /// While the store is unreachable: the number of replicas that split each limit.
     pub partition: Option<u32>,
-    /// Counts the views that showed other replicas, and its value when all rows were last read with none in sight.
+    /// Counts the views that showed other replicas.
     sightings: u64,
+    /// The value of `sightings` when all rows were last read with no other replica running.
     loaded_at: Option<u64>,
     pub has_unread_notices: bool,
     pub has_new_evidence: bool,

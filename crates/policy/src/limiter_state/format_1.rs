@@ -87,6 +87,7 @@ impl LimiterState {
         }
         let mut rows: Vec<_> = books.open_circuits.iter().map(|(id, _)| RowId::Circuit(*id)).collect();
         rows.push(RowId::Evidence);
+        // A stamp this early loses to any value that a row already has.
         let stamp = if is_repeat { Time(1.0) } else { at };
         for (id, pool) in &mut state.pools {
             rows.push(RowId::Pool(*id));
@@ -108,9 +109,7 @@ impl LimiterState {
             Entry::Opened(id, spec) => {
                 self.pools.entry(id).or_insert_with(|| Pool::new(self.me, spec.clone(), at)).configure(spec, at)
             }
-            Entry::Pool(id, change) => self.pools.get_mut(&id).into_iter().zip([change]).for_each(|(pool, change)| {
-                pool.replay(change, at);
-            }),
+            Entry::Pool(id, change) if let Some(pool) = self.pools.get_mut(&id) => pool.replay(change, at),
             Entry::Spend(change) => self.spend.replay(change, at),
             Entry::Behaved(call) => drop(self.guards.observe(&call, at)),
             Entry::InRut(conversation, Some(turns)) => self.guards.reset_repeat_count(conversation, turns, at),

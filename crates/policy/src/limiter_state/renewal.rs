@@ -134,6 +134,7 @@ impl LimiterState {
         renewed.to_announce.iter().for_each(|row| self.announce(row, now));
         renewed.pools.sort_unstable();
         renewed.pools.dedup();
+        // Applying a view can itself change a pool or a budget. These mark the rows of such changes.
         renewed.pools.iter().for_each(|pool| _ = self.with_pool(*pool, now, |_| ()));
         self.with_ledger(Urgency::Now, now, |_| ());
         renewed

@@ -64,8 +64,9 @@ pub(super) struct Link {
     pub has_peer_gauges: bool,
     pub has_skipped_events: bool,
     has_peer_events: bool,
-    /// Calls wait here while other replicas hold leases, and the last view was the first to show that.
+    /// At the last view, calls waited here while other replicas held leases.
     needed_leases: bool,
+    /// The last view was the first to show that.
     pub should_recall_leases: bool,
     epoch: u32,
     version: u64,
@@ -264,11 +265,13 @@ impl Link {
             return None;
         }
         let Timing { poll, linger, lifetime, .. } = row.timing();
-        let poll_secs = match () {
-            // The lease was too large, or other replicas wait for it.
-            _ if asked > 0.0 && (are_others_waiting || room < asked) => 0.0,
-            _ if now - member.used >= linger => poll.max(lifetime / HEARTBEATS_PER_LIFETIME / 2.0),
-            _ => poll.max(report_secs),
+        let poll_secs = if asked > 0.0 && (are_others_waiting || room < asked) {
+            // Other replicas wait for the lease, or it was too large.
+            0.0
+        } else if now - member.used >= linger {
+            poll.max(lifetime / HEARTBEATS_PER_LIFETIME / 2.0)
+        } else {
+            poll.max(report_secs)
         };
         let poll_at = member.poll_at.map_or(now + poll_secs, |at| at.min(now + poll_secs));
         Some(poll_at.max(self.next_allowed()))

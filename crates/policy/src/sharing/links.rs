@@ -11,6 +11,7 @@ use crate::{FastHashMap, Replica, Time, encode};
 
 /// How long a change waits at a replica that is alone, so that one report covers many.
 const ALONE_REPORT_SECS: f64 = 0.025;
+/// The other replicas on a machine follow a jump of its clock within this time.
 const FOLLOW_JUMP_SECS: f64 = 5.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
