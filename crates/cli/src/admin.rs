@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use bytes::Bytes;
 use clap::Args;
 use http::{Method, Request};
 use serde_json::Value;
@@ -47,7 +48,21 @@ impl AdminApi {
         self.send(Method::POST, path, body.to_string()).await
     }
 
+    /// Returns the reply's body, whatever its format.
+    pub async fn download(&self, path: &str) -> anyhow::Result<Bytes> {
+        self.exchange(Method::GET, path, String::new()).await
+    }
+
     async fn send(&self, method: Method, path: &str, body: String) -> anyhow::Result<Value> {
+        self.parse(&self.exchange(method, path, body).await?)
+    }
+
+    fn parse(&self, body: &[u8]) -> anyhow::Result<Value> {
+        let body = serde_json::from_slice(body).ok().filter(Value::is_object);
+        body.with_context(|| format!("{} is not a Tidegate gateway", self.base))
+    }
+
+    async fn exchange(&self, method: Method, path: &str, body: String) -> anyhow::Result<Bytes> {
         let base = &self.base;
         let url = format!("{}/tidegate/v1/{path}", base.to_string().trim_end_matches("/v1"));
         let mut request = Request::builder().method(method).uri(url).header("content-type", "application/json");
@@ -57,11 +72,13 @@ impl AdminApi {
         let request = request.body(body.into()).context("TIDEGATE_KEY")?;
         let reply = fetch(Arc::new(Network::from_env()), request, TIMEOUT).await;
         let reply = reply.map_err(|error| anyhow!("{error}; is `tidegate serve` running? --url names another"))?;
-        let body = serde_json::from_slice(reply.body()).ok().filter(Value::is_object);
-        let body = body.with_context(|| format!("{base} is not a Tidegate gateway"))?;
+        let is_page = reply.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
+        if reply.status() == 200 && !is_page {
+            return Ok(reply.into_body());
+        }
+        let body = self.parse(reply.body())?;
         let message = sanitize(body["error"]["message"].as_str().unwrap_or_default().trim_start_matches("Tidegate: "));
         match reply.status().as_u16() {
-            200 => Ok(body),
             401 | 403 => bail!("{message}; the key goes in TIDEGATE_KEY"),
             status => bail!("{base} answered {status}: {message}"),
         }

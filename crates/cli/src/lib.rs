@@ -19,6 +19,7 @@ mod status;
 mod summary;
 mod tasks;
 mod text;
+mod usage;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -48,9 +49,11 @@ enum Command {
     Check(ServeOptions),
     /// Show a running gateway's limits, bottlenecks, top agents, budgets and inbox
     Status(status::Arguments),
+    /// Report calls, tokens and spending by time, team, key, agent or model
+    Usage(usage::Arguments),
     /// Clear learned limits, pauses and circuit breakers. Recorded spending is kept
     Reset(reset::Arguments),
-    /// Create, list and revoke Tidegate keys
+    /// Create, list, update, rotate and revoke Tidegate keys
     Keys(keys::Keys),
     /// Run a simulated provider with rate limits and faults, for testing
     Sim(sim::Arguments),
@@ -73,6 +76,7 @@ async fn execute(command: Command, connect: Connect<'_>) -> anyhow::Result<u8> {
         Command::Run(arguments) => return run::run(&arguments).await,
         Command::Check(options) => write!(std::io::stdout(), "{}", options.check()?)?,
         Command::Status(arguments) => status::run(arguments).await?,
+        Command::Usage(arguments) => usage::run(arguments).await?,
         Command::Reset(arguments) => reset::run(arguments).await?,
         Command::Keys(keys) => keys.run()?,
         Command::Completions { shell } => {

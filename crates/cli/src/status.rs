@@ -8,8 +8,8 @@ use indicatif::HumanCount;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tidegate_engine::config::Sources;
-use tidegate_gateway::Status;
-use tidegate_monitor::{Agent, LimitView, PoolView};
+use tidegate_gateway::{AttentionItem, Health, Status};
+use tidegate_monitor::{Agent, AgentUsage, LimitView, PoolView};
 use tidegate_policy::BreakerState;
 
 use crate::admin::{AdminApi, GatewayUrl};
@@ -37,6 +37,7 @@ pub struct Arguments {
 struct Overview {
     #[serde(flatten)]
     status: Status,
+    attention: Vec<AttentionItem>,
     agents: Vec<Agent>,
     tasks: Vec<Value>,
     budgets: Vec<Value>,
@@ -54,7 +55,7 @@ fn format_limit(limit: &LimitView, is_bottleneck: bool) -> String {
     format!("  {marker} [{bar:20}] {:3.0}% of {amount} {unit} ({})\n", share * 100.0, limit.source)
 }
 
-fn format_pool(pool: &PoolView) -> String {
+fn format_pool(pool: &PoolView, all: &[PoolView]) -> String {
     let details = [
         Some(format!("{} running, {} waiting", pool.in_flight, pool.waiting)),
         (pool.wait_seconds >= 1.0).then(|| format!("the longest for {:.0} s", pool.wait_seconds)),
@@ -65,14 +66,23 @@ fn format_pool(pool: &PoolView) -> String {
         pool.key_rejected.then(|| "the provider rejects the gateway's key".into()),
         pool.stalled.then(|| "stalled: it takes calls and answers none".into()),
     ];
-    let mut text = format!("{}: {}\n", sanitize(&pool.name), join_present(details, ", "));
+    let shares_name = all.iter().filter(|other| other.name == pool.name).count() > 1;
+    let api_key = pool.api_key.as_ref().filter(|_| shares_name).map_or_default(|hash| format!(" (API key {hash})"));
+    let mut text = format!("{}: {}\n", sanitize(&format!("{}{api_key}", pool.name)), join_present(details, ", "));
     let bottleneck_index = pool.binding.as_ref().and_then(|bottleneck| bottleneck.limit);
     for (index, limit) in pool.limits.iter().enumerate() {
         text += &format_limit(limit, bottleneck_index == Some(index));
     }
-    let users = pool.users.iter().map(|user| format!("{} {}", display_name(&user.name), HumanCount(user.tokens)));
-    let users = users.collect::<Vec<_>>().join(", ");
-    if users.is_empty() { text } else { text + &format!("    tokens in the last minute: {}\n", sanitize(&users)) }
+    let describe_user = |user: &AgentUsage| {
+        let key = user.key.as_ref().filter(|_| user.key != user.name).map_or_default(|key| format!(" (key {key})"));
+        format!("{}{key} {}", display_name(&user.name), HumanCount(user.amount(&pool.users_by)))
+    };
+    let users = pool.users.iter().map(describe_user).collect::<Vec<_>>().join(", ");
+    let measure = match pool.users_by.as_str() {
+        "concurrency" => "calls in flight".into(),
+        resource => format!("{} in the last minute", resource.replace('_', " ")),
+    };
+    if users.is_empty() { text } else { text + &format!("    {}\n", sanitize(&format!("{measure}: {users}"))) }
 }
 
 fn display_name(name: &Option<Box<str>>) -> String {
@@ -82,7 +92,7 @@ fn display_name(name: &Option<Box<str>>) -> String {
 /// Formats `amount` in the units that `limit` sets: dollars, tokens or both.
 fn format_amount(amount: &Value, limit: &Value) -> String {
     let amount_in = |unit: &str| limit[unit].as_f64().and(amount[unit].as_f64());
-    let usd = amount_in("usd").map(|usd| format!("${usd:.2}"));
+    let usd = amount_in("usd").map(|usd| format!("${usd:.0$}", if limit["usd"].as_f64() < Some(1.0) { 4 } else { 2 }));
     let tokens = amount_in("tokens").map(|count| format!("{} tokens", HumanCount(count as u64)));
     join_present([usd, tokens], ", ")
 }
@@ -95,16 +105,17 @@ fn agent_row(Agent { name, key, used, .. }: &Agent) -> [String; 7] {
     [display_name(name), calls, failed, tokens, cached, usd, key]
 }
 
-fn describe(Overview { status, agents, tasks, budgets, stopped, inbox }: &Overview) -> String {
-    let (totals, text) = (status.totals, |value: &Value| value.as_str().unwrap_or_default().to_owned());
+fn describe(Overview { status, attention, agents, tasks, budgets, stopped, inbox }: &Overview) -> String {
+    let fleet = &status.fleet;
+    let (totals, text) = (fleet.totals, |value: &Value| value.as_str().unwrap_or_default().to_owned());
     let mut header = format!(
-        "Tidegate {}: {}, replicas {}, started {}\n{} running, {} waiting; {} calls, {} failed, {} tokens, ${:.2}\n",
+        "Tidegate {}: {}, replicas {}, started {}\n{} running, {} waiting; {} calls, {} failed, {} tokens, ${:.4}\n",
         sanitize(&status.version),
         sanitize(&status.health.status),
         status.health.replicas,
-        relative_time(status.started_at),
-        status.in_flight,
-        status.waiting,
+        relative_time(fleet.totals_since),
+        fleet.in_flight,
+        fleet.waiting,
         HumanCount(totals.calls),
         HumanCount(totals.failed),
         HumanCount(totals.tokens()),
@@ -115,23 +126,41 @@ fn describe(Overview { status, agents, tasks, budgets, stopped, inbox }: &Overvi
     }
     let budget_row = |budget: &Value| {
         let (owner, limit) = (format!("{} {}", text(&budget["scope"]), text(&budget["name"])), &budget["limit"]);
-        [owner, format_amount(&budget["spent"], limit), format_amount(limit, limit), text(&budget["period"])]
+        let mark = if budget["refusing"] == true { "refusing calls" } else { "" };
+        [
+            owner,
+            format_amount(&budget["spent"], limit),
+            format_amount(limit, limit),
+            text(&budget["period"]),
+            mark.into(),
+        ]
     };
-    let stop_row = |stop: &Value| [format!("{} {}", text(&stop["kind"]), text(&stop["name"])), text(&stop["why"])];
-    let item_row = |item: &Value| ["run", "step", "reason"].map(|field| text(&item[field]));
+    let stop_row = |stop: &Value| {
+        let key = stop["key"].as_str().map_or_default(|key| format!(" (key {key})"));
+        [format!("{} {}{key}", text(&stop["kind"]), text(&stop["name"])), text(&stop["why"])]
+    };
+    let inbox_row = |item: &Value| {
+        let place = join_present([item["run"].as_str(), item["step"].as_str()], ", step ");
+        [format!("run {place}"), text(&item["reason"])]
+    };
+    let matters: Vec<_> = attention
+        .iter()
+        .map(|item| [item.title.clone(), item.detail.clone()])
+        .chain(inbox.iter().map(inbox_row))
+        .collect();
     let task_row = |task: &Value| ["name", "agent", "model"].map(|field| text(&task[field]));
-    let hidden_pools = status.pool_count - status.pools.len();
+    let hidden_pools = fleet.pool_count - fleet.pools.len();
     let sections = [
         Some(header),
-        (!inbox.is_empty()).then(|| table(["NEEDS A PERSON", "STEP", "REASON"], inbox.iter().map(item_row))),
+        (!matters.is_empty()).then(|| table(["NEEDS A PERSON", ""], matters)),
         (!stopped.is_empty()).then(|| table(["STOPPED", "FOR"], stopped.iter().map(stop_row))),
-        (!status.pools.is_empty()).then(|| status.pools.iter().map(format_pool).collect()),
-        (status.pool_count == 0).then(|| "No call has come through yet.\n".into()),
+        (!fleet.pools.is_empty()).then(|| fleet.pools.iter().map(|pool| format_pool(pool, &fleet.pools)).collect()),
+        (fleet.pool_count == 0 && totals.calls == 0).then(|| "No call has come through yet.\n".into()),
         (hidden_pools > 0).then(|| format!("There are {hidden_pools} more pools; see --limit.\n")),
         (!agents.is_empty())
             .then(|| table(["AGENT", "CALLS", "FAILED", "TOKENS", "CACHED", "COST", ""], agents.iter().map(agent_row))),
         (!tasks.is_empty()).then(|| table(["TASK", "AGENT", "MODEL"], tasks.iter().map(task_row))),
-        (!budgets.is_empty()).then(|| table(["BUDGET", "SPENT", "OF", "PER"], budgets.iter().map(budget_row))),
+        (!budgets.is_empty()).then(|| table(["BUDGET", "SPENT", "OF", "PER", ""], budgets.iter().map(budget_row))),
     ];
     join_present(sections, "\n")
 }
@@ -143,18 +172,21 @@ pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()
     let mut apis =
         run_urls.iter().map(|url| Ok(AdminApi { base: url.parse()? })).collect::<anyhow::Result<Vec<_>>>()?;
     if apis.is_empty() {
-        return show(&api, limit, json).await;
+        return show(&api, limit, json).await.map(drop);
     }
     if apis.iter().all(|other| other.base != api.base) && api.get("status?limit=1").await.is_ok() {
         apis.insert(0, api);
     }
     // JSON output is one gateway's object.
     if json {
-        return show(&apis[0], limit, json).await;
+        return show(&apis[0], limit, json).await.map(drop);
     }
     for api in &apis {
         print(false, &(), |_| format!("== {} ==\n", api.base))?;
-        show(api, limit, json).await?;
+        // Gateways that share a store all give the same figures.
+        if show(api, limit, json).await?.replicas >= apis.len() {
+            break;
+        }
     }
     Ok(())
 }
@@ -170,19 +202,25 @@ fn recent_tasks(calls: &Value, limit: usize) -> Value {
         .collect()
 }
 
-async fn show(api: &AdminApi, limit: usize, json: bool) -> anyhow::Result<()> {
+async fn show(api: &AdminApi, limit: usize, json: bool) -> anyhow::Result<Health> {
     let mut combined = api.get(&format!("status?limit={limit}")).await?;
     let lists = [
+        ("attention", "items", "attention"),
         ("agents", "agents", "agents"),
         ("budgets", "budgets", "budgets"),
         ("guards", "stopped", "stopped"),
         ("inbox", "items", "inbox"),
     ];
     for (path, reply_field, combined_field) in lists {
-        combined[combined_field] = api.get(&format!("{path}?limit={limit}")).await?[reply_field].take();
+        // Runs belong to no team, so a viewer that is confined to one has no inbox.
+        combined[combined_field] = match path == "inbox" && combined["you"]["team"].is_string() {
+            true => json!([]),
+            false => api.get(&format!("{path}?limit={limit}")).await?[reply_field].take(),
+        };
     }
     combined["tasks"] = recent_tasks(&api.get(&format!("calls?limit={RECENT_CALLS}")).await?["calls"], limit);
     let overview =
         Overview::deserialize(&combined).with_context(|| format!("{} is another version of Tidegate", api.base))?;
-    print(json, &combined, |_| describe(&overview))
+    print(json, &combined, |_| describe(&overview))?;
+    Ok(overview.status.health)
 }

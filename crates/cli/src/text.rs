@@ -33,13 +33,19 @@ pub fn relative_time(time: Time) -> String {
 }
 
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> =
-        [headings.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| sanitize(&cell))).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line =
-        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
-    rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect()
+    aligned([headings.map(String::from)].into_iter().chain(rows).map(Vec::from), N)
+}
+
+/// Lays out rows in columns. Those from `first_number` on are aligned to the right.
+pub fn aligned(rows: impl Iterator<Item = Vec<String>>, first_number: usize) -> String {
+    let rows: Vec<Vec<_>> = rows.map(|row| row.iter().map(|cell| sanitize(cell)).collect()).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let pad = |(column, cell): (usize, &String)| match column < first_number {
+        true => format!("{cell:<0$}  ", widths[column]),
+        false => format!("{cell:>0$}  ", widths[column]),
+    };
+    rows.iter().map(|row| format!("{}\n", row.iter().enumerate().map(pad).collect::<String>().trim_end())).collect()
 }
 
 /// Treats a broken pipe as success, because a reader such as `head` may exit early.

@@ -17,6 +17,7 @@ pub(crate) fn amount_text(amount: Amount, budget: &Budget) -> String {
 pub(crate) fn spender_text(Spender { scope, name, .. }: &Spender) -> String {
     match scope {
         Scope::Fleet => "the fleet".into(),
+        Scope::Team => format!("team {name}"),
         Scope::Key => format!("key {name}"),
         Scope::Agent => format!("agent {name:?}"),
         Scope::Task => format!("task {name:?}"),

@@ -14,7 +14,7 @@ use crate::credentials::Secrets;
 use crate::hash::short_hash;
 use crate::keys::{Grant, LocalCaller};
 use crate::reply::invalid;
-use crate::{CallInfo, CallObserver, Refusal};
+use crate::{CallInfo, CallObserver, Event, Refusal};
 
 /// The headers in which the official SDKs send their client timeout, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];
@@ -167,13 +167,26 @@ impl Caller {
         settings.timeouts_for(provider, &self.profile_name).deadlines(self.timeout)
     }
 
+    pub fn team(&self) -> Option<&str> {
+        self.grant.as_ref()?.team.as_deref()
+    }
+
+    /// A coding agent's own name is only shown. All its sessions share it, so a guard must not stop it.
+    pub fn shown_agent(&self) -> Option<&str> {
+        self.alias.as_deref().or(self.agent.as_deref()).or(self.coding_agent.map(CodingAgent::name))
+    }
+
+    /// The caller that this one's calls are charged to.
+    pub fn paying_caller(&self) -> &Caller {
+        self.payer.as_deref().unwrap_or(self)
+    }
+
     pub fn report_start(&self, api: Option<Api>, model: &str, output_cap: Option<f64>, body: &Bytes) {
         let Some(call_observer) = &self.call_observer else { return };
-        // A coding agent's own name is only shown. All its sessions share it, so a guard must not stop it.
-        let agent = self.alias.as_deref().or(self.agent.as_deref()).or(self.coding_agent.map(CodingAgent::name));
         call_observer.begin(&CallInfo {
             key: self.grant.as_ref().map(|grant| &*grant.name),
-            agent,
+            team: self.team(),
+            agent: self.shown_agent(),
             task: self.task.as_deref(),
             profile: &self.profile_name,
             api,
@@ -181,6 +194,14 @@ impl Caller {
             output_cap,
             body,
         });
+    }
+
+    /// Tells the call's observer of a refusal that came before the body was read.
+    pub fn report_refusal(&self, api: Api, Refusal { class, message, .. }: &Refusal) {
+        let Some(call_observer) = &self.call_observer else { return };
+        self.report_start(Some(api), "", None, &Bytes::new());
+        call_observer.observe(&Event::Refused { target: "", class: *class, message });
+        call_observer.observe(&Event::Finished { target: "", failure: Some(*class), waited: 0.0 });
     }
 
     /// Applies `rule` to the Tidegate key's permissions. A caller without a Tidegate key always passes.

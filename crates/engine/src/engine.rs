@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use http::request::Parts;
 use parking_lot::Mutex;
+use tidegate_ledger::Recorder;
 use tidegate_policy::{Index, Replica, Stop, Time};
-use tidegate_store::{Redis, Sqlite, Store, StoreError, WallClock};
+use tidegate_store::{LedgerStore, Redis, RedisLedger, Sqlite, SqliteLedger, Store, StoreError, WallClock};
 use tokio_util::sync::CancellationToken;
 
 use crate::alerts::{AlertDispatcher, Alerts};
 use crate::background::BackgroundTasks;
-use crate::billing::{Billing, BudgetStatus, CallObserverFactory, JobTracker};
+use crate::billing::{Billing, BillingHistory, BudgetRefusal, BudgetStatus, CallObserverFactory, JobTracker};
 use crate::cache::{Cache, Embed, EmbedderLoader};
 use crate::clock::{Clock, wall_time};
 use crate::config::Settings;
@@ -68,6 +69,15 @@ impl Dependencies {
     }
 }
 
+/// The usage ledger of the store that the settings name. Nothing is read or written until it is used.
+pub fn open_ledger(settings: &Settings) -> Option<Arc<dyn LedgerStore>> {
+    match (&settings.redis, &settings.data_dir) {
+        (Some(address), _) => Some(Arc::new(RedisLedger::new(address.clone()))),
+        (None, Some(dir)) => Some(Arc::new(SqliteLedger::new(dir))),
+        (None, None) => None,
+    }
+}
+
 /// State that survives a reload: the engines for all versions of the settings share it.
 pub(crate) struct Shared {
     pub in_flight_keys: InFlightKeys,
@@ -83,6 +93,7 @@ pub(crate) struct Shared {
     connections: Arc<Origins>,
     dispatcher: Arc<AlertDispatcher>,
     jobs: Arc<JobTracker>,
+    history: Arc<BillingHistory>,
     tasks: Mutex<BackgroundTasks>,
 }
 
@@ -130,6 +141,10 @@ impl Engine {
         if let Some(store) = store.clone().filter(|store| !store.is_local()) {
             tasks.spawn("watches the store", &limiter.problems, |closing| limiter.clone().watch_store(store, closing));
         }
+        let history = BillingHistory::new(open_ledger(&settings), fastrand::Rng::with_seed(!seed).u64(..));
+        tasks.spawn(BillingHistory::TASK, &limiter.problems, |closing| {
+            history.clone().write_ledger(limiter.clone(), closing)
+        });
         let records = Records::new(store, wall, limiter.clone(), settings.max_stored_answers_bytes);
         let (cache, answers) = Cache::new(&settings.cache, records.clone(), limiter.clone());
         tasks.spawn("stores cached answers", &limiter.problems, |closing| cache.clone().run(answers, closing));
@@ -150,6 +165,7 @@ impl Engine {
             dispatcher,
             in_flight_keys: InFlightKeys::default(),
             jobs: Arc::default(),
+            history,
             shutdown: CancellationToken::new(),
             is_shutting_down: AtomicBool::new(false),
             records,
@@ -177,6 +193,7 @@ impl Engine {
             origins: router.origins.clone(),
             limiter: limiter.clone(),
             jobs: shared.jobs.clone(),
+            history: shared.history.clone(),
             shutdown: shared.shutdown.clone(),
             observer: observer.clone(),
             clock,
@@ -252,14 +269,29 @@ impl Engine {
     }
 
     /// Lifts the guards' stops on any agent, task or user called `name`, and on all that belongs to an agent or
-    /// Tidegate key called `name`. Returns whether any stop was lifted.
-    pub fn reset_guards(&self, name: &str) -> bool {
-        self.limiter.reset_guards(name)
+    /// Tidegate key called `name`. `only` narrows that to the subject with this id. Returns whether any stop was lifted.
+    pub fn reset_guards(&self, name: &str, only: Option<u64>) -> bool {
+        self.limiter.reset_guards(name, only)
     }
 
     /// Lists every budget that has been used in its current period.
     pub fn budget_statuses<'a>(&'a self, keys: Option<&'a Keyring>) -> impl Iterator<Item = BudgetStatus> + 'a {
         self.billing.budget_statuses(keys)
+    }
+
+    /// The last call that each budget refused on this replica.
+    pub fn budget_refusals(&self) -> Vec<BudgetRefusal> {
+        self.shared.history.budget_refusals.lock().iter().map(|(_, refusal)| refusal.clone()).collect()
+    }
+
+    /// The usage ledger. `None` if the engine has no store.
+    pub fn ledger(&self) -> Option<&Recorder> {
+        self.shared.history.ledger.as_ref()
+    }
+
+    /// The store that the replicas share, unless it is known to be unreachable.
+    pub fn store(&self) -> Option<&dyn Store> {
+        self.shared.records.shared()
     }
 
     /// Sets the factory of observers for jobs (such as provider batches) that were started before a restart or on
@@ -318,6 +350,10 @@ impl Engine {
         if !is_saved {
             tracing::error!("the store did not take the latest spending, so budgets and day counters will be low");
         }
-        is_saved
+        let is_usage_saved = self.ledger().is_none_or(Recorder::is_saved);
+        if !is_usage_saved {
+            tracing::error!("the store did not take the latest usage, so the usage ledger will be low");
+        }
+        is_saved && is_usage_saved
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::StatusCode;
-use tidegate_policy::{Amount, Blocker, Budget, Charge, Class, Limit, PoolId, Stop};
+use tidegate_policy::{Amount, Blocker, Budget, Charge, Charges, Class, Limit, PoolId, Stop};
 use tidegate_wire::Api;
 
 use crate::config::Provider;
@@ -17,6 +17,7 @@ pub enum Event<'a> {
     /// The call joined a pool's queue. `blocker` is what the first call in that queue waits for.
     Queued {
         target: &'a str,
+        pool: PoolId,
         blocker: Option<Blocker>,
     },
     /// The call waits for a guard, a budget, a breaker or the scheduler, not in a pool's queue.
@@ -172,6 +173,7 @@ impl<F: Fn(&Event) + Send + Sync> Observer for F {
 pub struct CallInfo<'a> {
     /// The name of the Tidegate key.
     pub key: Option<&'a str>,
+    pub team: Option<&'a str>,
     pub agent: Option<&'a str>,
     pub task: Option<&'a str>,
     pub profile: &'a str,
@@ -189,6 +191,12 @@ pub trait CallObserver: Observer {
 
     /// Sets the target that the following events refer to.
     fn set_target(&self, target: &Arc<str>, pool: Option<PoolId>, provider: &Provider);
+
+    /// Gives the provider's own words for the failure that is reported next, without any that quote the request.
+    fn set_provider_message(&self, message: String);
+
+    /// Tells what an attempt counts against a pool's limits: an estimate when it is sent, and later a correction.
+    fn count_against(&self, pool: PoolId, charges: &Charges);
 }
 
 /// Sends one call's events to the engine's observer and to the call's own.

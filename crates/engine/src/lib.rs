@@ -39,12 +39,12 @@ mod tracker;
 mod upstream;
 
 pub use alerts::{ClaimedMessage, Outbox, WebhookClient, WebhookMessage};
-pub use billing::{BudgetStatus, CallObserverFactory, SocketMeter};
+pub use billing::{BudgetRefusal, BudgetStatus, CallObserverFactory, SocketMeter};
 pub use cache::{Embed, EmbedderLoader};
 pub use call::{Forecast, ForecastRequest, ServiceRules, ToolCall, ToolError};
 pub use caller::MAX_NAME_BYTES;
 pub use clock::{Clock, wall_time};
-pub use engine::{Dependencies, Engine, StartError};
+pub use engine::{Dependencies, Engine, StartError, open_ledger};
 pub use event::{CallInfo, CallObserver, Event, Observer};
 pub use limiter::{Activity, Health, PoolListing, PoolStats};
 pub use memory::{BodyMemory, BodyReservation};

@@ -12,6 +12,7 @@ pub enum Problem {
     /// A background task panicked. Only a restart clears this.
     Panicked(&'static str),
     Store(StoreWarning),
+    Ledger,
 }
 
 impl Display for Problem {
@@ -20,6 +21,7 @@ impl Display for Problem {
             Problem::Panicked(description) => {
                 write!(f, "the task that {description} has panicked; restart this process")
             }
+            Problem::Ledger => f.write_str("the usage ledger cannot be written, so new usage waits in memory"),
             Problem::Store(StoreWarning::Full) => f.write_str("the store is full, so answers are not stored"),
             Problem::Store(StoreWarning::Evicting) => {
                 f.write_str("the store is evicting keys, so a call with an idempotency key may be sent twice")

@@ -1,16 +1,15 @@
 // Lists agents by tokens or spend, with the guards and budgets that apply to them.
 
 import { get } from "./api.js";
-import { budgetKey, budgetsSection } from "./budgets.js";
+import { budgetsPanel } from "./budgets.js";
 import { h } from "./dom.js";
-import { NONE, ago, compact, counted, promptCache, usd, whole } from "./format.js";
+import { NONE, ago, compact, counted, moment, promptCache, usd, whole } from "./format.js";
 import { guardsPanel } from "./guards.js";
+import { extent } from "./session.js";
 import { SteadyList } from "./steady.js";
-import { agentLink, button, code, empty, field, heading, href, loading, meter, section, table } from "./widgets.js";
+import * as ui from "./widgets.js";
 
-const PAGE = 100;
-
-const keyOf = (agent) => JSON.stringify([agent.name, agent.key]);
+const keyOf = (agent) => JSON.stringify([agent.name, agent.key, agent.team]);
 const tokensOf = (agent) => agent.input_tokens + agent.output_tokens;
 
 function agentsTable(agents, sort, now) {
@@ -25,15 +24,11 @@ function agentsTable(agents, sort, now) {
     return [rate, dollars && h("small.muted.below", null, dollars)];
   };
   const columns = [
-    {
-      title: "Agent",
-      class: "lead",
-      cell: (agent) => [agentLink(agent.name), agent.key && h("small.muted.below", null, `key ${agent.key}`)],
-    },
+    { title: "Agent", class: "lead", cell: ({ name, key }) => [ui.agentLink(name, key), ui.keyNote(key)] },
     {
       title: sort === "usd" ? "Spend, compared" : "Tokens, compared",
       class: "bar",
-      cell: (agent) => meter(weight(agent) / most),
+      cell: (agent) => ui.meter(weight(agent) / most),
     },
     { title: "Tokens in", class: "number", cell: (agent) => compact(agent.input_tokens) },
     { title: "Tokens out", class: "number", cell: (agent) => compact(agent.output_tokens) },
@@ -43,61 +38,48 @@ function agentsTable(agents, sort, now) {
     { title: "Failed", class: "number", cell: (agent) => whole(agent.failed) },
     { title: "Last seen", class: "number", cell: (agent) => ago(agent.last_seen, now) },
   ];
-  return table(columns, agents, keyOf, "agents");
+  return ui.table(columns, agents, keyOf, "agents");
 }
 
 /** @type {import("./main.js").ViewMaker} */
 export function agents(page) {
   const sort = page.params.get("sort") === "usd" ? "usd" : "tokens";
-  const guards = guardsPanel(page);
-  const list = new SteadyList("agents", keyOf);
-  const budgets = new SteadyList("budgets", budgetKey);
-  let limit = PAGE;
-  let counts;
-
-  function showMore() {
-    limit += PAGE;
-    page.refresh();
-  }
+  const [guards, budgets] = [guardsPanel(page), budgetsPanel(page)];
+  const [list, size] = [new SteadyList("agents", keyOf), ui.listSize(100)];
+  let count;
 
   const sorter = h(
     "select",
-    { value: sort, onchange: (event) => page.go(href("agents", { sort: event.target.value })) },
+    { value: sort, onchange: (event) => page.go(ui.href("agents", { sort: event.target.value })) },
     h("option", { value: "tokens" }, "Tokens"),
     h("option", { value: "usd" }, "Spend"),
   );
 
+  const usage = (status) =>
+    ui.section(
+      "Usage",
+      `${counted(count, "agent")} across ${extent(status)}, since ${moment(status.totals_since)}`,
+      list.rows.length
+        ? [ui.heldNote(list, page.draw), agentsTable(list.rows, sort, status.now)]
+        : ui.empty(
+            "No agent has called yet",
+            "Name each caller with the ",
+            ui.code("x-tidegate-agent"),
+            " header to tell them apart here.",
+          ),
+      ui.showMore("Show more agents", count, size, page),
+    );
+
   return {
     title: "Agents",
     async load() {
-      const stopped = await guards.load(limit);
-      const spending = await get("budgets", { limit });
-      const answer = await get("agents", { limit, sort });
-      budgets.update(spending.budgets);
+      const [answer] = await Promise.all([get("agents", { limit: size.limit, sort }), guards.load(), budgets.load()]);
       list.update(answer.agents);
-      counts = { stopped, budgets: spending.count, agents: answer.count };
+      count = answer.count;
     },
-    render(status) {
-      const top = heading("Agents", "Who uses what, and what restrains them.", field("Sort agents by", sorter));
-      if (!counts) return [top, loading()];
-      return [
-        top,
-        guards.render(status),
-        budgetsSection(budgets.rows, counts.budgets, status.now),
-        section(
-          "Usage",
-          `${counted(counts.agents, "agent")} on this replica, since it started`,
-          list.rows.length
-            ? agentsTable(list.rows, sort, status.now)
-            : empty(
-                "No agent has called yet",
-                "Name each caller with the ",
-                code("x-tidegate-agent"),
-                " header to tell them apart here.",
-              ),
-        ),
-        Math.max(...Object.values(counts)) > limit && h("div.controls", null, button("Show more", showMore)),
-      ];
-    },
+    render: (status) => [
+      ui.heading("Agents", "Who uses what, and what restrains them.", ui.field("Sort agents by", sorter)),
+      count === undefined ? ui.loading() : [guards.render(status), usage(status), budgets.render(status)],
+    ],
   };
 }

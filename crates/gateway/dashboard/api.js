@@ -15,6 +15,7 @@ import { key } from "./session.js";
  * @typedef {object} Pool
  * @property {string} id
  * @property {string} name
+ * @property {string | null} api_key
  * @property {number} waiting
  * @property {number} in_flight
  * @property {number} wait_seconds
@@ -26,7 +27,10 @@ import { key } from "./session.js";
  * @property {boolean} stalled
  * @property {Limit[]} limits
  * @property {{waiting: number[], wait_seconds: number[]}} history
- * @property {{name: string | null, tokens: number, waiting: number}[]} users
+ * @property {Limit["resource"]} users_by the resource that `users` is ordered by
+ * @property {({name: string | null, key: string | null} & Record<Use, number>)[]} users
+ *
+ * @typedef {"requests" | "tokens" | "input_tokens" | "output_tokens" | "in_flight" | "waiting"} Use
  *
  * @typedef {{read_tokens: number, hit_rate: number, saved_usd: number | null}} PromptCache
  * @typedef {"calls" | "failed" | "retries" | "input_tokens" | "output_tokens" | "usd"} Total
@@ -34,9 +38,10 @@ import { key } from "./session.js";
  * @typedef {object} Status
  * @property {string} version
  * @property {number} now
- * @property {number} started_at
- * @property {{status: "ok" | "degraded", replicas: number}} health
- * @property {{name: string, role: "admin" | "viewer"} | null} you
+ * @property {number} totals_since
+ * @property {number} missing_gateways
+ * @property {{status: "ok" | "degraded" | "catching_up" | "draining", replicas: number, problems?: string[]}} health
+ * @property {{name: string, role: "admin" | "viewer", team: string | null} | null} you
  * @property {boolean} records_prompts
  * @property {number} waiting
  * @property {number} in_flight
@@ -46,6 +51,7 @@ import { key } from "./session.js";
  */
 
 const REQUEST_TIMEOUT_MS = 8000;
+const DOWNLOAD_TIMEOUT_MS = 120_000;
 
 export class ApiError extends Error {
   /** @param {number} status 0 if there was no reply */
@@ -75,32 +81,45 @@ export function segment(name) {
   return encodeURIComponent(name);
 }
 
-/**
- * @param {"GET" | "POST" | "DELETE"} method
- * @param {string} path
- * @param {string} [body] JSON
- */
-export async function send(method, path, body) {
+function parse(path, { reply, text }) {
+  try {
+    return /^(tasks|inbox)/.test(path) ? parseExactly(text) : JSON.parse(text);
+  } catch {
+    throw new ApiError(reply.status, `The reply was not JSON (HTTP ${reply.status}).`);
+  }
+}
+
+/** Returns a successful reply with its text, and throws for any other. */
+async function exchange(method, path, body, timeoutMs = REQUEST_TIMEOUT_MS) {
   const headers = {};
   if (key.get()) headers.authorization = `Bearer ${key.get()}`;
   if (body) headers["content-type"] = "application/json";
   let reply, text;
   try {
-    const signal = AbortSignal.timeout(REQUEST_TIMEOUT_MS);
+    const signal = AbortSignal.timeout(timeoutMs);
     reply = await fetch(`tidegate/v1/${path}`, { method, headers, body, signal, cache: "no-store" });
     text = await reply.text();
   } catch {
     throw new ApiError(0, "The gateway did not reply.");
   }
-  let answer;
-  try {
-    answer = /^(tasks|inbox)/.test(path) ? parseExactly(text) : JSON.parse(text);
-  } catch {
-    throw new ApiError(reply.status, `The reply was not JSON (HTTP ${reply.status}).`);
-  }
-  if (!reply.ok)
-    throw new ApiError(reply.status, answer?.error?.message?.replace(/^Tidegate: /, "") ?? `HTTP ${reply.status}`);
-  return answer;
+  if (reply.ok) return { reply, text };
+  const message = parse(path, { reply, text })?.error?.message?.replace(/^Tidegate: /, "");
+  throw new ApiError(reply.status, message ?? `HTTP ${reply.status}`);
 }
 
+/**
+ * @param {"GET" | "POST" | "DELETE"} method
+ * @param {string} path
+ * @param {string} [body] JSON
+ */
+export const send = async (method, path, body) => parse(path, await exchange(method, path, body));
+
 export const get = (path, values = {}) => send("GET", path + query(values));
+
+/** Saves a reply as a file. A plain link would not send the Tidegate key. */
+export async function download(path, values, fileName) {
+  const { text } = await exchange("GET", path + query(values), undefined, DOWNLOAD_TIMEOUT_MS);
+  const link = document.createElement("a");
+  Object.assign(link, { href: URL.createObjectURL(new Blob([text])), download: fileName }).click();
+  setTimeout(() => URL.revokeObjectURL(link.href), DOWNLOAD_TIMEOUT_MS);
+}

@@ -2,23 +2,31 @@
 
 import { get, segment } from "./api.js";
 import { h } from "./dom.js";
+import { filters } from "./filters.js";
 import { NONE, compact, counted, duration, moment, promptCache, usd, whole, words } from "./format.js";
+import { extent } from "./session.js";
 import { SteadyList } from "./steady.js";
 import * as ui from "./widgets.js";
 
 const COLUMNS = ["Started", "Agent", "Model", "State", "Waited", "Took", "Tokens"];
 
-// Includes the start time, because ids are reused after the gateway restarts.
-const keyOf = (call) => `${call.id} ${call.started_at}`;
+const OUTCOMES = `waiting running answered abandoned failed auth budget circuit_open content_filter context_length deadline
+  guard invalid_request not_found overloaded quota_exhausted server_error throttled too_large`.split(/\s+/);
+
 const isOver = (call) => call.state !== "waiting" && call.state !== "running";
 
 function moments({ timeline }) {
-  const row = ({ at, kind, target, text }) =>
+  const row = ({ at, kind, target, text, provider_message: message }) =>
     h(
       "li",
       { class: ui.toneOf(kind) },
       h("span.at", null, `+${duration(at)}`),
-      h("div", null, h("strong", null, words(kind)), " ", target && ui.code(target), " ", h("span", null, text)),
+      h(
+        "div",
+        null,
+        [h("strong", null, words(kind)), " ", target && ui.code(target), " ", h("span", null, text)],
+        message && h("q.below", null, message),
+      ),
     );
   return h("ol.timeline", { "aria-label": "Timeline" }, timeline.map(row));
 }
@@ -34,7 +42,7 @@ function prompt(detail, status) {
     );
   }
   if (!detail) return null;
-  if (detail.prompt == null) return h("p.muted", null, "This call's prompt is not available.");
+  if (detail.prompt == null) return h("p.muted", null, "This replica does not have this call's prompt.");
   return [h("h2.eyebrow", null, "Prompt"), ui.textBlock(detail.prompt)];
 }
 
@@ -47,9 +55,10 @@ function explanation(call, detail, status) {
     null,
     moments(call),
     ui.facts([
-      ["Agent", ui.agentLink(call.agent)],
-      ["Task", call.task],
+      ["Agent", ui.agentLink(call.agent, call.key)],
+      ["Task", call.task && h("a", { href: ui.href("calls", { task: call.task }) }, call.task)],
       ["Key", call.key],
+      ["Team", call.team],
       ["Profile", call.profile],
       ["Target", call.target],
       ["Attempts", call.attempts],
@@ -59,7 +68,7 @@ function explanation(call, detail, status) {
       ["Prompt cache", promptCache(call.prompt_cache)?.join(", ")],
       ["Call", call.id],
     ]),
-    detail?.forgotten ? h("p.muted", null, "The gateway no longer remembers this call.") : prompt(detail, status),
+    call.forgotten ? h("p.muted", null, "The gateway no longer remembers this call.") : prompt(detail, status),
   );
 }
 
@@ -68,8 +77,8 @@ function remark({ state, error, attempts, timeline }) {
   const latest = timeline.at(-1);
   if (state === "waiting" && latest?.kind === "held") return latest.text.replace(/^waiting /, "");
   if (error) return error;
-  if (attempts > 1) return counted(attempts, "attempt");
-  return timeline.some((moment) => moment.kind === "passed_over") && "fell back";
+  if (timeline.some((moment) => moment.kind === "passed_over")) return "fell back";
+  return attempts > 1 && counted(attempts, "attempt");
 }
 
 function summary(call) {
@@ -78,7 +87,7 @@ function summary(call) {
     moment(call.started_at),
     call.agent ?? ui.muted("No name"),
     call.model,
-    [ui.stateBadge(call.state), " ", note && h("small.muted", null, note)],
+    [call.forgotten && !isOver(call) ? ui.badge("Unknown") : ui.stateBadge(call.state), " ", note && h("small.muted", null, note)],
     duration(call.waited_seconds),
     duration(call.seconds),
     call.input_tokens == null ? NONE : (call.estimated ? "≈" : "") + compact(call.input_tokens + (call.output_tokens ?? 0)),
@@ -92,34 +101,37 @@ function summary(call) {
 
 /** @type {import("./main.js").ViewMaker} */
 export function calls(page) {
-  const filter = { agent: page.params.get("agent") ?? "", troubled: page.params.has("troubled") };
-  const list = new SteadyList("calls", keyOf, { newestFirst: true });
-  /** The expanded calls, with the details fetched for each. */
+  const kinds = { agent: null, key: null, task: null, id: null, outcome: OUTCOMES, troubled: ["true"] };
+  const filter = filters(page, "calls", kinds);
+  const list = new SteadyList("calls", (call) => call.id, { newestFirst: true });
+  /** By id: the expanded calls, with the details fetched for each. */
   const opened = new Map();
-  const narrow = (change) => page.go(ui.href("calls", { ...filter, ...change }));
 
-  /** Polls an expanded call until it ends, even after newer calls have pushed it out of the listing. */
-  async function follow(call) {
-    const known = opened.get(keyOf(call));
-    if (known && (known.forgotten || isOver(known))) return;
-    const found = await get(`calls/${segment(call.id)}`).catch((error) => {
-      if (error.status !== 404) throw error;
-    });
-    const detail = found && keyOf(found) === keyOf(call) ? found : { ...(known ?? call), forgotten: true };
-    if (opened.has(keyOf(call))) opened.set(keyOf(call), detail);
+  /** Rows that are held in place must stay current, even after newer calls have pushed them out of the listing. */
+  async function followUnlisted() {
+    const stale = list.rows.filter((call) => call.gone && !call.forgotten && !isOver(call));
+    if (!stale.length) return;
+    const { calls } = await get("calls", { id: stale.map((call) => call.id).join(), limit: stale.length });
+    for (const row of stale) Object.assign(row, calls.find((call) => call.id === row.id) ?? { forgotten: true });
   }
 
-  function row(listed, status) {
-    const key = keyOf(listed);
-    const detail = opened.get(key);
-    const call = (listed.gone && detail) || listed;
+  async function loadDetail(call) {
+    const detail = await get(`calls/${segment(call.id)}`).catch((error) => {
+      if (error.status !== 404) throw error;
+      return {};
+    });
+    if (opened.has(call.id)) opened.set(call.id, detail);
+  }
+
+  function row(call, status) {
     const ontoggle = ({ target }) => {
-      if (target.open) opened.set(key, null);
-      else opened.delete(key);
+      if (target.open) opened.set(call.id, null);
+      else opened.delete(call.id);
       page.draw();
       if (target.open) page.refresh();
     };
-    return h("details.call", { key, ontoggle }, summary(call), opened.has(key) && explanation(call, detail, status));
+    const detail = opened.has(call.id) && explanation(call, opened.get(call.id), status);
+    return h("details.call", { key: call.id, ontoggle }, summary(call), detail);
   }
 
   function listing(status) {
@@ -139,10 +151,10 @@ export function calls(page) {
         ),
       ];
     }
-    return filter.agent || filter.troubled
+    return filter.isSet
       ? ui.empty(
           "No recent call matches",
-          "An agent's name has to match in full. ",
+          "A name or an id has to match in full. ",
           h("a", { href: ui.href("calls") }, "Show all calls"),
         )
       : ui.empty(
@@ -151,31 +163,23 @@ export function calls(page) {
         );
   }
 
-  const agentBox = h("input", {
-    type: "search",
-    value: filter.agent,
-    placeholder: "Name, then Enter",
-    onchange: (event) => narrow({ agent: event.target.value.trim() }),
-    oninput: (event) => event.target.value || narrow({ agent: "" }),
-  });
-  const troubledBox = h("input", {
-    type: "checkbox",
-    checked: filter.troubled,
-    onchange: (event) => narrow({ troubled: event.target.checked }),
-  });
-
   return {
     title: "Calls",
     async load() {
-      list.update((await get("calls", { limit: 100, ...filter })).calls);
-      for (const call of list.rows) if (opened.has(keyOf(call))) await follow(call);
+      list.update((await get("calls", { limit: 100, ...filter.values })).calls);
+      await followUnlisted();
+      await Promise.all(list.rows.filter((call) => opened.get(call.id) === null).map(loadDetail));
     },
     render: (status) => [
       ui.heading(
         "Calls",
-        "This replica's latest. Open one to see why it went as it did.",
-        ui.field("Agent", agentBox),
-        h("label.check", null, troubledBox, "Only troubled"),
+        `The latest across ${extent(status)}. Open one to see why it went as it did.`,
+        filter.control("agent", "Agent"),
+        filter.values.key && filter.control("key", "Key"),
+        filter.control("task", "Task"),
+        filter.control("id", "Call id"),
+        filter.control("outcome", "Outcome"),
+        filter.check("troubled", "Only troubled"),
       ),
       h("div.card", null, listing(status)),
     ],

@@ -3,6 +3,7 @@
 const numbers = (options) => new Intl.NumberFormat("en-US", options).format;
 const short = numbers({ notation: "compact", maximumSignificantDigits: 3 });
 const cents = numbers({ style: "currency", currency: "USD" });
+const precise = numbers({ style: "currency", currency: "USD", maximumFractionDigits: 4 });
 const fractions = numbers({ style: "currency", currency: "USD", maximumSignificantDigits: 2 });
 const timeOfDay = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const day = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
@@ -16,9 +17,11 @@ export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const words = (name) => capital(name.replaceAll("_", " "));
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 
+/** Small amounts keep more digits, since rounded to cents they would not add up to their total. */
 export function usd(value) {
   if (value == null) return NONE;
-  return value > 0 && value < 0.01 ? fractions(Number(value)) : cents(Number(value));
+  const size = Math.abs(value);
+  return (size >= 100 || size === 0 ? cents : size >= 0.001 ? precise : fractions)(Number(value));
 }
 
 /**

@@ -10,11 +10,12 @@ import { drafts } from "./items.js";
 import { overview } from "./overview.js";
 import { poll } from "./poll.js";
 import { run } from "./run.js";
-import { key } from "./session.js";
+import { isConfined, key } from "./session.js";
 import { shell, troubleNotice } from "./shell.js";
 import { signInForm } from "./signin.js";
+import { spend } from "./spend.js";
 import { tasks } from "./tasks.js";
-import { loading } from "./widgets.js";
+import { href, loading } from "./widgets.js";
 
 /**
  * @typedef {import("./api.js").Status} Status
@@ -37,7 +38,8 @@ import { loading } from "./widgets.js";
  */
 
 /** @type {Record<string, ViewMaker>} */
-const VIEWS = { overview, agents, calls, tasks, run, inbox };
+const VIEWS = { overview, spend, agents, calls, tasks, run, inbox };
+const TASK_VIEWS = ["tasks", "run", "inbox"];
 const COUNT_EVERY_MS = 5000;
 
 /** @type {View} */
@@ -64,16 +66,21 @@ async function countInbox() {
 async function load() {
   if (refusal !== null && !key.get()) return;
   const loading = view;
+  let isKeyGood = false;
   try {
     const fresh = await get("status", loading.statusQuery ?? { limit: 1, history: "false" });
+    isKeyGood = true;
+    if (isConfined(fresh) && TASK_VIEWS.includes(name)) return location.replace(href("overview"));
     await loading.load(fresh);
     if (loading !== view) return;
     [status, loadedAt, trouble, refusal] = [fresh, fresh.now, null, null];
-    countInbox();
+    if (!isConfined(status)) countInbox();
   } catch (error) {
     if (loading !== view) return;
-    if (error.needsKey) return askForKey(key.get() || error.status === 403 ? capital(error.message) : "");
+    // A report for another team is refused too, and must not sign out a key that is good.
+    if (error.needsKey && !(error.status === 403 && isKeyGood)) return askForKey(key.get() || error.status === 403 ? capital(error.message) : "");
     trouble = error;
+    if (isKeyGood) refusal = null;
   }
   draw();
 }
@@ -89,13 +96,15 @@ function askForKey(why) {
 
 function signIn(text) {
   key.set(text);
+  [refusal, trouble] = ["", null];
+  draw();
   refresh();
 }
 
 function draw() {
   const locked = refusal !== null;
   const content = locked
-    ? signInForm(refusal, signIn)
+    ? signInForm(refusal, Boolean(key.get()) && !trouble, signIn)
     : h("div.stack", { key: place }, status ? view.render(status) : !trouble && loading());
   const tab = locked ? null : (view.tab ?? name);
   const signOut = () => askForKey("");

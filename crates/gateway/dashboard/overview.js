@@ -1,15 +1,13 @@
 // The first screen: which limit is the bottleneck, who is using it, and what needs a person.
 
-import { get } from "./api.js";
-import { budgetName, isSpent } from "./budgets.js";
+import { attentionCard, loadAttention } from "./attention.js";
 import { h } from "./dom.js";
 import { compact, counted, duration, limitName, moment, percent, promptCache, usd, whole } from "./format.js";
-import { bindingLimit, poolCard, shareOf } from "./pool.js";
+import { amountOf, bindingLimit, measureOf, poolCard, shareOf, titleOf, userName } from "./pool.js";
+import { extent, isConfined } from "./session.js";
 import { SteadyList } from "./steady.js";
-import { agentLink, button, code, empty, facts, href, loading } from "./widgets.js";
+import { code, empty, facts, href, listSize, loading, showMore } from "./widgets.js";
 
-const POOLS = 20;
-const ITEMS = 20;
 const NEARLY_FULL = 0.9;
 
 function verdictCard(tone, title, ...lines) {
@@ -22,14 +20,9 @@ function verdictCard(tone, title, ...lines) {
   );
 }
 
-function heaviest({ users: [user] }) {
-  return (
-    user?.tokens > 0 && [
-      "Heaviest user: ",
-      agentLink(user.name),
-      `, with ${compact(user.tokens)} tokens in the last minute.`,
-    ]
-  );
+function heaviest(pool) {
+  const amount = pool.users.length && amountOf(pool, pool.users[0]);
+  return amount > 0 && ["Heaviest user: ", userName(pool.users[0]), `, with ${compact(amount)} ${measureOf(pool)}.`];
 }
 
 /** Users tend to watch the request limit, so point out when it is not the bottleneck. */
@@ -39,8 +32,15 @@ function contrast(pool, limit) {
   return misleads && ` ${limitName(requests)} is at ${percent(shareOf(requests))}.`;
 }
 
+/** A team sees no pools, since other teams use them too. */
+function teamVerdict({ waiting }, isFailing) {
+  if (!waiting) return verdictCard(isFailing ? null : "good", "No call of this team is waiting");
+  const link = h("a", { href: href("calls", { outcome: "waiting" }) }, "See what they wait for.");
+  return verdictCard("warn", `${counted(waiting, "call")} waiting`, link);
+}
+
 /** @param {import("./api.js").Status} status */
-function verdict({ pools, waiting }) {
+function verdict({ pools, waiting, totals }, isFailing) {
   const held = pools.filter((pool) => pool.binding?.holding).sort((one, other) => other.waiting - one.waiting);
   if (held.length) {
     const [pool] = held;
@@ -50,7 +50,7 @@ function verdict({ pools, waiting }) {
       limit ? `${limitName(limit)} is holding calls back` : `Calls wait for: ${pool.binding.text}`,
       [
         `${counted(pool.waiting, "call")} waiting on `,
-        h("strong", null, pool.name),
+        h("strong", null, titleOf(pool, pools)),
         `, the longest for ${duration(pool.wait_seconds)}.`,
         contrast(pool, limit),
       ],
@@ -67,7 +67,7 @@ function verdict({ pools, waiting }) {
       "warn",
       `${limitName(limit)} is ${use(pool) >= 0.995 ? "at" : "near"} its limit`,
       [
-        h("strong", null, pool.name),
+        h("strong", null, titleOf(pool, pools)),
         ` is at ${percent(use(pool))}, and no call waits for it now.`,
         contrast(pool, limit),
       ],
@@ -76,71 +76,23 @@ function verdict({ pools, waiting }) {
   }
   const closest = pool && [
     `The closest is ${limitName(bindingLimit(pool)).toLowerCase()} on `,
-    h("strong", null, pool.name),
+    h("strong", null, titleOf(pool, pools)),
     `, at ${percent(use(pool))}.`,
   ];
   return verdictCard(
-    waiting ? null : "good",
-    pools.length ? "No limit is holding calls back" : "No calls yet",
+    waiting || isFailing ? null : "good",
+    pools.length || totals.calls ? "No rate limit is holding calls back" : "No calls yet",
     closest ?? "Limits are learned from the provider's replies.",
     pool && heaviest(pool),
     waiting > 0 && [
-      h("a", { href: href("calls", { troubled: true }) }, counted(waiting, "call")),
+      h("a", { href: href("calls", { outcome: "waiting" }) }, counted(waiting, "call")),
       " waiting for something else.",
     ],
   );
 }
 
-function attention(status, { inbox, guards, budgets }) {
-  const matter = (key, tone, title, link, detail) =>
-    h("li", { key, class: tone }, h("a", { href: link }, title), " ", h("span.muted", null, detail));
-  const items = inbox.items ?? [];
-  const spent = budgets.budgets.filter(isSpent);
-  const down = status.pools.filter(
-    (pool) => pool.exhausted || pool.key_rejected || pool.stalled || pool.breaker !== "closed",
-  );
-  const inboxTitle = counted(inbox.count ?? 0, "inbox item");
-  const names = (list, name) => list.slice(0, 3).map(name).join(", ") + (list.length > 3 ? ", …" : "");
-  const matters = [
-    inbox.error && matter("unread", "bad", "The inbox cannot be read", href("inbox"), inbox.error.message),
-    items.length > 0 &&
-      matter(
-        "inbox",
-        "warn",
-        inboxTitle,
-        href("inbox"),
-        names(items, (item) => item.run),
-      ),
-    guards.count > 0 &&
-      matter(
-        "guards",
-        "bad",
-        counted(guards.count, "tripped guard"),
-        href("agents"),
-        names(guards.stopped, (stop) => stop.name),
-      ),
-    spent.length > 0 &&
-      matter("budgets", "bad", counted(spent.length, "spent budget"), href("agents"), names(spent, budgetName)),
-    down.length > 0 &&
-      matter(
-        "down",
-        "bad",
-        `${counted(down.length, "pool")} unavailable`,
-        href("calls", { troubled: true }),
-        names(down, (pool) => pool.name),
-      ),
-  ].filter(Boolean);
-  return h(
-    "section.card.attention",
-    { "aria-label": "Needs a person" },
-    h("h2.eyebrow", null, "Needs a person"),
-    matters.length
-      ? h("ul", null, matters)
-      : [h("p.headline", null, "Nothing"), h("p.muted", null, "The inbox is empty, and no guard has tripped.")],
-  );
-}
-
-function totals({ totals, waiting, in_flight, started_at }) {
+function totals(status) {
+  const { totals, waiting, in_flight, totals_since } = status;
   return h(
     "section.totals",
     { "aria-label": "Totals" },
@@ -154,7 +106,7 @@ function totals({ totals, waiting, in_flight, started_at }) {
       ["Spend", usd(totals.usd)],
       ["Prompt cache", promptCache(totals.prompt_cache)?.join(", ")],
     ]),
-    h("small.muted", null, `This replica, since ${moment(started_at)}`),
+    h("small.muted", null, `Across ${extent(status)}, since ${moment(totals_since)}`),
   );
 }
 
@@ -173,37 +125,37 @@ function firstSteps() {
 /** @type {import("./main.js").ViewMaker} */
 export function overview(page) {
   const pools = new SteadyList("pools", (pool) => pool.id);
-  const statusQuery = { limit: POOLS, history: true };
+  const size = listSize(20);
   let matters;
-
-  function showMore() {
-    statusQuery.limit += POOLS;
-    page.refresh();
-  }
 
   return {
     title: "Overview",
-    statusQuery,
+    get statusQuery() {
+      return { limit: size.limit, history: true };
+    },
     async load(status) {
-      const guards = await get("guards", { limit: 4 });
-      const budgets = await get("budgets", { limit: 100 });
-      // A failure of the task store must not hide the pools.
-      const inbox = await get("inbox", { limit: ITEMS + 1 }).catch((error) => ({ error }));
-      matters = { inbox, guards, budgets };
+      matters = await loadAttention(status);
       pools.update(status.pools);
     },
     render(status) {
       const title = h("h1.unseen", { tabindex: -1 }, "Overview");
       if (!matters) return [title, loading()];
-      const more = status.pool_count - status.pools.length;
+      const isFailing = matters.some((item) => !item.isMild);
+      const shown = pools.rows.filter((pool) => !pool.gone);
       return [
         title,
-        h("div.summary", null, verdict(status), attention(status, matters)),
+        h("div.summary", null, (isConfined(status) ? teamVerdict : verdict)(status, isFailing), attentionCard(matters)),
         totals(status),
-        h("h2.unseen", null, "Pools"),
-        h("div.stack", { id: "pools" }, pools.rows.filter((pool) => !pool.gone).map(poolCard)),
-        !status.pool_count && h("div.card", null, firstSteps()),
-        more > 0 && h("div.controls", null, button(`Show more pools (${whole(more)} left)`, showMore)),
+        !isConfined(status) && [
+          h("h2.unseen", null, "Pools"),
+          h(
+            "div.stack",
+            { id: "pools" },
+            shown.map((pool) => poolCard(pool, titleOf(pool, shown))),
+          ),
+          !status.pool_count && h("div.card", null, firstSteps()),
+          showMore("Show more pools", status.pool_count, size, page),
+        ],
       ];
     },
   };

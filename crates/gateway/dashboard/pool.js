@@ -42,23 +42,35 @@ function limitRow(pool, limit) {
   );
 }
 
-function users({ users }) {
-  if (!users.length) return h("p.muted", null, "Nobody in the last minute.");
-  const most = Math.max(...users.map((user) => user.tokens));
+/** How much of the pool's bottleneck an agent uses. */
+export const amountOf = ({ users_by }, user) => user[users_by === "concurrency" ? "in_flight" : users_by];
+export const measureOf = ({ users_by }) =>
+  users_by === "concurrency" ? "calls in flight" : `${users_by.replace("_", " ")} in the last minute`;
+export const userName = ({ name, key }) => [agentLink(name, key), key && key !== name && muted(` · key ${key}`)];
+
+/** Pools that differ only in their API key have the same name. */
+export function titleOf(pool, pools) {
+  const isShared = pool.api_key && pools.some((other) => other.id !== pool.id && other.name === pool.name);
+  return isShared ? `${pool.name} · API key ${pool.api_key}` : pool.name;
+}
+
+function users(pool) {
+  if (!pool.users.length) return h("p.muted", null, "Nobody in the last minute.");
+  const most = Math.max(...pool.users.map((user) => amountOf(pool, user)));
   const row = (user) =>
     h(
       "li.user",
-      { key: user.name ?? "" },
+      { key: JSON.stringify([user.name, user.key]) },
       h(
         "span",
         null,
-        agentLink(user.name),
+        userName(user),
         user.waiting > 0 && [" ", h("small.muted.unbroken", null, `${whole(user.waiting)} waiting`)],
       ),
-      meter(user.tokens / most),
-      h("span.number", null, compact(user.tokens)),
+      meter(amountOf(pool, user) / most),
+      h("span.number", null, compact(amountOf(pool, user))),
     );
-  return h("ul", null, users.map(row));
+  return h("ul", null, pool.users.map(row));
 }
 
 function usage(pool, span) {
@@ -90,20 +102,23 @@ function queueChart(title, now, values, format, span) {
   );
 }
 
-/** @param {Pool} pool */
-export function poolCard(pool) {
+/**
+ * @param {Pool} pool
+ * @param {string} title
+ */
+export function poolCard(pool, title) {
   const { binding, history } = pool;
   const span = spanFor(Math.max(history.waiting.length, ...pool.limits.map((limit) => limit.history.length)));
   return h(
     "article.card.pool",
-    { key: pool.id, "aria-label": pool.name },
+    { key: pool.id, "aria-label": title },
     h(
       "header",
       null,
       h(
         "div",
         null,
-        h("h3", null, pool.name),
+        h("h3", null, title),
         h("p", null, binding?.holding ? ["Calls wait for: ", binding.text] : muted("No call is waiting for a limit.")),
       ),
       h(
@@ -132,7 +147,7 @@ export function poolCard(pool) {
         queueChart("Calls waiting", pool.waiting, history.waiting, compact, span),
         queueChart("Longest wait", pool.wait_seconds, history.wait_seconds, duration, span),
       ),
-      h("div", null, h("h4", null, "Who uses it · tokens in the last minute"), users(pool)),
+      h("div", null, h("h4", null, `Who uses it · ${measureOf(pool)}`), users(pool)),
     ),
   );
 }

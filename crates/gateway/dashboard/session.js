@@ -26,6 +26,12 @@ export const DEFAULT_NAME = "dashboard";
 /** @param {import("./api.js").Status} status */
 export const canAct = (status) => status.you?.role !== "viewer";
 
+/** Runs and pools belong to no team, so a viewer that is confined to one does not see them. */
+export const isConfined = (status) => Boolean(status?.you?.team);
+
+/** Whose figures the page shows. */
+export const extent = (status) => (isConfined(status) ? `team ${status.you.team}` : "the fleet");
+
 /**
  * Who decided and why. With a key, the gateway fills in the name.
  * @param {import("./api.js").Status} status

@@ -5,9 +5,10 @@ import { code, field } from "./widgets.js";
 
 /**
  * @param {string} refusal why the last key was refused, if one was tried
+ * @param {boolean} isChecking a key has been entered, and the gateway has not answered yet
  * @param {(key: string) => void} signIn
  */
-export function signInForm(refusal, signIn) {
+export function signInForm(refusal, isChecking, signIn) {
   const onsubmit = (event) => {
     event.preventDefault();
     signIn(event.target.querySelector("input").value.trim());
@@ -22,7 +23,7 @@ export function signInForm(refusal, signIn) {
     h("p", null, code("tidegate keys create NAME --role admin --keys FILE")),
     field("Key", h("input", input)),
     refusal && h("p.error", { role: "alert" }, refusal),
-    h("button.primary", null, "Sign in"),
+    h("button.primary", { "aria-disabled": isChecking || null }, isChecking ? "Signing in…" : "Sign in"),
     h("small.muted", null, "The key is kept in this tab until you close it or sign out."),
   );
 }

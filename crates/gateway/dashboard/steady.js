@@ -2,13 +2,22 @@
 
 import { isSelected } from "./dom.js";
 
+let usesTouch = matchMedia("(hover: none)").matches;
+addEventListener("pointerdown", (event) => (usesTouch = event.pointerType !== "mouse"), { capture: true });
+
 /** Whether a person is pointing at, tabbing through, selecting or reading in the element with this id. */
 export function inUse(id) {
   const element = document.getElementById(id);
   if (!element) return false;
   // On a touch screen, :hover sticks to whatever was touched last.
-  const pointedAt = matchMedia("(hover: hover)").matches && element.matches(":hover");
+  const pointedAt = !usesTouch && element.matches(":hover");
   return pointedAt || isSelected(element) || element.querySelector(":focus-visible, details[open]") !== null;
+}
+
+/** A finger gives no warning before it lands, so on a touch screen any list in view may be about to be tapped. */
+function mayBeTapped(id) {
+  const box = usesTouch && document.getElementById(id)?.getBoundingClientRect();
+  return Boolean(box) && box.top < innerHeight && box.bottom > 0;
 }
 
 /**
@@ -33,8 +42,8 @@ export function merge(shown, fresh, keyOf) {
 export class SteadyList {
   /** @type {(Row & {gone?: boolean})[] | undefined} */
   rows;
-  /** How many new rows are kept back. */
-  withheld = 0;
+  /** Whether the rows differ from the fresh ones, in which they are or in their order. */
+  isHeld = false;
 
   /**
    * @param {string} id of the element that shows the rows
@@ -48,14 +57,15 @@ export class SteadyList {
   /** @param {Row[]} fresh */
   update(fresh) {
     this.fresh = fresh;
-    if (!this.rows?.length || !inUse(this.id)) return this.catchUp();
+    if (!this.rows?.length || !(inUse(this.id) || mayBeTapped(this.id))) return this.catchUp();
     const { kept, added } = merge(this.rows, fresh, this.keyOf);
     this.rows = this.newestFirst ? kept : [...kept, ...added];
-    this.withheld = this.newestFirst ? added.length : 0;
+    const isInPlace = (row, index) => this.keyOf(row) === this.keyOf(fresh[index]);
+    this.isHeld = this.rows.length !== fresh.length || !this.rows.every(isInPlace);
   }
 
   catchUp() {
     this.rows = this.fresh;
-    this.withheld = 0;
+    this.isHeld = false;
   }
 }

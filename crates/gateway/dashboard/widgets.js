@@ -26,7 +26,10 @@ export const muted = (...text) => h("span.muted", null, text);
 export const code = (text) => h("code", null, text);
 export const loading = () => h("p.empty", { key: "loading" }, "Loading…");
 export const runLink = (id) => h("a", { href: href("run", { id }) }, id);
-export const agentLink = (agent) => (agent ? h("a", { href: href("calls", { agent }) }, agent) : muted("No name"));
+export const agentLink = (agent, key) =>
+  agent ? h("a", { href: href("calls", { agent, key }) }, agent) : muted("No name");
+/** Agents of different Tidegate keys can have the same name. */
+export const keyNote = (key) => key && h("small.muted.below", null, `key ${key}`);
 
 /** `off` keeps the button focusable, which `disabled` would not, so the keyboard does not lose its place. */
 export function button(label, onclick, { off = false, ...props } = {}) {
@@ -94,6 +97,18 @@ export function textBlock(text) {
 
 export const folded = (summary, text) => h("details", null, h("summary", null, summary), textBlock(text));
 
+/** A button that lengthens a listing, if `count` rows exist and it shows only `size.limit`. */
+export function showMore(label, count, size, page) {
+  const grow = () => {
+    size.limit += size.step;
+    page.refresh();
+  };
+  return count > size.limit && h("div.controls", null, button(`${label} (${whole(count - size.limit)} left)`, grow));
+}
+
+/** The length of a listing, for `showMore`. */
+export const listSize = (step) => ({ limit: step, step });
+
 /** Shows a short value inline, and a long one collapsed. */
 export function jsonValue(value) {
   const text = stringify(value);
@@ -101,7 +116,7 @@ export function jsonValue(value) {
   return folded(code(`${text.slice(0, 60)}…`), stringify(value, 2));
 }
 
-/** Says that a `SteadyList` is withholding new rows. Its space is always reserved, so that the rows do not shift. */
+/** Says that a `SteadyList` is holding its rows in place. Its space is always reserved, so that the rows do not shift. */
 export function heldNote(list, draw) {
   const show = () => {
     list.catchUp();
@@ -110,7 +125,7 @@ export function heldNote(list, draw) {
   return h(
     "div.held",
     null,
-    muted(list.withheld ? "Paused while you read" : "Newest first"),
-    button("Show newer", show, { off: !list.withheld, class: "small" }),
+    muted(list.isHeld ? "Paused while you read" : list.newestFirst ? "Newest first" : "Heaviest first"),
+    button(list.newestFirst ? "Show newer" : "Sort again", show, { off: !list.isHeld, class: "small" }),
   );
 }

@@ -17,7 +17,9 @@ pub enum Permission {
     /// Call models, ask whether a task would fit the limits (`/tidegate/v1/fit`), and release the caller's own
     /// reservations.
     Call,
-    /// Read the admin API and the metrics.
+    /// Read a part of the admin API that can be narrowed to one team.
+    ReadTeam,
+    /// Read the rest of the admin API, and the metrics.
     Read,
     /// Make changes through the admin API.
     Change,
@@ -64,11 +66,16 @@ pub fn check(keys: Option<&Keyring>, head: &mut Parts, required: Permission) -> 
     };
     let grant = keys.authenticate(head)?;
     match (required, grant.role) {
+        (Permission::Read, Role::Viewer) if grant.team.is_some() => {
+            Err(grant.forbid("read this, since it is confined to one team and this covers the whole fleet"))
+        }
         (Permission::Call, Role::Agent)
-        | (Permission::Read, Role::Viewer)
-        | (Permission::Read | Permission::Change, Role::Admin) => Ok(Some(grant)),
+        | (Permission::ReadTeam | Permission::Read, Role::Viewer | Role::Admin)
+        | (Permission::Change, Role::Admin) => Ok(Some(grant)),
         (Permission::Call, _) => Err(grant.forbid("call models; that takes a key with the role `agent`")),
-        (Permission::Read, _) => Err(grant.forbid("read this; that takes a key with the role `viewer` or `admin`")),
+        (Permission::ReadTeam | Permission::Read, _) => {
+            Err(grant.forbid("read this; that takes a key with the role `viewer` or `admin`"))
+        }
         (Permission::Change, _) => Err(grant.forbid("change this; that takes a key with the role `admin`")),
     }
 }

@@ -15,6 +15,6 @@ mod socket;
 mod state;
 mod websocket;
 
-pub use admin::Status;
+pub use admin::{AttentionItem, Health, Status};
 pub use security::ListenerSecurity;
 pub use server::{Gateway, bind};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::request::Parts;
-use http::{Method, Request, StatusCode};
+use http::{HeaderName, Method, Request, StatusCode};
 use http_body::Body;
 use hyper::body::Incoming;
 use tidegate_engine::{Engine, Payload, Refusal, Reply};
@@ -14,6 +14,9 @@ use crate::access;
 use crate::admin::{self, Health, json_reply};
 use crate::state::{GatewayState, Shared};
 use crate::{body, pages, websocket};
+
+/// The id by which the dashboard and the admin API find the call.
+const CALL_ID: HeaderName = HeaderName::from_static("x-tidegate-call-id");
 
 pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
     let state = shared.state();
@@ -36,16 +39,16 @@ pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
     let is_billable = matches!(endpoint.operation, Operation::Governed(_) | Operation::Counted(_));
     let recorder = is_billable.then(|| state.monitor.record_call(&mut head));
     let proxied = proxy(engine, &endpoint, Request::from_parts(head, body)).await;
-    let reply = proxied.unwrap_or_else(|refusal| engine.refuse(&refusal, endpoint.dialect));
-    if let Some((recorder, refusal)) = recorder.zip(reply.extensions().get()) {
-        recorder.record_refusal(grant.as_ref().map(|grant| &*grant.name), refusal);
+    let mut reply = proxied.unwrap_or_else(|refusal| engine.refuse(&refusal, endpoint.dialect));
+    if let Some(recorder) = recorder {
+        reply.extensions().get().inspect(|refusal| recorder.record_refusal(grant.as_deref(), refusal));
+        reply.headers_mut().extend(recorder.call_id().map(|id| (CALL_ID, id.into())));
     }
     reply
 }
 
 fn reject(state: &GatewayState, refusal: &Refusal, dialect: Dialect, body: Incoming) -> Reply {
     body::discard(body);
-    state.monitor.count_rejected(refusal);
     state.engine.refuse(refusal, dialect)
 }
 
@@ -66,9 +69,14 @@ async fn handle_local(state: Arc<GatewayState>, mut head: Parts, body: Incoming)
     let Some((route, required)) = admin::Route::parse(&head.method, path) else {
         // A stray GET from a browser or a scanner is not counted as a failed call.
         let refusal = unknown_route(&head);
-        return if head.method.is_safe() { refusal.reply(dialect) } else { reject(&state, &refusal, dialect, body) };
+        if head.method.is_safe() {
+            return refusal.reply(dialect);
+        }
+        state.monitor.count_rejected_call(&refusal, None);
+        return reject(&state, &refusal, dialect, body);
     };
     if let Err(refusal) = access::check(state.security.keys().as_deref(), &mut head, required) {
+        state.monitor.count_rejected(&refusal);
         return reject(&state, &refusal, dialect, body);
     }
     let request = Request::from_parts(head, body);

@@ -84,7 +84,7 @@ impl Gateway {
     /// Accepts connections until the future is dropped.
     pub async fn serve(&self, listener: TcpListener) -> Infallible {
         let monitor = self.state().monitor.clone();
-        tokio::select! { never = self.accept_loop(listener) => never, never = monitor.sample() => never }
+        tokio::select! { never = self.accept_loop(listener) => never, never = monitor.run() => never }
     }
 
     async fn accept_loop(&self, listener: TcpListener) -> Infallible {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::request::Parts;
 use parking_lot::RwLock;
-use tidegate_engine::keys::Grant;
+use tidegate_engine::keys::{ExpiredKey, Grant};
 use tidegate_engine::{Engine, Refusal};
 use tidegate_monitor::Monitor;
 use tidegate_tasks::temporal::TemporalClient;
@@ -38,9 +38,14 @@ pub struct GatewayState {
 }
 
 impl GatewayState {
-    /// Authorizes a request to a provider's path. Returns the `Grant` of its Tidegate key, if it needs one.
+    /// Authorizes a request to a provider's path, and counts it if it is refused. Returns the `Grant` of its Tidegate
+    /// key, if it needs one.
     pub fn authorize_call(&self, head: &mut Parts) -> Result<Option<Arc<Grant>>, Refusal> {
-        let grant = access::check(self.security.keys().as_deref(), head, Permission::Call)?;
-        if self.engine.is_shutting_down() { Err(Refusal::shutting_down()) } else { Ok(grant) }
+        let grant = access::check(self.security.keys().as_deref(), head, Permission::Call).inspect_err(|refusal| {
+            self.monitor.count_rejected_call(refusal, head.extensions.get().map(|ExpiredKey(grant)| &**grant));
+        })?;
+        // The caller's SDK sends this call again, so nobody needs to act on it.
+        let draining = self.engine.is_shutting_down().then(Refusal::shutting_down);
+        draining.inspect(|refusal| self.monitor.count_rejected(refusal)).map_or(Ok(grant), Err)
     }
 }

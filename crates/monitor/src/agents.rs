@@ -1,12 +1,13 @@
 //! Usage totals for each agent.
 
+use std::cmp::Ordering;
 use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
-use tidegate_policy::{Charge, FastHashMap, PoolId, Rolling, Time};
+use tidegate_policy::{Charge, Charges, FastHashMap, PoolId, Resource, Rolling, Time};
 
 use crate::PromptCacheUse;
-use crate::timeline::CallTimeline;
+use crate::timeline::{CallLabels, CallTimeline};
 
 /// When this many agents are tracked, the least recently seen half is evicted.
 const MAX_AGENTS: usize = 10_000;
@@ -34,15 +35,16 @@ pub struct Agent {
     pub name: Option<Box<str>>,
     /// The name of the agent's Tidegate key.
     pub key: Option<Box<str>>,
+    pub team: Option<Box<str>>,
     #[serde(flatten)]
     pub used: Totals,
     pub last_seen: Time,
-    /// Rolling token counts for the pools that the agent used most recently, oldest first.
+    /// What was counted against each resource of the pools that the agent used most recently, oldest first.
     #[serde(skip)]
-    recent_usage: Vec<(PoolId, Rolling)>,
+    recent_usage: Vec<(PoolId, [Rolling; 4])>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ranking {
     Tokens,
@@ -51,26 +53,41 @@ pub enum Ranking {
 
 #[derive(Default)]
 pub(crate) struct Agents {
-    /// Keyed by a hash of the Tidegate key's name and the agent's name.
+    /// Keyed by a hash of the names of the team, the Tidegate key and the agent.
     by_name: FastHashMap<u64, Agent>,
     hasher: RandomState,
-    pub totals: Totals,
+    totals: Totals,
+    by_team: FastHashMap<Box<str>, Totals>,
 }
 
 impl Totals {
-    fn add_call(&mut self, timeline: &CallTimeline) {
-        self.calls += 1;
-        self.failed += u64::from(timeline.error.is_some());
-        self.retries += u64::from(timeline.attempts.saturating_sub(1));
+    pub(crate) fn of_call(timeline: &CallTimeline) -> Totals {
+        let (failed, retries) = (timeline.error.is_some().into(), timeline.attempts.saturating_sub(1).into());
+        Totals { calls: 1, failed, retries, ..Totals::default() }
     }
 
-    fn add_charge(&mut self, charge: &Charge) {
-        self.input_tokens = self.input_tokens.saturating_add(charge.usage.input);
-        self.output_tokens = self.output_tokens.saturating_add(charge.usage.output);
-        self.usd += charge.usd;
-        self.estimated_usd += if charge.is_estimated() { charge.usd } else { 0.0 };
-        self.unpriced += u64::from(charge.lacks_price);
-        self.prompt_cache = self.prompt_cache.plus(charge, self.input_tokens);
+    pub(crate) fn of_charge(charge: &Charge) -> Totals {
+        Totals {
+            input_tokens: charge.usage.input,
+            output_tokens: charge.usage.output,
+            usd: charge.usd,
+            estimated_usd: if charge.is_estimated() { charge.usd } else { 0.0 },
+            unpriced: charge.lacks_price.into(),
+            prompt_cache: PromptCacheUse::of(charge),
+            ..Totals::default()
+        }
+    }
+
+    pub(crate) fn add(&mut self, other: &Totals) {
+        self.calls += other.calls;
+        self.failed += other.failed;
+        self.retries += other.retries;
+        self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
+        self.usd += other.usd;
+        self.estimated_usd += other.estimated_usd;
+        self.unpriced += other.unpriced;
+        self.prompt_cache = self.prompt_cache.plus(other.prompt_cache, self.input_tokens);
     }
 
     pub fn tokens(&self) -> u64 {
@@ -78,56 +95,72 @@ impl Totals {
     }
 }
 
-impl Agents {
-    pub fn top(&self, ranking: Ranking, limit: usize) -> (Vec<Agent>, usize) {
-        let usage = |agent: &Agent| match ranking {
+impl Ranking {
+    /// Orders the heaviest user first.
+    pub(crate) fn compare(self, a: &Agent, b: &Agent) -> Ordering {
+        let usage = |agent: &Agent| match self {
             Ranking::Tokens => agent.used.tokens() as f64,
             Ranking::Usd => agent.used.usd,
         };
-        let mut ranked: Vec<_> = self.by_name.values().collect();
-        ranked.sort_unstable_by(|a, b| usage(b).total_cmp(&usage(a)).then_with(|| a.name.cmp(&b.name)));
+        usage(b).total_cmp(&usage(a)).then_with(|| (&a.name, &a.key).cmp(&(&b.name, &b.key)))
+    }
+}
+
+impl Agents {
+    /// The totals of one team, or of all calls.
+    pub fn totals(&self, team: Option<&str>) -> Totals {
+        team.map_or(self.totals, |team| self.by_team.get(team).copied().unwrap_or_default())
+    }
+
+    /// Returns the top `limit` agents of a team or of all calls, and the total number of such agents.
+    pub fn top(&self, team: Option<&str>, ranking: Ranking, limit: usize) -> (Vec<Agent>, usize) {
+        let in_team = self.by_name.values().filter(|agent| team.is_none() || agent.team.as_deref() == team);
+        let mut ranked: Vec<_> = in_team.collect();
+        ranked.sort_unstable_by(|a, b| ranking.compare(a, b));
         (ranked.iter().take(limit).copied().cloned().collect(), ranked.len())
     }
 
     /// Returns the call's agent, which is added if it is new, and updates its `last_seen`.
-    fn mark_seen(&mut self, timeline: &CallTimeline, now: Time) -> &mut Agent {
+    fn mark_seen(&mut self, labels: &CallLabels, now: Time) -> &mut Agent {
         if self.by_name.len() >= MAX_AGENTS {
             let mut times: Vec<Time> = self.by_name.values().map(|agent| agent.last_seen).collect();
             let median = *times.select_nth_unstable(MAX_AGENTS / 2).1;
             self.by_name.retain(|_, agent| agent.last_seen > median);
         }
-        let (key, name) = (&timeline.labels.key, &timeline.labels.agent);
-        let create = || Agent { name: name.clone(), key: key.clone(), ..Agent::default() };
-        let agent = self.by_name.entry(self.hasher.hash_one((key, name))).or_insert_with(create);
+        let CallLabels { team, key, agent: name, .. } = labels;
+        let create = || Agent { name: name.clone(), key: key.clone(), team: team.clone(), ..Agent::default() };
+        let agent = self.by_name.entry(self.hasher.hash_one((team, key, name))).or_insert_with(create);
         agent.last_seen = now;
         agent
     }
 
-    pub fn add_call(&mut self, timeline: &CallTimeline, now: Time) {
-        self.totals.add_call(timeline);
-        self.mark_seen(timeline, now).used.add_call(timeline);
-    }
-
-    pub fn add_charge(&mut self, timeline: &CallTimeline, charge: &Charge, now: Time) {
-        self.totals.add_charge(charge);
-        let agent = self.mark_seen(timeline, now);
-        agent.used.add_charge(charge);
-        if let Some(pool) = timeline.pool {
-            let existing_index = agent.recent_usage.iter().position(|(id, _)| *id == pool);
-            let oldest_if_full = (agent.recent_usage.len() == MAX_POOLS_PER_AGENT).then_some(0);
-            let removed = existing_index.or(oldest_if_full).map(|index| agent.recent_usage.remove(index).1);
-            let mut tokens = removed.filter(|_| existing_index.is_some()).unwrap_or_default();
-            tokens.add(charge.amount().tokens, RECENT_WINDOW_SECS, now);
-            agent.recent_usage.push((pool, tokens));
+    pub fn add(&mut self, labels: &CallLabels, totals: &Totals, now: Time) {
+        self.totals.add(totals);
+        if let Some(team) = &labels.team {
+            self.by_team.entry(team.clone()).or_default().add(totals);
         }
+        self.mark_seen(labels, now).used.add(totals);
     }
 
-    /// Approximately how many tokens each agent has used in each pool in the last minute.
-    pub fn recent_tokens(&self, now: Time) -> impl Iterator<Item = (PoolId, &Agent, u64)> {
+    pub fn count_against(&mut self, labels: &CallLabels, pool: PoolId, charges: &Charges, now: Time) {
+        let recent_usage = &mut self.mark_seen(labels, now).recent_usage;
+        let known = recent_usage.iter().position(|(id, _)| *id == pool).map(|index| recent_usage.remove(index).1);
+        let mut sums = known.unwrap_or_default();
+        for (sum, resource) in sums.iter_mut().zip(Resource::ALL) {
+            sum.add(charges[resource], RECENT_WINDOW_SECS, now);
+        }
+        if recent_usage.len() == MAX_POOLS_PER_AGENT {
+            recent_usage.remove(0);
+        }
+        recent_usage.push((pool, sums));
+    }
+
+    /// About how much each agent has had counted against each pool in the last minute, in the order of `Resource::ALL`.
+    pub fn recent_usage(&self, now: Time) -> impl Iterator<Item = (PoolId, &Agent, [u64; 4])> {
         let by_pool = self.by_name.values().flat_map(move |agent| {
-            let usage = agent.recent_usage.iter();
-            usage.map(move |(pool, tokens)| (*pool, agent, tokens.sum(RECENT_WINDOW_SECS, now) as u64))
+            let amounts = move |sums: [Rolling; 4]| sums.map(|sum| sum.sum(RECENT_WINDOW_SECS, now).round() as u64);
+            agent.recent_usage.iter().map(move |(pool, sums)| (*pool, agent, amounts(*sums)))
         });
-        by_pool.filter(|(.., tokens)| *tokens > 0)
+        by_pool.filter(|(.., amounts)| *amounts != [0; 4])
     }
 }

@@ -2,10 +2,15 @@
 //! traces. It only observes, and never affects how a call is handled.
 //!
 //! Start with [`Monitor`], which holds the data, and [`CallRecorder`], which passes each call's events to the monitor.
+//! `fleet.rs` has the queries, which cover all gateways on one store.
 
 mod agents;
 mod calls;
+mod failures;
+mod fleet;
 mod metrics;
+mod peers;
+mod pool_view;
 mod pools;
 mod prompt_cache;
 mod recorder;
@@ -19,13 +24,16 @@ use std::time::Duration;
 
 pub use agents::{Agent, Ranking, Totals};
 pub use calls::CallFilter;
+pub use failures::FailureGroup;
+pub use fleet::{FleetStatus, StatusQuery, Troubles};
 use metrics::Metrics;
 use parking_lot::Mutex;
+pub use pool_view::{AgentUsage, Bottleneck, LimitView, PoolView};
 use pools::MAX_POOLS;
-pub use pools::{AgentUsage, Bottleneck, LimitView, PoolView};
 pub use prompt_cache::PromptCacheUse;
 pub use recorder::CallRecorder;
 pub use state::{Monitor, Options};
+use tidegate_engine::keys::Grant;
 use tidegate_engine::{BudgetStatus, Engine, Refusal};
 pub use timeline::CallView;
 pub use traces::Traces;
@@ -36,7 +44,9 @@ impl Monitor {
             started_at: engine.now(),
             engine,
             options,
-            calls: Mutex::default(),
+            calls: Mutex::new(calls::Calls::new()),
+            failures: Mutex::default(),
+            peers: peers::Peers::new(),
             agents: Mutex::default(),
             history: Mutex::default(),
             metrics: Metrics::new(),
@@ -47,18 +57,36 @@ impl Monitor {
     }
 
     /// Counts a request that was rejected before it became a call, such as one with no valid Tidegate key or from a web
-    /// page. It goes only into the metrics, so that such requests cannot evict the recent calls.
+    /// page. It is not listed, so that such requests cannot evict the recent calls.
     pub fn count_rejected(&self, refusal: &Refusal) {
         self.metrics.count_call("", refusal.class.name());
     }
 
-    /// Samples the pools every second, for as long as it is polled.
-    pub async fn sample(&self) -> Infallible {
+    /// Like `count_rejected`, for a request that was meant for a model. `expired` is its key, if that has expired.
+    pub fn count_rejected_call(&self, refusal: &Refusal, expired: Option<&Grant>) {
+        self.count_rejected(refusal);
+        self.failures.lock().add(FailureGroup {
+            class: refusal.class,
+            target: expired.map(|grant| format!("key {}", grant.name).into()),
+            team: expired.and_then(|grant| grant.team.as_deref()).map(Into::into),
+            calls: 1,
+            last_at: self.engine.now(),
+            reason: refusal.message.clone(),
+            is_unlisted: true,
+        });
+    }
+
+    /// Samples the pools and answers the other gateways, for as long as it is polled.
+    pub async fn run(self: &Arc<Self>) -> Infallible {
+        tokio::select! { never = self.sample() => never, never = self.answer_peers() => never }
+    }
+
+    async fn sample(&self) -> Infallible {
         let mut ticker = tokio::time::interval(Duration::from_secs(1));
         ticker.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
         loop {
             ticker.tick().await;
-            let (listing, waits) = (self.engine.list_pools(MAX_POOLS), self.longest_waits());
+            let (listing, waits) = (self.engine.list_pools(MAX_POOLS), self.waits());
             self.history.lock().add(&listing.pools, &waits);
         }
     }

@@ -222,7 +222,8 @@ impl Metrics {
         let mut max_ratios = FastHashMap::<_, f64>::default();
         for status in budgets {
             let (share, Spender { scope, name, period, .. }) = (status.share(), status.budget.spender);
-            let has_own_label = scope == Scope::Fleet || (status.is_of_own_key && max_ratios.len() < MAX_BUDGETS);
+            let has_own_label = scope == Scope::Fleet
+                || ((scope == Scope::Team || status.is_of_own_key) && max_ratios.len() < MAX_BUDGETS);
             let highest = max_ratios.entry((scope, has_own_label.then_some(name), period)).or_default();
             *highest = highest.max(share);
         }

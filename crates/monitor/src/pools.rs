@@ -1,28 +1,25 @@
-//! Pool status and history: how full each limit is, which limit is the bottleneck, and which agents use the pool.
+//! Pool status and history on one gateway: how full each limit is, and which limit is the bottleneck.
 
-use std::cmp::Reverse;
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
 use tidegate_engine::PoolStats;
 use tidegate_policy::{Blocker, BreakerState, Gauge, Period, PoolId, Resource, Source};
+
+use crate::pool_view::{AgentUsage, Bottleneck, LimitView, PoolView, QueueHistory, Series};
 
 /// Only this many of the busiest pools are sampled, listed and exported as metrics.
 pub(crate) const MAX_POOLS: usize = 200;
 
 /// The length of each history, at one sample a second.
 const MAX_SAMPLES: usize = 300;
-const MAX_AGENTS_SHOWN: usize = 5;
+/// How many of a pool's users each gateway contributes to the fleet's view.
+const MAX_USERS: usize = 500;
 
-type Series = VecDeque<f32>;
-/// For each pool, the longest wait in seconds among the calls that are waiting on this replica.
-pub(crate) type LongestWaits = HashMap<PoolId, f64>;
-pub(crate) type UsageByAgent = HashMap<Option<Box<str>>, AgentUsage>;
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct QueueHistory {
-    waiting: Series,
-    wait_seconds: Series,
+/// This gateway's calls that wait for one pool: in its queue, at its breaker, or for their next attempt.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Waits {
+    pub calls: usize,
+    pub longest_secs: f64,
 }
 
 #[derive(Default)]
@@ -34,52 +31,6 @@ struct PoolHistory {
 #[derive(Default)]
 pub(crate) struct History(HashMap<PoolId, PoolHistory>);
 
-#[derive(Serialize, Deserialize)]
-pub struct LimitView {
-    pub resource: String,
-    pub period: Option<String>,
-    pub amount: f64,
-    pub used: f64,
-    pub source: String,
-    history: Series,
-}
-
-/// A pool's bottleneck: what blocks its queue, or else its fullest limit.
-#[derive(Serialize, Deserialize)]
-pub struct Bottleneck {
-    pub text: String,
-    /// Whether any calls are waiting in the pool.
-    pub holding: bool,
-    /// The bottleneck's index in `PoolView::limits`. `None` if the bottleneck is not a limit (a pause, for example).
-    pub limit: Option<usize>,
-}
-
-/// One agent's use of a pool: its tokens in about the last minute, and its calls that are waiting.
-#[derive(Default, Serialize, Deserialize)]
-pub struct AgentUsage {
-    pub name: Option<Box<str>>,
-    pub tokens: u64,
-    pub waiting: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct PoolView {
-    id: String,
-    pub name: String,
-    pub waiting: usize,
-    pub in_flight: usize,
-    pub wait_seconds: f64,
-    pub binding: Option<Bottleneck>,
-    pub breaker: BreakerState,
-    pub paused_seconds: f64,
-    pub exhausted: bool,
-    pub key_rejected: bool,
-    pub stalled: bool,
-    pub limits: Vec<LimitView>,
-    history: QueueHistory,
-    pub users: Vec<AgentUsage>,
-}
-
 fn push_sample(series: &mut Series, value: f64) {
     if series.len() == MAX_SAMPLES {
         series.pop_front();
@@ -88,7 +39,7 @@ fn push_sample(series: &mut Series, value: f64) {
 }
 
 impl History {
-    pub fn view(&self, pool: PoolStats, wait_seconds: f64, users: UsageByAgent, with_history: bool) -> PoolView {
+    pub fn view(&self, pool: PoolStats, waits: Waits, users: Vec<AgentUsage>, with_history: bool) -> PoolView {
         let history = self.0.get(&pool.id).filter(|_| with_history);
         let limit_view = |gauge: &Gauge| {
             let (resource, period, amount, source) = limit_parts(gauge.limit)?;
@@ -103,15 +54,13 @@ impl History {
                 history: series.map(|(_, series)| series.clone()).unwrap_or_default(),
             })
         };
-        let mut users: Vec<_> = users.into_iter().map(|(name, user)| AgentUsage { name, ..user }).collect();
-        users.sort_by(|a, b| (Reverse((a.tokens, a.waiting)), &a.name).cmp(&(Reverse((b.tokens, b.waiting)), &b.name)));
-        users.truncate(MAX_AGENTS_SHOWN);
-        PoolView {
+        let mut view = PoolView {
             id: format!("{:016x}", pool.id.0),
-            waiting: pool.waiting,
+            api_key: pool.credential.map(|hash| format!("{:06x}", hash >> 40)),
+            waiting: pool.waiting.max(waits.calls),
             in_flight: pool.in_flight,
-            wait_seconds,
-            binding: bottleneck(&pool),
+            wait_seconds: waits.longest_secs,
+            binding: bottleneck(&pool, waits),
             breaker: pool.breaker,
             paused_seconds: pool.usage.paused,
             exhausted: pool.usage.exhausted,
@@ -119,18 +68,22 @@ impl History {
             stalled: pool.stalled,
             limits: pool.usage.gauges.iter().filter_map(limit_view).collect(),
             history: history.map(|history| history.queue.clone()).unwrap_or_default(),
+            users_by: String::new(),
             users,
             name: pool.name,
-        }
+        };
+        view.rank_users(MAX_USERS);
+        view
     }
 
     /// Appends one sample for each pool. The history of any pool or limit that is not in `pools` is dropped.
-    pub fn add(&mut self, pools: &[PoolStats], waits: &LongestWaits) {
+    pub fn add(&mut self, pools: &[PoolStats], waits: &HashMap<PoolId, Waits>) {
         let mut previous = std::mem::take(&mut self.0);
         for pool in pools {
             let PoolHistory { mut queue, mut limits } = previous.remove(&pool.id).unwrap_or_default();
-            push_sample(&mut queue.waiting, pool.waiting as f64);
-            push_sample(&mut queue.wait_seconds, waits.get(&pool.id).copied().unwrap_or(0.0));
+            let waits = waits.get(&pool.id).copied().unwrap_or_default();
+            push_sample(&mut queue.waiting, pool.waiting.max(waits.calls) as f64);
+            push_sample(&mut queue.wait_seconds, waits.longest_secs);
             let extend = |gauge: &Gauge| {
                 let index = limits.iter().position(|(limit, _)| limit.is_like(&gauge.limit));
                 let mut series = index.map(|index| limits.swap_remove(index).1).unwrap_or_default();
@@ -170,7 +123,10 @@ pub(crate) fn limit_parts(blocker: Blocker) -> Option<(&'static str, Option<&'st
     Some((resource, period, amount, source))
 }
 
-fn bottleneck(pool: &PoolStats) -> Option<Bottleneck> {
+fn bottleneck(pool: &PoolStats, waits: Waits) -> Option<Bottleneck> {
+    if pool.breaker != BreakerState::Closed && pool.waiting == 0 && waits.calls > 0 {
+        return Some(Bottleneck { text: "the open breaker".into(), holding: true, limit: None });
+    }
     let gauges = &pool.usage.gauges;
     let fullest = gauges.iter().max_by(|a, b| a.share.total_cmp(&b.share));
     let blocker = pool.blocker.or(fullest.map(|gauge| gauge.limit))?;

@@ -16,13 +16,15 @@ pub struct PromptCacheUse {
 
 impl PromptCacheUse {
     pub fn of(charge: &Charge) -> PromptCacheUse {
-        PromptCacheUse::default().plus(charge, charge.usage.input)
+        let own =
+            PromptCacheUse { read_tokens: charge.usage.cache_read, hit_rate: 0.0, saved_usd: charge.cache_saved_usd };
+        PromptCacheUse::default().plus(own, charge.usage.input)
     }
 
-    /// `input_tokens` is all the input so far, with that of `charge`.
-    pub(crate) fn plus(self, charge: &Charge, input_tokens: u64) -> PromptCacheUse {
-        let read_tokens = self.read_tokens.saturating_add(charge.usage.cache_read);
-        let saved_usd = self.saved_usd.into_iter().chain(charge.cache_saved_usd).reduce(|a, b| a + b);
+    /// `input_tokens` is all the input of both.
+    pub(crate) fn plus(self, other: PromptCacheUse, input_tokens: u64) -> PromptCacheUse {
+        let read_tokens = self.read_tokens.saturating_add(other.read_tokens);
+        let saved_usd = self.saved_usd.into_iter().chain(other.saved_usd).reduce(|a, b| a + b);
         PromptCacheUse { read_tokens, hit_rate: (read_tokens as f64 / input_tokens.max(1) as f64).min(1.0), saved_usd }
     }
 

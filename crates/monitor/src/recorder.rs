@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use http::request::Parts;
 use tidegate_engine::config::Provider;
+use tidegate_engine::keys::Grant;
 use tidegate_engine::{CallInfo, CallObserver, Event, Observer, Refusal};
-use tidegate_policy::PoolId;
+use tidegate_policy::{Charges, PoolId};
 
-use crate::Monitor;
 use crate::calls::SharedTimeline;
-use crate::timeline::{CallLabels, CallTimeline, prompt_excerpt};
+use crate::failures::FailureGroup;
+use crate::timeline::{CallLabels, CallTimeline, MAX_MODEL_NAME_BYTES, prompt_excerpt};
 use crate::traces::CallSpan;
+use crate::{Monitor, Totals};
 
 pub struct CallRecorder {
     monitor: Arc<Monitor>,
@@ -40,11 +42,17 @@ impl CallRecorder {
         *timeline = CallTimeline::new(id, labels, self.monitor.engine.now());
     }
 
-    /// Records a refusal that came before the call began, as for an oversized body. `key` names the Tidegate key.
-    pub fn record_refusal(&self, key: Option<&str>, Refusal { class, message, .. }: &Refusal) {
-        if self.timeline.lock().id == 0 {
-            let labels = CallLabels { key: key.map(Into::into), agent: key.map(Into::into), ..CallLabels::default() };
-            self.start_timeline(labels);
+    /// `None` until the call has begun.
+    pub fn call_id(&self) -> Option<u64> {
+        Some(self.timeline.lock().id).filter(|id| *id != 0)
+    }
+
+    /// Records a refusal that came before the call began, as for an oversized body.
+    pub fn record_refusal(&self, grant: Option<&Grant>, Refusal { class, message, .. }: &Refusal) {
+        if self.call_id().is_none() {
+            let key: Option<Box<str>> = grant.map(|grant| grant.name.as_str().into());
+            let team = grant.and_then(|grant| grant.team.as_deref()).map(Into::into);
+            self.start_timeline(CallLabels { agent: key.clone(), key, team, ..CallLabels::default() });
             self.observe(&Event::Refused { target: "", class: *class, message });
             self.observe(&Event::Finished { target: "", failure: Some(*class), waited: 0.0 });
         }
@@ -69,6 +77,15 @@ impl CallObserver for CallRecorder {
             span.set_provider(provider);
         }
     }
+
+    fn set_provider_message(&self, message: String) {
+        self.timeline.lock().provider_message = Some(message.into());
+    }
+
+    fn count_against(&self, pool: PoolId, charges: &Charges) {
+        let timeline = self.timeline.lock();
+        self.monitor.agents.lock().count_against(&timeline.labels, pool, charges, self.monitor.engine.now());
+    }
 }
 
 impl Observer for CallRecorder {
@@ -81,12 +98,26 @@ impl Observer for CallRecorder {
         timeline.record_event(event, now);
         monitor.metrics.record_event(event);
         if let Event::Charged { charge, .. } = event {
-            return monitor.agents.lock().add_charge(&timeline, charge, now);
+            return monitor.agents.lock().add(&timeline.labels, &Totals::of_charge(charge), now);
         } else if timeline.ended_at.is_none() {
             return;
         }
-        monitor.calls.lock().end(timeline.id, timeline.is_troubled(now));
-        monitor.agents.lock().add_call(&timeline, now);
+        monitor.calls.lock().end(timeline.id, timeline.is_troubled(now), timeline.error.is_some());
+        monitor.agents.lock().add(&timeline.labels, &Totals::of_call(&timeline), now);
+        if let Some(class) = timeline.error {
+            monitor.failures.lock().add(FailureGroup {
+                class,
+                target: timeline
+                    .target
+                    .as_deref()
+                    .map(|name| name[..name.floor_char_boundary(MAX_MODEL_NAME_BYTES)].into()),
+                team: timeline.labels.team.clone(),
+                calls: 1,
+                last_at: now,
+                reason: timeline.failure_reason().unwrap_or_default().into(),
+                is_unlisted: false,
+            });
+        }
         monitor.metrics.record_ended_call(&timeline, now);
         if let Some(span) = &self.span {
             span.end(&timeline);
@@ -94,6 +125,8 @@ impl Observer for CallRecorder {
         if monitor.options.log_calls {
             let (labels, usage) = (&timeline.labels, timeline.charge.map(|charge| charge.usage));
             tracing::info!(
+                id = timeline.id,
+                team = labels.team.as_deref(),
                 key = labels.key.as_deref(),
                 agent = labels.agent.as_deref(),
                 task = labels.task.as_deref(),

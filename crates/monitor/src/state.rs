@@ -1,4 +1,4 @@
-//! The data that the monitor holds, and the queries behind the admin API's lists of agents, calls and pools.
+//! The data that the monitor holds, and what it says about this gateway's own calls and pools.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -7,10 +7,13 @@ use parking_lot::Mutex;
 use tidegate_engine::{Engine, PoolStats};
 use tidegate_policy::{PoolId, Time};
 
-use crate::agents::{Agent, Agents, Ranking, Totals};
+use crate::agents::Agents;
 use crate::calls::{CallFilter, Calls};
+use crate::failures::Failures;
 use crate::metrics::Metrics;
-use crate::pools::{History, LongestWaits, MAX_POOLS, PoolView, UsageByAgent};
+use crate::peers::Peers;
+use crate::pool_view::{AgentUsage, PoolView};
+use crate::pools::{History, MAX_POOLS, Waits};
 use crate::timeline::{CallTimeline, CallView, State};
 use crate::traces::Traces;
 
@@ -30,79 +33,93 @@ pub struct Monitor {
     pub(crate) calls: Mutex<Calls>,
     pub(crate) agents: Mutex<Agents>,
     pub(crate) history: Mutex<History>,
+    pub(crate) failures: Mutex<Failures>,
     pub(crate) metrics: Metrics,
+    pub(crate) peers: Peers,
 }
 
 impl Monitor {
-    pub fn totals(&self) -> Totals {
-        self.agents.lock().totals
+    fn for_each_active(&self, mut visit: impl FnMut(&CallTimeline)) {
+        let active = self.calls.lock().active_timelines();
+        active.iter().for_each(|timeline| visit(&timeline.lock()));
     }
 
-    /// Returns the top `limit` agents by `ranking`, and the total number of agents.
-    pub fn agents(&self, ranking: Ranking, limit: usize) -> (Vec<Agent>, usize) {
-        self.agents.lock().top(ranking, limit)
+    /// How many calls of a team, or of anyone, are waiting and how many are in flight.
+    pub(crate) fn activity(&self, team: Option<&str>) -> (usize, usize) {
+        if team.is_none() {
+            let activity = self.engine.activity();
+            return (activity.waiting, activity.in_flight);
+        }
+        let mut counts = (0, 0);
+        self.for_each_active(|timeline| {
+            let count = if timeline.state == State::Waiting { &mut counts.0 } else { &mut counts.1 };
+            *count += usize::from(timeline.labels.team.as_deref() == team);
+        });
+        counts
     }
 
     /// Returns the calls that match `filter`, newest first.
-    pub fn calls(&self, filter: &CallFilter) -> Vec<CallView> {
+    pub(crate) fn own_calls(&self, filter: &CallFilter) -> Vec<CallView> {
         let all: BTreeMap<_, _> = self.calls.lock().all().map(|(id, timeline)| (id, timeline.clone())).collect();
         let now = self.engine.now();
-        let matches_filter = |timeline: &CallTimeline| {
-            let names = [timeline.labels.agent.as_deref(), timeline.labels.key.as_deref()];
-            (!filter.troubled || timeline.is_troubled(now)) && (filter.agent.is_none() || names.contains(&filter.agent))
-        };
-        let matching = all.values().rev().map(|timeline| timeline.lock()).filter(|timeline| matches_filter(timeline));
+        let matching =
+            all.values().rev().map(|timeline| timeline.lock()).filter(|timeline| filter.matches(timeline, now));
         matching.take(filter.limit).map(|timeline| timeline.view(now)).collect()
     }
 
-    pub fn call(&self, id: u64) -> Option<CallView> {
+    pub(crate) fn prompt_of(&self, id: u64) -> Option<String> {
         let timeline = self.calls.lock().all().find(|(call_id, _)| *call_id == id)?.1.clone();
-        let timeline = timeline.lock();
-        let mut view = timeline.view(self.engine.now());
-        view.prompt = Some(timeline.prompt.clone());
-        Some(view)
+        timeline.lock().prompt.clone()
     }
 
-    pub(crate) fn longest_waits(&self) -> LongestWaits {
-        let active = self.calls.lock().active_timelines();
-        let now = self.engine.now();
-        let mut waits = LongestWaits::new();
-        for timeline in active.iter().map(|timeline| timeline.lock()) {
+    pub(crate) fn waits(&self) -> HashMap<PoolId, Waits> {
+        let (mut by_pool, now) = (HashMap::<_, Waits>::new(), self.engine.now());
+        self.for_each_active(|timeline| {
             if let (State::Waiting, Some(pool)) = (timeline.state, timeline.pool) {
-                let longest = waits.entry(pool).or_default();
-                *longest = longest.max(timeline.waited(now));
+                let waits = by_pool.entry(pool).or_default();
+                *waits = Waits { calls: waits.calls + 1, longest_secs: waits.longest_secs.max(timeline.waited(now)) };
             }
-        }
-        waits
+        });
+        by_pool
     }
 
-    fn usage_by_agent(&self, pools: &[PoolStats]) -> HashMap<PoolId, UsageByAgent> {
-        let mut by_pool: HashMap<_, _> = pools.iter().map(|pool| (pool.id, UsageByAgent::new())).collect();
-        let active = self.calls.lock().active_timelines();
-        for timeline in active.iter().map(|timeline| timeline.lock()) {
-            if let Some(by_agent) = timeline.pool.and_then(|pool| by_pool.get_mut(&pool)) {
-                let usage = by_agent.entry(timeline.labels.agent.clone()).or_default();
-                usage.waiting += u64::from(timeline.state == State::Waiting);
+    /// An agent has one entry for its recent use of a pool, and one for each of its open calls.
+    fn users(&self, pools: &[PoolStats]) -> HashMap<PoolId, Vec<AgentUsage>> {
+        let mut by_pool: HashMap<_, _> = pools.iter().map(|pool| (pool.id, Vec::new())).collect();
+        self.for_each_active(|CallTimeline { pool, labels, state, .. }| {
+            if let Some(users) = pool.and_then(|pool| by_pool.get_mut(&pool)) {
+                let (name, key, waiting) =
+                    (labels.agent.clone(), labels.key.clone(), u64::from(*state == State::Waiting));
+                users.push(AgentUsage { name, key, waiting, in_flight: 1 - waiting, ..AgentUsage::default() });
             }
-        }
-        for (pool, agent, tokens) in self.agents.lock().recent_tokens(self.engine.now()) {
-            if let Some(by_agent) = by_pool.get_mut(&pool) {
-                let usage = by_agent.entry(agent.name.clone()).or_default();
-                usage.tokens = usage.tokens.saturating_add(tokens);
+        });
+        for (pool, agent, amounts) in self.agents.lock().recent_usage(self.engine.now()) {
+            if let Some(users) = by_pool.get_mut(&pool) {
+                let (name, key, [requests, tokens, input_tokens, output_tokens]) =
+                    (agent.name.clone(), agent.key.clone(), amounts);
+                users.push(AgentUsage {
+                    name,
+                    key,
+                    requests,
+                    tokens,
+                    input_tokens,
+                    output_tokens,
+                    in_flight: 0,
+                    waiting: 0,
+                });
             }
         }
         by_pool
     }
 
     /// Returns the `limit` busiest pools, and the total number of pools.
-    pub fn pools(&self, limit: usize, with_history: bool) -> (Vec<PoolView>, usize) {
+    pub(crate) fn pools(&self, limit: usize, with_history: bool) -> (Vec<PoolView>, usize) {
         let listing = self.engine.list_pools(limit.min(MAX_POOLS));
-        let (waits, mut users) = (self.longest_waits(), self.usage_by_agent(&listing.pools));
+        let (waits, mut users) = (self.waits(), self.users(&listing.pools));
         let history = self.history.lock();
         let view = |pool: PoolStats| {
-            let wait_seconds = waits.get(&pool.id).copied().unwrap_or(0.0);
-            let users = users.remove(&pool.id).unwrap_or_default();
-            history.view(pool, wait_seconds, users, with_history)
+            let (waits, users) = (waits.get(&pool.id).copied(), users.remove(&pool.id));
+            history.view(pool, waits.unwrap_or_default(), users.unwrap_or_default(), with_history)
         };
         (listing.pools.into_iter().map(view).collect(), listing.count)
     }

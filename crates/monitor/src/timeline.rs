@@ -1,8 +1,9 @@
 //! The timeline of one call: each wait, attempt and fallback, and the outcome.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tidegate_engine::{CallInfo, Event};
 use tidegate_policy::{Blocker, Charge, Class, PoolId, Time};
 
@@ -16,7 +17,7 @@ pub(crate) const MAX_MODEL_NAME_BYTES: usize = 200;
 const PROMPT_HEAD_BYTES: usize = 4 << 10;
 const PROMPT_TAIL_BYTES: usize = 12 << 10;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Waiting,
@@ -25,6 +26,10 @@ pub enum State {
     Answered,
     Failed,
     Abandoned,
+}
+
+impl State {
+    pub const NAMES: [&str; 5] = ["waiting", "running", "answered", "failed", "abandoned"];
 }
 
 /// What happened in one step. It is formatted as text only when the timeline is read.
@@ -45,12 +50,14 @@ struct Step {
     at: Time,
     target: Option<Arc<str>>,
     kind: StepKind,
+    provider_message: Option<Box<str>>,
 }
 
 /// Who made the call, and with which profile and model. `key` is the name of the Tidegate key.
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct CallLabels {
     pub key: Option<Box<str>>,
+    pub team: Option<Box<str>>,
     pub agent: Option<Box<str>>,
     pub task: Option<Box<str>>,
     pub profile: Box<str>,
@@ -74,22 +81,26 @@ pub(crate) struct CallTimeline {
     /// The tokens and cost of all attempts together.
     pub charge: Option<Charge>,
     pub prompt: Option<String>,
+    /// The provider's words for the failure that the next step will record.
+    pub provider_message: Option<Box<str>>,
     steps: Vec<Step>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct StepView {
     /// Seconds from the call's start.
     pub at: f64,
-    pub kind: &'static str,
+    pub kind: Cow<'static, str>,
     pub target: Option<Arc<str>>,
     pub text: String,
+    /// Kept apart from `text`, since traces must not have it.
+    provider_message: Option<Box<str>>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct CallView {
-    id: u64,
-    started_at: Time,
+    pub(crate) id: u64,
+    pub(crate) started_at: Time,
     seconds: f64,
     state: State,
     error: Option<Class>,
@@ -105,7 +116,7 @@ pub struct CallView {
     prompt_cache: Option<PromptCacheUse>,
     timeline: Vec<StepView>,
     /// `None` in listings, which omit the field. `Some(None)` if the prompt was not recorded.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
     pub(crate) prompt: Option<Option<String>>,
 }
 
@@ -123,6 +134,7 @@ impl CallLabels {
     pub fn from_call(info: &CallInfo) -> CallLabels {
         CallLabels {
             key: info.key.map(Into::into),
+            team: info.team.map(Into::into),
             agent: info.agent.map(Into::into),
             task: info.task.map(Into::into),
             profile: info.profile.into(),
@@ -170,6 +182,19 @@ impl CallTimeline {
         self.error.map_or(if self.state == State::Abandoned { "abandoned" } else { "answered" }, Class::name)
     }
 
+    /// Why the call failed, in the provider's words or else in Tidegate's.
+    pub fn failure_reason(&self) -> Option<&str> {
+        self.steps.iter().rev().find_map(|step| match &step.kind {
+            StepKind::Failed(why) | StepKind::Refused(why) => Some(step.provider_message.as_deref().unwrap_or(why)),
+            _ => step.provider_message.as_deref(),
+        })
+    }
+
+    /// Whether `name` is the call's state, or the class of its error.
+    pub fn has_outcome(&self, name: &str) -> bool {
+        name == State::NAMES[self.state as usize] || self.error.is_some_and(|class| class.name() == name)
+    }
+
     /// Whether the call did anything but succeed promptly: it failed, was retried or abandoned, fell back to another
     /// target, or waited a second or more.
     pub fn is_troubled(&self, now: Time) -> bool {
@@ -185,7 +210,11 @@ impl CallTimeline {
     pub fn record_event(&mut self, event: &Event, now: Time) {
         let mut target = self.target.clone();
         let (kind, state) = match *event {
-            Event::Queued { blocker, .. } => (StepKind::Queued(blocker), State::Waiting),
+            Event::Queued { target: queue, pool, blocker } => {
+                // A Tidegate key's own pool comes before any target.
+                (self.pool, target) = (Some(pool), target.or_else(|| Some(queue.into())));
+                (StepKind::Queued(blocker), State::Waiting)
+            }
             Event::Held { why } => (StepKind::Held(why.into()), State::Waiting),
             Event::Withdrawn { .. } => (StepKind::Held("taken back from the server's queue".into()), State::Waiting),
             Event::Retrying { delay, .. } => (StepKind::Backoff(delay), State::Waiting),
@@ -223,6 +252,7 @@ impl CallTimeline {
         self.waiting_since = (state == State::Waiting).then_some(now);
         self.state = state;
         self.ended_at = matches!(kind, StepKind::Ended(..)).then_some(now);
+        let provider_message = self.provider_message.take();
         // The engine reports a wait again each time it rechecks, so consecutive duplicates are skipped.
         if self.steps.last().is_some_and(|last| last.kind == kind && last.target == target) {
             return;
@@ -230,13 +260,14 @@ impl CallTimeline {
         if self.steps.len() == MAX_STEPS {
             self.steps.remove(MAX_STEPS / 2);
         }
-        self.steps.push(Step { at: now, target, kind });
+        self.steps.push(Step { at: now, target, kind, provider_message });
     }
 
     pub fn step_views(&self) -> impl Iterator<Item = StepView> {
-        self.steps.iter().map(|Step { at, target, kind }| {
+        self.steps.iter().map(|Step { at, target, kind, provider_message }| {
             let (name, text) = kind.describe();
-            StepView { at: at.since(self.started_at), kind: name, target: target.clone(), text }
+            let (at, provider_message) = (at.since(self.started_at), provider_message.clone());
+            StepView { at, kind: name.into(), target: target.clone(), text, provider_message }
         })
     }
 

@@ -49,7 +49,7 @@ pub use ids::{Account, CallId, CircuitId, PoolId, Replica};
 pub use learn::{CounterReading, Range};
 pub use limit::{Limit, Period, Refill, Resource, Source};
 pub use limiter_state::{Affinity, LimiterState, Renewal, Renewed};
-pub use metering::{InputBasis, Metering, TokenRule};
+pub use metering::{Charges, InputBasis, Metering, TokenRule};
 pub use pool::{
     Blocker, ConfiguredLimits, Decision, Denial, Dispatch, Gauge, Need, Pool, PoolSpec, PoolUsage, ProviderFeedback,
     QueuePosition, Request, Requeue, Settlement, Throttle, Verdict,

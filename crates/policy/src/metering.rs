@@ -80,7 +80,7 @@ impl Metering {
 
 /// An amount of each resource.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Charges([f64; 4]);
+pub struct Charges([f64; 4]);
 
 impl Charges {
     pub fn from_fn(amount: impl FnMut(Resource) -> f64) -> Charges {

@@ -10,16 +10,17 @@ use crate::{ResetTimeZone, Time};
 #[serde(rename_all = "snake_case")]
 pub enum Scope {
     Fleet,
+    Team,
     Key,
     Agent,
     Task,
 }
 
 impl Scope {
-    pub const ALL: [Scope; 4] = [Scope::Fleet, Scope::Key, Scope::Agent, Scope::Task];
+    pub const ALL: [Scope; 5] = [Scope::Fleet, Scope::Team, Scope::Key, Scope::Agent, Scope::Task];
 
     pub fn name(self) -> &'static str {
-        ["fleet", "key", "agent", "task"][self as usize]
+        ["fleet", "team", "key", "agent", "task"][self as usize]
     }
 }
 

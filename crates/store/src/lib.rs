@@ -1,13 +1,15 @@
 //! Storage that replicas share and that survives restarts: rows of counters (see
-//! [`Row`](tidegate_policy::Row)), expiring records, and tables with a size cap.
+//! [`Row`](tidegate_policy::Row)), expiring records, tables with a size cap, and mailboxes.
 //!
 //! Start with the [`Store`] trait. [`Sqlite`] implements it for the processes of one machine, and [`Redis`] for many
-//! machines.
+//! machines. The usage ledger has its own trait, [`LedgerStore`].
 
 mod database;
 mod fork;
+mod ledger;
 mod redis;
 mod sqlite;
+mod sqlite_ledger;
 
 use std::time::Duration;
 
@@ -16,8 +18,10 @@ use tidegate_policy::{DecodeError, Index, Replica, Report, View};
 
 pub use crate::database::{Database, Schema};
 pub use crate::fork::{SqlitePause, close_for_fork};
-pub use crate::redis::{Redis, RedisAddress};
+pub use crate::ledger::{Block, LedgerStore, LogEntry};
+pub use crate::redis::{Redis, RedisAddress, RedisLedger};
 pub use crate::sqlite::{Sqlite, WallClock};
+pub use crate::sqlite_ledger::SqliteLedger;
 
 /// The most keys that one read of an index returns from one shard.
 const MAX_KEYS_PER_READ: usize = 128;
@@ -81,6 +85,13 @@ pub enum Swap {
     Found(Option<Vec<u8>>),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reading {
+    Peek,
+    /// Removes the messages that it returns.
+    Take,
+}
+
 /// A table whose entries total at most `max_bytes`. The entries that expire soonest are evicted to make room.
 #[derive(Clone, Copy, Debug)]
 pub struct CappedTable {
@@ -120,6 +131,12 @@ pub trait Store: Send + Sync {
 
     /// Compare-and-swap: replaces a record if it equals `old`. `None` means no record; a record is never empty.
     async fn swap(&self, key: &str, old: Option<&[u8]>, new: Option<&[u8]>, ttl: Duration) -> Result<Swap, StoreError>;
+
+    /// Leaves a message in a mailbox, in place of the sender's last one there.
+    async fn post(&self, mailbox: &str, sender: u32, body: &[u8], ttl: Duration) -> Result<(), StoreError>;
+
+    /// Returns the messages that have not expired, each with its sender.
+    async fn read_mailbox(&self, mailbox: &str, reading: Reading) -> Result<Vec<(u32, Vec<u8>)>, StoreError>;
 
     async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
 

@@ -10,7 +10,7 @@ use rusqlite::{Connection, OptionalExtension, Params, TransactionBehavior, param
 use tidegate_policy::{Index, Replica, Report, Row, Time, View, decode, encode};
 
 use crate::{
-    CappedTable, Changes, Cursor, Database, ENTRY_OVERHEAD_BYTES, Format1, MAX_KEYS_PER_READ, Schema, Store,
+    CappedTable, Changes, Cursor, Database, ENTRY_OVERHEAD_BYTES, Format1, MAX_KEYS_PER_READ, Reading, Schema, Store,
     StoreError, Swap,
 };
 
@@ -38,6 +38,7 @@ const LATER_TABLES: &str = "
         version INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE, list TEXT, expires REAL, body BLOB
     );
     CREATE INDEX IF NOT EXISTS shared_rows_by_list ON shared_rows (list, version, expires);
+    CREATE TABLE IF NOT EXISTS messages (mailbox TEXT, sender INTEGER, expires REAL, body BLOB, UNIQUE (mailbox, sender));
 ";
 /// How often expired rows, records and answers are deleted.
 const CLEANUP_SECS: f64 = 60.0;
@@ -185,6 +186,30 @@ impl Store for Sqlite {
                 execute_cached(&transaction, "INSERT INTO records VALUES (?1, ?2, ?3)", (&key, expires, body))?;
             }
             transaction.commit().map(|()| Swap::Done)
+        })
+        .await
+    }
+
+    async fn post(&self, mailbox: &str, sender: u32, body: &[u8], ttl: Duration) -> Result<(), StoreError> {
+        let (mailbox, body) = (mailbox.to_owned(), body.to_vec());
+        self.run(move |connection, now| {
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            execute_cached(&transaction, "DELETE FROM messages WHERE expires <= ?1", [now.0])?;
+            let row = (mailbox, sender, now.0 + ttl.as_secs_f64(), body);
+            execute_cached(&transaction, "REPLACE INTO messages VALUES (?1, ?2, ?3, ?4)", row)?;
+            transaction.commit()
+        })
+        .await
+    }
+
+    async fn read_mailbox(&self, mailbox: &str, reading: Reading) -> Result<Vec<(u32, Vec<u8>)>, StoreError> {
+        let mailbox = mailbox.to_owned();
+        self.run(move |connection, now| {
+            let mut statement = connection.prepare_cached(match reading {
+                Reading::Peek => "SELECT sender, body FROM messages WHERE mailbox = ?1 AND expires > ?2",
+                Reading::Take => "DELETE FROM messages WHERE mailbox = ?1 AND expires > ?2 RETURNING sender, body",
+            })?;
+            statement.query_map((mailbox, now.0), |row| row.try_into())?.collect()
         })
         .await
     }

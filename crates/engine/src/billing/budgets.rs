@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use tidegate_policy::{Amount, Budget, BudgetPeriod, Scope, Spender};
+use serde::{Deserialize, Serialize};
+use tidegate_policy::{Amount, Budget, BudgetPeriod, Scope, Spender, Time};
 
 use super::Billing;
 use crate::budget_text::tenant_name;
@@ -12,6 +13,19 @@ use crate::keys::{Grant, Keyring};
 /// A listing unlocks the limiter after reading this many balances, because calls wait while it is locked.
 const LISTING_PAGE_SIZE: usize = 1000;
 
+/// A budget counts as spent once it refuses a call with more than this fraction used.
+pub(super) const SPENT_FRACTION: f64 = 0.9;
+/// A budget with more left than that counts as refusing calls for this long after it last did.
+const REFUSING_SECS: f64 = 60.0;
+
+/// The last call that a budget refused.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BudgetRefusal {
+    pub spender: Spender,
+    pub need: Amount,
+    pub at: Time,
+}
+
 /// A budget that has been used in the current period.
 #[derive(Clone, Debug)]
 pub struct BudgetStatus {
@@ -19,14 +33,25 @@ pub struct BudgetStatus {
     pub spent: Amount,
     /// The amount held by calls in flight and reserved by tasks.
     pub set_aside: Amount,
-    /// Whether this is the budget of a Tidegate key, rather than of an API key, an agent, a task or the fleet.
+    /// Whether this is the budget of a Tidegate key, rather than of an API key or of any other scope.
     pub is_of_own_key: bool,
+    /// The team that the budget belongs to, itself or through a Tidegate key.
+    pub team: Option<String>,
 }
 
 impl BudgetStatus {
     /// The fraction spent, in tokens or in dollars, whichever is higher.
     pub fn share(&self) -> f64 {
         (self.spent.tokens / self.budget.limit.tokens).max(self.spent.usd / self.budget.limit.usd)
+    }
+
+    /// Whether the budget is used up, or would refuse the call that it refused last.
+    pub fn is_refusing(&self, last: Option<&BudgetRefusal>, now: Time) -> bool {
+        let would_refuse = |last: &BudgetRefusal| {
+            self.spent.plus(last.need).exceeds(self.budget.limit)
+                && (self.share() > SPENT_FRACTION || now - last.at < REFUSING_SECS)
+        };
+        self.share() >= 1.0 || last.is_some_and(would_refuse)
     }
 }
 
@@ -40,7 +65,7 @@ impl Billing {
     }
 
     pub(crate) fn budgets_of(&self, caller: &Caller) -> Vec<Budget> {
-        let caller = caller.payer.as_deref().unwrap_or(caller);
+        let caller = caller.paying_caller();
         let grant = caller.grant.as_deref();
         if self.settings.budgets.is_empty() && grant.is_none_or(|grant| grant.budget.is_none()) {
             return Vec::new();
@@ -49,6 +74,7 @@ impl Billing {
         let key = grant.map_or_else(|| tenant_name(caller.tenant), |grant| grant.name.clone());
         let names = [
             (Scope::Fleet, Some("")),
+            (Scope::Team, caller.team()),
             (Scope::Key, Some(&*key)),
             (Scope::Agent, caller.agent.as_deref()),
             (Scope::Task, caller.task.as_deref()),
@@ -86,7 +112,13 @@ impl Billing {
             let key_prefixed = spender.name.split_once('/').filter(|(owner, _)| grants.contains_key(owner));
             let name = key_prefixed.map_or(&*spender.name, |(_, name)| name);
             let limit = self.limit_for(spender.scope, name, spender.period, grant)?;
-            Some(BudgetStatus { budget: Budget { spender, limit }, spent, set_aside, is_of_own_key: grant.is_some() })
+            let team = match spender.scope {
+                Scope::Fleet => None,
+                Scope::Team => Some(spender.name.clone()),
+                _ => grants.get(key_prefixed.map_or(name, |(owner, _)| owner)).and_then(|grant| grant.team.clone()),
+            };
+            let is_of_own_key = grant.is_some();
+            Some(BudgetStatus { budget: Budget { spender, limit }, spent, set_aside, is_of_own_key, team })
         })
     }
 }

@@ -6,6 +6,7 @@ use tidegate_policy::{
 use tidegate_wire::Scan;
 
 use super::Billing;
+use super::budgets::{BudgetRefusal, SPENT_FRACTION};
 use crate::budget_text::budget_text;
 use crate::caller::Caller;
 use crate::config::ModelPrice;
@@ -30,10 +31,11 @@ pub(super) fn lift_usd_limits_if_free(mut budgets: Vec<Budget>, model_price: &Mo
 
 impl Billing {
     pub(crate) fn note_spent_budget(&self, admission_error: &AdmissionError) {
-        // Alert only if over 90% is used. Refusing one oversized call or task does not mean that the budget is spent.
-        if let AdmissionError::OverBudget { budget, left, .. } = admission_error
-            && budget.limit.minus(*left).exceeds(budget.limit.times(0.9))
-        {
+        let AdmissionError::OverBudget { budget, left, need } = admission_error else { return };
+        let refusal = BudgetRefusal { spender: budget.spender.clone(), need: *need, at: self.limiter.now() };
+        self.history.budget_refusals.lock().insert(budget.spender.clone(), refusal);
+        // Refusing one oversized call or task does not mean that the budget is spent.
+        if budget.limit.minus(*left).exceeds(budget.limit.times(SPENT_FRACTION)) {
             self.observer.observe(&Event::BudgetSpent { budget });
         }
     }

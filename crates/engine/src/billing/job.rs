@@ -16,6 +16,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::batch::cost_of_batch;
+use super::history::Payer;
 use super::poll::{PollError, RequestTemplate, StoredRequestTemplate, is_plain_id};
 use super::{Biller, Billing};
 use crate::caller::Caller;
@@ -75,6 +76,8 @@ struct JobDetails {
     credential: u64,
     #[serde(rename = "key")]
     tidegate_key_name: Option<String>,
+    #[serde(default)]
+    team: Option<String>,
     agent: Option<String>,
     task: Option<String>,
     started: Time,
@@ -123,7 +126,8 @@ impl NewJob {
             tenant: caller.tenant,
             credential: caller.credential,
             tidegate_key_name: caller.grant.as_ref().map(|grant| grant.name.clone()),
-            agent: caller.alias.clone().or(caller.agent.clone()),
+            team: caller.team().map(Into::into),
+            agent: caller.shown_agent().map(Into::into),
             task: caller.task.clone(),
             started: billing.limiter.now(),
             worst_case,
@@ -297,6 +301,11 @@ impl Billing {
                 provider: index,
                 target: label(&provider.name, &details.model),
                 price: self.settings.price_of(provider, &details.model),
+                payer: Payer::new(
+                    details.team.as_deref(),
+                    details.tidegate_key_name.as_deref(),
+                    details.agent.as_deref(),
+                ),
                 observers: Observers { observer: self.observer.clone(), call_observer: None },
                 tracker: CallTracker::default(),
             });
@@ -394,7 +403,10 @@ impl Billing {
             biller.observers.call_observer = self.observer_for(details, &biller.target);
             self.jobs.tracked.lock().entry(key).and_modify(|tracked_job| tracked_job.biller = Some(biller.clone()));
         }
-        biller.report(if before == Amount::default() { total } else { total.beyond(before) }, &[]);
+        match before == Amount::default() {
+            true => biller.report(total, &[]),
+            false => biller.report_calls(0, total.beyond(before), &[]),
+        }
     }
 
     /// Creates an observer, and replays the start and end of the job's call to it.
@@ -402,6 +414,7 @@ impl Billing {
         let call_observer = self.jobs.observer_factory.lock().as_ref()?()?;
         call_observer.begin(&CallInfo {
             key: details.tidegate_key_name.as_deref(),
+            team: details.team.as_deref(),
             agent: details.agent.as_deref(),
             task: details.task.as_deref(),
             profile: "",

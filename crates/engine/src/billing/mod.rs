@@ -4,6 +4,7 @@ mod attempt;
 mod batch;
 mod budgets;
 mod claim;
+mod history;
 mod job;
 mod pass_through;
 mod poll;
@@ -12,11 +13,14 @@ mod socket;
 use std::sync::Arc;
 
 pub(crate) use attempt::AttemptBill;
-pub use budgets::BudgetStatus;
+pub use budgets::{BudgetRefusal, BudgetStatus};
+pub(crate) use history::BillingHistory;
+use history::Payer;
 pub use job::CallObserverFactory;
 pub(crate) use job::{JobTracker, NamedJob};
 pub(crate) use pass_through::{EventTap, PassThroughBill};
 pub use socket::SocketMeter;
+use tidegate_ledger::Totals;
 use tidegate_policy::{Budget, Charge, Usage, UsageReport};
 use tokio_util::sync::CancellationToken;
 
@@ -37,18 +41,20 @@ pub(crate) struct Billing {
     pub origins: Arc<[Arc<Origin>]>,
     pub limiter: Arc<Limiter>,
     pub jobs: Arc<JobTracker>,
+    pub history: Arc<BillingHistory>,
     pub shutdown: CancellationToken,
     pub observer: Arc<dyn Observer>,
     pub clock: Clock,
 }
 
-/// Prices one request's usage at one target, and reports the charge to the tracker and the observers.
+/// Prices one request's usage at one target, and reports the charge to the ledger, the tracker and the observers.
 #[derive(Clone)]
 pub(crate) struct Biller {
     billing: Arc<Billing>,
     provider: usize,
     target: Arc<str>,
     pub price: ModelPrice,
+    payer: Payer,
     observers: Observers,
     tracker: CallTracker,
 }
@@ -63,7 +69,7 @@ impl Biller {
     ) -> Biller {
         let observers = Observers { observer: billing.observer.clone(), call_observer: caller.call_observer.clone() };
         let (provider, target) = (target.provider_index, target.label.clone());
-        Biller { billing: billing.clone(), provider, target, price, observers, tracker }
+        Biller { billing: billing.clone(), provider, target, price, payer: Payer::of(caller), observers, tracker }
     }
 
     fn price_of(&self, model: Option<&str>) -> ModelPrice {
@@ -101,6 +107,13 @@ impl Biller {
 
     /// Reports a charge. `budgets` are the budgets that it was charged to.
     pub fn report(&self, charge: Charge, budgets: &[Budget]) {
+        self.report_calls(1, charge, budgets);
+    }
+
+    /// `calls` is zero for a further charge for a request that has already been counted.
+    fn report_calls(&self, calls: u64, charge: Charge, budgets: &[Budget]) {
+        let Billing { history, limiter, .. } = &*self.billing;
+        history.record(&self.payer, &self.target, &Totals { calls, ..Totals::of_call(&charge) }, limiter.now());
         self.tracker.add(charge);
         self.observers.observe(&Event::Charged { target: &self.target, charge });
         if charge.lacks_price && self.price.is_unknown && budgets.iter().any(|budget| budget.limit.usd.is_finite()) {

@@ -1,6 +1,7 @@
 //! An attempt that failed: what it cost, whether to try again, and what the caller is told.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
@@ -9,11 +10,12 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tidegate_policy::{Class, CounterReading, Failure, Profile, Settlement};
 use tidegate_wire::{Dialect, ProviderError, TranslateError, UsageSeen, error_body};
 
+use super::quotes::without_quotes;
 use crate::credentials::Secrets;
 use crate::reply::{SHOULD_RETRY, mark_error, set_retry_after};
 use crate::route::strip_hop_headers;
 use crate::upstream::SendError;
-use crate::{Payload, Refusal, Reply};
+use crate::{CallObserver, Payload, Refusal, Reply};
 
 /// What an error tells the caller's SDK about trying again.
 #[derive(Clone, Copy)]
@@ -161,6 +163,20 @@ impl AttemptError {
             (None, _) => self.cause.as_str().into(),
             (Some(_), Some(wait)) => format!("the provider asks for a wait of {wait:.1} s").into(),
             (Some(_), None) => "".into(),
+        }
+    }
+
+    /// Gives the call's observer the provider's own words, if it sent any. `request` is the body that was sent, if known.
+    pub fn show_message(&self, call_observer: Option<&Arc<dyn CallObserver>>, request: Option<&[u8]>, target: &str) {
+        let Some((call_observer, reply)) = call_observer.zip(self.provider_reply()) else { return };
+        let message = if self.cause.trim().is_empty() { &describe_unreadable(reply) } else { &self.cause };
+        // A throttle is frequent, and its message never quotes the request. A temporary failure's seldom does.
+        let request = match self.failure.class {
+            Class::Throttled => Some(&[][..]),
+            class => request.or(class.is_retryable().then_some(&[])),
+        };
+        if let Some(message) = request.and_then(|request| without_quotes(message, request, target)) {
+            call_observer.set_provider_message(message);
         }
     }
 

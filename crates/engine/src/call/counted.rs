@@ -7,12 +7,13 @@ use http::header::CONTENT_TYPE;
 use http::{Response, StatusCode};
 use http_body::Body;
 use http_body_util::{BodyExt, Limited};
-use tidegate_policy::Class;
+use tidegate_policy::{Class, Demand, QueuePosition};
 use tidegate_wire::{Endpoint, Product, ReplySummary, is_event_stream};
 
 use super::attempt::MAX_REPLY_BYTES;
 use super::forward::Upload;
-use super::{CallTracker, Caller, denial};
+use super::key_limits::KeyAdmission;
+use super::{CallTracker, Caller, RetryState, denial};
 use crate::billing::{EventTap, NamedJob, PassThroughBill};
 use crate::event::Observers;
 use crate::reply::set_cost;
@@ -92,13 +93,22 @@ impl Engine {
         let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
         let mut finish_guard = FinishGuard { observers, target: target.label.clone(), outcome: None };
         let tracker = CallTracker::default();
-        let opened = PassThroughBill::open(&self.billing, product, target, &caller, body_or_length, tracker.clone());
-        let mut bill = match opened.await {
-            Ok(bill) => bill,
-            Err(admission_error) => {
+        let opened = async {
+            let order = QueuePosition::new(caller.profile.priority, caller.agent_hash, self.limiter.now());
+            let (demand, observers) = (Demand { output_cap: Some(0.0), ..Demand::default() }, &finish_guard.observers);
+            let admission =
+                KeyAdmission { caller: &caller, demand, order, body_bytes: 0, observers, tracker: &tracker };
+            let key_lease = admission.admit(self, &mut RetryState::new(caller.allowance, caller.profile.retry)).await?;
+            let opened =
+                PassThroughBill::open(&self.billing, product, target, &caller, body_or_length, tracker.clone());
+            opened.await.map(|bill| (bill, key_lease)).map_err(|admission_error| {
                 self.billing.note_spent_budget(&admission_error);
-                let refusal =
-                    denial::refusal(&admission_error, &target.label, caller.allowance.max_wait(), self.limiter.now());
+                denial::refusal(&admission_error, &target.label, caller.allowance.max_wait(), self.limiter.now())
+            })
+        };
+        let (mut bill, _key_lease) = match opened.await {
+            Ok(opened) => opened,
+            Err(refusal) => {
                 let (class, message) = (refusal.class, &*refusal.message);
                 finish_guard.observers.observe(&Event::Refused { target: &target.label, class, message });
                 finish_guard.outcome = Some(Some(class));

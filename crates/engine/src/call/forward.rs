@@ -97,10 +97,12 @@ impl Engine {
         // Attempts are not reported. `forward_billed` reports the whole request as one.
         let unobserved = |_: &Event| ();
         retries.start_attempt(&unobserved, &target.label);
+        let request = if let Upload::Once(Payload::Whole(bytes)) = &upload { Some(bytes.clone()) } else { None };
         let (mut reply, may_have_acted) = match upload {
             Upload::Once(body) => match self.send_once(target, body, reply_timeout.max(UPLOAD_TIMEOUT_SECS)).await {
                 Ok(reply) => (reply, true),
                 Err(error) => {
+                    error.show_message(caller.call_observer.as_ref(), request.as_deref(), &target.label);
                     let may_have_acted = error.delivery == Delivery::Unknown;
                     // Tidegate has not retried, so the caller's SDK decides whether to.
                     (error.into_reply(endpoint.dialect, SdkAdvice::None), may_have_acted)

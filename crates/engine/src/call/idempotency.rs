@@ -155,7 +155,10 @@ impl Engine {
         let claim = record(RecordState::Running { claim: fastrand::u64(..) });
         let publish = |reply| publish_reply(reply, &progress, api, self.memory());
         let published = match self.claim_key(&key, &claim, request_hash, &caller, &progress).await {
-            Err(refusal) => publish(self.refuse(&refusal, endpoint.dialect)).await,
+            Err(refusal) => {
+                caller.report_refusal(api, &refusal);
+                publish(self.refuse(&refusal, endpoint.dialect)).await
+            }
             Ok(KeyClaim::Repeat(reply)) => {
                 progress.send_modify(|partial| partial.is_replayed = true);
                 publish(reply).await

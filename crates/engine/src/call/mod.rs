@@ -14,6 +14,8 @@ mod forecast;
 mod forward;
 mod guard;
 mod idempotency;
+mod key_limits;
+mod quotes;
 mod ranking;
 mod recovery;
 mod relay;
@@ -45,6 +47,7 @@ use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use idempotency::KEY_HEADER;
+use key_limits::KeyAdmission;
 use relay::Relay;
 use reporter::CallReporter;
 use retry::{TargetError, TargetResponse};
@@ -203,6 +206,9 @@ impl Call<'_> {
                 self.scan_request(&head, &reporter).await?;
                 self.guard(&mut reporter).await?;
                 self.set_queue_position().await;
+                if self.caller.grant.as_ref().is_some_and(|grant| grant.has_rate_limits()) {
+                    Box::pin(self.wait_for_key_limits(&mut reporter)).await?;
+                }
                 // If the model names a route, `run_route` calls `try_target` for each of its targets in turn.
                 if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
                     return Ok(Box::pin(self.run_route(name, route, &head, &mut reporter)).await);
@@ -257,6 +263,14 @@ impl Call<'_> {
         if has_task {
             self.order.started = limiter.limiter_state().task_started(task, self.order.since);
         }
+    }
+
+    async fn wait_for_key_limits(&mut self, reporter: &mut CallReporter) -> Result<(), Refusal> {
+        let (caller, observers, tracker) = (&self.caller, &reporter.observers, &reporter.tracker);
+        let (demand, order, body_bytes) = (self.scan.demand, self.order, self.body.len());
+        let admission = KeyAdmission { caller, demand, order, body_bytes, observers, tracker };
+        reporter.key_lease = admission.admit(self.engine, &mut self.retries).await?;
+        Ok(())
     }
 
     fn fingerprint(&self) -> u64 {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tidegate_policy::{Charge, Class};
 
 use super::attempt_error::AttemptError;
+use super::key_limits::KeyLease;
 use crate::cache::{CacheKey, CacheWriter};
 use crate::event::Observers;
 use crate::guards::GuardedCall;
@@ -23,6 +24,8 @@ pub(super) struct CallReporter {
     /// `None` once the call has ended.
     pub guarded: Option<GuardedCall>,
     pub cache: Option<(CacheWriter, CacheKey)>,
+    /// The call's place in the rate limits of its Tidegate key.
+    pub key_lease: Option<KeyLease>,
     /// The answer so far, kept only while the cache or the guards need it.
     answer: Option<Vec<u8>>,
 }
@@ -30,7 +33,15 @@ pub(super) struct CallReporter {
 impl CallReporter {
     pub fn new(observers: Observers, guarded: GuardedCall, tracker: CallTracker) -> CallReporter {
         let answer = Some(Vec::new());
-        CallReporter { tracker, observers, target: Arc::default(), guarded: Some(guarded), cache: None, answer }
+        CallReporter {
+            tracker,
+            observers,
+            target: Arc::default(),
+            guarded: Some(guarded),
+            cache: None,
+            key_lease: None,
+            answer,
+        }
     }
 
     /// Moves the reporter out. The silent one left behind serves an attempt that runs on after another has answered.
@@ -42,6 +53,7 @@ impl CallReporter {
             target: self.target.clone(),
             guarded: self.guarded.take(),
             cache: self.cache.take(),
+            key_lease: self.key_lease.take(),
             answer: self.answer.take(),
         }
     }
@@ -62,7 +74,9 @@ impl CallReporter {
         change(&mut self.tracker.0.lock().0);
     }
 
-    pub fn attempt_failed(&self, attempt: u32, attempt_error: &AttemptError) {
+    /// `request` is the body that was sent, if it is still held.
+    pub fn attempt_failed(&self, attempt: u32, attempt_error: &AttemptError, request: Option<&[u8]>) {
+        attempt_error.show_message(self.observers.call_observer.as_ref(), request, &self.target);
         self.track(|progress| progress.failed_attempts += 1);
         let status = attempt_error.provider_reply().map(|reply| reply.status());
         let (target, class) = (&*self.target, attempt_error.failure.class);

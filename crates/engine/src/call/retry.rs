@@ -80,6 +80,7 @@ impl<'a> Call<'a> {
                 Ok(lease) => lease,
                 Err(error) => return Err(self.not_admitted(upstream, &error, last_error, reporter)),
             };
+            lease.report_charges_to(self.caller.call_observer.as_ref());
             lease.ticket = ticket.inspect(Ticket::mark_sent);
             let sent = engine.clock.now();
             let number = self.retries.start_attempt(&reporter.observers, &upstream.target.label);
@@ -91,7 +92,7 @@ impl<'a> Call<'a> {
                     continue;
                 }
             };
-            reporter.attempt_failed(number, &attempt_error);
+            reporter.attempt_failed(number, &attempt_error, Some(&upstream.body));
             last_error = Some(Box::pin(self.recover(upstream, attempt_error, lease, limits, reporter)).await?);
         }
     }

@@ -63,10 +63,7 @@ impl ToolCall {
     /// `agent` names the agent that makes this call. The limit is shared fairly between agents.
     pub fn new(engine: Arc<Engine>, service: Arc<ServiceRules>, profile: &Profile, agent: &str) -> ToolCall {
         let limiter = &engine.limiter;
-        limiter.with_state(|state, now| {
-            state.configure(PoolId(service.id), &service.pool, now);
-            state.set_breaker_rules(CircuitId(service.id), service.breaker);
-        });
+        limiter.configure_own_pool(PoolId(service.id), &service.pool, CircuitId(service.id), service.breaker);
         let id = limiter.new_call();
         let order = QueuePosition::new(profile.priority, short_hash([agent.as_bytes()]), limiter.now());
         let retries = RetryState::new(CallAllowance::new(profile, None, None), profile.retry);

@@ -37,11 +37,11 @@ pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Resu
         (Scope::Key, None, Some(name)) => {
             vec![WildMatch::new(&tenant_name(identity_hash(secret_from_env(name, variable)?.as_bytes())))]
         }
-        (Scope::Agent | Scope::Task | Scope::Key, Some(names), None) if !names.is_empty() => {
+        (Scope::Team | Scope::Key | Scope::Agent | Scope::Task, Some(names), None) if !names.is_empty() => {
             names.iter().map(|name| WildMatch::new(name.trim())).collect()
         }
         _ => {
-            let message = "`names` lists agents, tasks or Tidegate's keys, and `key_env` singles out a provider's key; \
+            let message = "`names` lists teams, agents, tasks or Tidegate's keys, and `key_env` singles out a provider's key; \
                            each needs that `scope`";
             return Err(error_at(entry, message));
         }

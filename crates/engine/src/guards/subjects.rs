@@ -84,7 +84,14 @@ impl<'a> Names<'a> {
             (kind.to_owned(), if kind == "user" { name.chars().take(MAX_USER_CHARS).collect() } else { name.into() })
         };
         let is_top_level = matches!(name, Some(("agent" | "task", _)));
-        Subject { id, name: name.map(display_name), under: self.caller.agent.clone().filter(|_| !is_top_level) }
+        let grant = self.caller.grant.as_deref();
+        Subject {
+            id,
+            name: name.map(display_name),
+            under: self.caller.agent.clone().filter(|_| !is_top_level),
+            key: grant.map(|grant| grant.name.clone()),
+            team: grant.and_then(|grant| grant.team.clone()),
+        }
     }
 
     /// Returns the subject to stop, and the id whose guard state holds the evidence.

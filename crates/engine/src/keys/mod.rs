@@ -1,21 +1,27 @@
 //! Tidegate's own keys, and what each may do.
 
+mod changes;
+mod entry;
+mod expiry;
 mod file;
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use file::{KeyEntry, KeyFile};
+pub use changes::KeyChange;
+pub use entry::KeyEntry;
+pub use expiry::Expiry;
+pub use file::KeyFile;
 use http::request::Parts;
 use http::{HeaderName, StatusCode};
 use serde::{Deserialize, Serialize};
-use tidegate_policy::{Amount, BudgetPeriod, Class, Priority};
+use tidegate_policy::{Amount, BudgetPeriod, Class, ConfiguredLimits, Priority};
 use tidegate_wire::Scan;
 use wildmatch::WildMatch;
 
-use crate::Refusal;
 use crate::credentials::{is_tidegate_key, presented_keys, strip_credentials};
+use crate::{Refusal, wall_time};
 
 /// Carries the Tidegate key when the standard authentication header already holds the caller's API key.
 const KEY_HEADER: HeaderName = HeaderName::from_static("x-tidegate-key");
@@ -33,20 +39,28 @@ pub enum Role {
 }
 
 /// What a Tidegate key allows. In a request's extensions, it identifies the caller.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Grant {
     pub name: String,
     pub role: Role,
+    /// The team whose spending this key's calls are, or to whose figures a viewer is confined.
+    pub team: Option<String>,
+    pub expires: Option<Expiry>,
     pub(crate) tenant: u64,
     allowed_routes: Vec<WildMatch>,
     forbidden_targets: Vec<WildMatch>,
     pub(crate) max_profile: Priority,
     pub(crate) budget: Option<(BudgetPeriod, Amount)>,
+    pub(crate) limits: ConfiguredLimits,
     /// Callers with this key are trusted to give their own agent names.
     pub(crate) shared: bool,
     /// Allows the paths that are forwarded without routes or guards, such as files and batches.
     pub(crate) passthrough: bool,
 }
+
+/// Goes in the extensions of a request that was refused for an expired key, so that the refusal can be attributed.
+#[derive(Clone)]
+pub struct ExpiredKey(pub Arc<Grant>);
 
 /// Marks a request that needs no Tidegate key, as only local programs can reach the listener. It goes in the request's
 /// extensions in place of a [`Grant`]. A request with neither is refused.
@@ -56,6 +70,10 @@ pub struct LocalCaller;
 impl Grant {
     pub fn forbid(&self, what: &str) -> Refusal {
         Refusal::new(Class::Auth, format!("the key `{}` may not {what}", self.name)).with_status(StatusCode::FORBIDDEN)
+    }
+
+    pub(crate) fn has_rate_limits(&self) -> bool {
+        !self.limits.rates.is_empty()
     }
 
     /// Checks that the key may request `model`, which is the name in the caller's request.
@@ -88,21 +106,27 @@ impl Grant {
 
 /// The keys of one file, by their hashes.
 #[derive(Default)]
-pub struct Keyring(HashMap<blake3::Hash, Arc<Grant>>);
+pub struct Keyring {
+    current: HashMap<blake3::Hash, Arc<Grant>>,
+    /// The secrets that a rotation has replaced. Their grants expire at the end of the grace period.
+    replaced: HashMap<blake3::Hash, Arc<Grant>>,
+}
 
 impl Keyring {
     pub fn read(path: &Path) -> Result<Keyring, String> {
-        let grants = KeyFile::read(path)?.grants();
-        grants.map(Keyring).map_err(|error| format!("{}: {error}", path.display()))
+        KeyFile::read(path)?.keyring().map_err(|error| format!("{}: {error}", path.display()))
     }
 
     pub fn grants(&self) -> impl Iterator<Item = &Grant> {
-        self.0.values().map(|grant| &**grant)
+        self.current.values().map(|grant| &**grant)
     }
 
     /// Removes the Tidegate key from a request, so that no provider sees it, and adds its grant to the extensions.
     pub fn authenticate(&self, head: &mut Parts) -> Result<Arc<Grant>, Refusal> {
-        let find = |key: &[u8]| self.0.get(&blake3::hash(key)).cloned();
+        let find = |key: &[u8]| {
+            let hash = blake3::hash(key);
+            self.current.get(&hash).or_else(|| self.replaced.get(&hash)).cloned()
+        };
         let in_key_header = head.headers.remove(KEY_HEADER);
         let in_auth_header = presented_keys(&head.headers, &head.uri).find(|key| is_tidegate_key(key)).map(find);
         if in_auth_header.is_some() {
@@ -110,11 +134,17 @@ impl Keyring {
         }
         let message = match in_key_header.map(|key| find(key.as_bytes())).or(in_auth_header) {
             Some(Some(grant)) => {
-                head.extensions.insert(grant.clone());
-                return Ok(grant);
+                let Some(expiry) = grant.expires.filter(|expiry| expiry.time() <= wall_time()) else {
+                    head.extensions.insert(grant.clone());
+                    return Ok(grant);
+                };
+                let message = format!("the key `{}` expired at {expiry}", grant.name);
+                head.extensions.insert(ExpiredKey(grant));
+                message
             }
-            Some(None) => "this key is not known here, or has been revoked",
-            None => "this gateway needs one of its own keys, which start with `tg-`; `tidegate keys create` makes one",
+            Some(None) => "this key is not known here, or has been revoked".into(),
+            None => "this gateway needs one of its own keys, which start with `tg-`; `tidegate keys create` makes one"
+                .into(),
         };
         Err(Refusal::new(Class::Auth, message))
     }

@@ -171,7 +171,7 @@ impl Limiter {
                 };
                 if !std::mem::replace(&mut reported_queued, true) {
                     let blocker = self.lock().next_dispatch.get(&pool).map(|next| next.blocker);
-                    admission.observers.observe(&Event::Queued { target: admission.label, blocker });
+                    admission.observers.observe(&Event::Queued { target: admission.label, pool, blocker });
                 }
                 timer.as_mut().reset(self.instant(recheck_at));
                 ready!(timer.as_mut().poll(cx));

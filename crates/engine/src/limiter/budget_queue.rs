@@ -36,10 +36,6 @@ pub(super) struct BudgetQueue {
 }
 
 impl BudgetQueue {
-    pub fn len(&self) -> usize {
-        self.waiters.len()
-    }
-
     pub fn wake_first(&self) {
         self.waiters.values().take(1).for_each(|waiter| waiter.notify_one());
     }

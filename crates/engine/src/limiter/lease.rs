@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tidegate_policy::{
-    Account, Affinity, Amount, Budget, CallId, Charge, CircuitId, CounterReading, LimiterState, Period, Pool, PoolId,
-    ProviderFeedback, QueuePosition, Requeue, Settlement, Time, Usage, Verdict,
+    Account, Affinity, Amount, Budget, CallId, Charge, Charges, CircuitId, CounterReading, LimiterState, Period, Pool,
+    PoolId, ProviderFeedback, QueuePosition, Requeue, Settlement, Time, Usage, Verdict,
 };
 use tidegate_wire::UsageSeen;
 
 use super::budget_hold::LOW_FRACTION;
 use super::{AdmissionRequest, Limiter, State, Ticket};
-use crate::Event;
+use crate::{CallObserver, Event};
 
 /// Prices the attempt that a lease was granted for.
 pub(crate) trait Bill: Send + Sync {
@@ -50,6 +50,9 @@ pub(crate) struct Lease {
     /// Another target is being tried in parallel with this one.
     pub is_hedged: AtomicBool,
     is_settled: bool,
+    is_counted_in_flight: bool,
+    /// The call's observer, and what it was told that the call counts against the pool.
+    observed: Option<(Arc<dyn CallObserver>, Charges)>,
 }
 
 impl Lease {
@@ -71,7 +74,26 @@ impl Lease {
             is_sent: AtomicBool::new(false),
             is_hedged: AtomicBool::new(false),
             is_settled: false,
+            is_counted_in_flight: true,
+            observed: None,
         }
+    }
+
+    /// Tells the call's observer what the call counts against the pool, now and again when it is settled.
+    pub fn report_charges_to(&mut self, call_observer: Option<&Arc<dyn CallObserver>>) {
+        let Some(call_observer) = call_observer else { return };
+        let charges = self.charges(&Settlement::Unknown).unwrap_or_default();
+        call_observer.count_against(self.pool, &charges);
+        self.observed = Some((call_observer.clone(), charges));
+    }
+
+    fn charges(&self, settlement: &Settlement) -> Option<Charges> {
+        self.limiter.limiter_state().pool(self.pool)?.charges_of(self.call, settlement)
+    }
+
+    /// For a lease that a call holds beside that of its attempt, so that the call is not counted twice.
+    pub fn leave_out_of_activity(&mut self) {
+        self.limiter.lock().in_flight -= usize::from(std::mem::take(&mut self.is_counted_in_flight));
     }
 
     pub fn mark_sent(&self) {
@@ -184,13 +206,18 @@ impl Lease {
     }
 
     fn settle(&mut self, feedback: Option<ProviderFeedback>, settlement: Settlement) -> Option<Requeue> {
+        if let Some((call_observer, estimate)) = &self.observed
+            && let Some(charges) = self.charges(&settlement).filter(|charges| charges != estimate)
+        {
+            call_observer.count_against(self.pool, &charges.minus(estimate));
+        }
         let mut bill = self.bill.take();
         let charge = bill.as_mut().and_then(|bill| bill.close(settlement, self.call, &self.budgets, self.held));
         let target = &*self.target;
         let requeue = self.update_pool(
             |pool, now| pool.finish(self.call, feedback, settlement, now),
             |state, events, now| {
-                state.in_flight -= 1;
+                state.in_flight -= usize::from(self.is_counted_in_flight);
                 if matches!(settlement, Settlement::Used(usage) if usage.cache_read > 0 || usage.cache_write > 0) {
                     let (keys, affinity) = &self.affinity;
                     for key in keys {

@@ -29,7 +29,8 @@ pub(crate) use schedule::Ticket;
 pub use stats::{PoolListing, PoolStats};
 use store_waits::{Refresh, StoreWaiter};
 use tidegate_policy::{
-    Blocker, CallId, Decision, FastHashMap, LimiterState, Period, Pool, PoolId, Replica, Spender, Time,
+    Blocker, BreakerRules, CallId, CircuitId, Decision, FastHashMap, LimiterState, Period, Pool, PoolId, PoolSpec,
+    Replica, Spender, Time,
 };
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -46,6 +47,7 @@ const SATURATION_RESET_SECS: f64 = 10.0;
 /// Counts of this replica's own calls.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Activity {
+    /// Calls that wait for anything: a limit, a budget, a breaker, a guard or their next attempt.
     pub waiting: usize,
     pub in_flight: usize,
     pub queued_bytes: usize,
@@ -147,11 +149,12 @@ pub(crate) struct Limiter {
     pub problems: Arc<Problems>,
     wake_renewer: Notify,
     next_call: AtomicU32,
+    waiting: AtomicUsize,
     queued_bytes: AtomicUsize,
     max_queue_bytes: AtomicUsize,
 }
 
-/// Counts a call's bytes against `max_queue` until this value is dropped.
+/// Counts a call as waiting, and its bytes against `max_queue`, until this value is dropped.
 pub(crate) struct QueuedBytes<'a> {
     limiter: &'a Limiter,
     bytes: usize,
@@ -160,6 +163,7 @@ pub(crate) struct QueuedBytes<'a> {
 
 impl Drop for QueuedBytes<'_> {
     fn drop(&mut self) {
+        self.limiter.waiting.fetch_sub(1, Relaxed);
         self.limiter.queued_bytes.fetch_sub(self.bytes, Relaxed);
     }
 }
@@ -196,6 +200,7 @@ impl Limiter {
             problems: Arc::default(),
             wake_renewer: Notify::new(),
             next_call: AtomicU32::new(0),
+            waiting: AtomicUsize::new(0),
             queued_bytes: AtomicUsize::new(0),
             max_queue_bytes: settings.max_queue_bytes.into(),
         })
@@ -210,6 +215,14 @@ impl Limiter {
                 state.limiter_state.configure(id, &spec, now);
             }
             state.dispatch_all(now);
+        });
+    }
+
+    /// Applies the limits of a pool that no model stands behind, such as a tool's or a Tidegate key's.
+    pub fn configure_own_pool(&self, pool: PoolId, spec: &PoolSpec, circuit: CircuitId, breaker: BreakerRules) {
+        self.with_state(|state, now| {
+            state.configure(pool, spec, now);
+            state.set_breaker_rules(circuit, breaker);
         });
     }
 
@@ -259,6 +272,7 @@ impl Limiter {
     }
 
     pub fn count_queued(&self, body_bytes: usize) -> QueuedBytes<'_> {
+        self.waiting.fetch_add(1, Relaxed);
         let bytes = body_bytes + WAITER_BYTES;
         let over_cap = self.queued_bytes.fetch_add(bytes, Relaxed) + bytes > self.max_queue_bytes.load(Relaxed);
         QueuedBytes { limiter: self, bytes, over_cap }
@@ -302,14 +316,12 @@ impl Limiter {
     }
 
     pub fn activity(&self) -> Activity {
-        let (held, hold) =
-            self.change_schedule(|state, _| (state.held.len(), state.held.values().next().map(|(_, hold)| *hold)));
+        let hold = self.change_schedule(|state, _| state.held.values().next().map(|(_, hold)| *hold));
         let state = self.lock();
         let longest =
             state.next_dispatch.iter().max_by_key(|(pool, _)| state.limiter_state.pool(**pool).map(Pool::waiting));
-        let budget_waiters: usize = state.budget_queues.values().map(BudgetQueue::len).sum();
         Activity {
-            waiting: state.wait_slots.len() + budget_waiters + held,
+            waiting: self.waiting.load(Relaxed),
             in_flight: state.in_flight,
             queued_bytes: self.queued_bytes.load(Relaxed),
             blocker: longest.map(|(_, next)| next.blocker).or(hold.map(Blocker::Held)),

@@ -31,6 +31,8 @@ pub(crate) struct Renewer {
     rejoining_since: Option<Time>,
     /// The store has lost the fleet's row, which has not been written again yet.
     was_emptied: bool,
+    /// Stays set if reading the notices fails.
+    has_unread_notices: bool,
 }
 
 impl Renewer {
@@ -38,7 +40,15 @@ impl Renewer {
 
     pub(super) fn new(limiter: Arc<Limiter>, store: Arc<dyn Store>, wall: WallClock) -> Renewer {
         let clock = ClockSync::new(&limiter, wall);
-        Renewer { limiter, store, clock, cursors: BTreeMap::new(), rejoining_since: None, was_emptied: false }
+        Renewer {
+            limiter,
+            store,
+            clock,
+            cursors: BTreeMap::new(),
+            rejoining_since: None,
+            was_emptied: false,
+            has_unread_notices: false,
+        }
     }
 
     pub async fn run(mut self, closing: CancellationToken) {
@@ -96,6 +106,8 @@ impl Renewer {
             let sightings = state.limiter_state.needs_loading();
             (std::mem::take(&mut state.refreshes), sightings, state.limiter_state.take_unread_notices())
         });
+        self.has_unread_notices |= has_notices;
+        let has_notices = self.has_unread_notices;
         let is_wanted = |index: &Index| {
             sightings.is_some()
                 || (has_notices && *index == Index::Notices)
@@ -105,6 +117,7 @@ impl Renewer {
             self.limiter.with_state(|state, now| state.request_gauges(now));
         }
         self.read_changes(&Index::ALL.into_iter().filter(is_wanted).collect::<Vec<_>>()).await?;
+        self.has_unread_notices = false;
         if let Some(sightings) = sightings {
             self.limiter.limiter_state().finish_loading(sightings);
         }

@@ -11,6 +11,8 @@ use super::Limiter;
 pub struct PoolStats {
     pub id: PoolId,
     pub name: String,
+    /// The hash of the API key, if the pool has only one.
+    pub credential: Option<u64>,
     pub waiting: usize,
     pub in_flight: usize,
     /// The limit or pause that blocks this replica's waiting calls.
@@ -58,6 +60,7 @@ impl Limiter {
         let pools = ranked.into_iter().map(|(Reverse((waiting, _, id)), pool)| PoolStats {
             id,
             name: pool.spec().name.clone(),
+            credential: pool.credential(),
             waiting,
             in_flight: pool.in_flight(),
             blocker: state.next_dispatch.get(&id).map(|next| next.blocker).or(held.get(&id).map(|(_, hold)| *hold)),
@@ -96,14 +99,15 @@ impl Limiter {
         })
     }
 
-    pub fn reset_guards(&self, name: &str) -> bool {
+    pub fn reset_guards(&self, name: &str, only: Option<u64>) -> bool {
         self.with_state(|limiter_state, now| {
             let subjects = limiter_state.guards().stops(now).map(|stop| &stop.subject);
             let named = subjects.filter(|subject| match &subject.name {
                 Some((_, subject_name)) => subject_name == name || subject.under.as_deref() == Some(name),
                 None => false,
             });
-            let ids: Vec<u64> = named.map(|subject| subject.id).collect();
+            let ids: Vec<u64> =
+                named.map(|subject| subject.id).filter(|id| only.is_none_or(|only| only == *id)).collect();
             ids.iter().for_each(|id| limiter_state.reset(*id, now));
             !ids.is_empty()
         })

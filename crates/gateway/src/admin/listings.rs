@@ -1,11 +1,11 @@
-//! The admin API's read-only listings: status, pools, agents, calls, budgets and guards.
+//! The admin API's read-only listings: status, pools, agents, calls and guards.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tidegate_engine::keys::{Grant, Role};
-use tidegate_engine::{BudgetStatus, Engine, Reply};
-use tidegate_monitor::{CallFilter, PoolView, Ranking, Totals};
-use tidegate_policy::{Amount, Stop, Time};
+use tidegate_engine::{Engine, Refusal, Reply};
+use tidegate_monitor::{CallFilter, FleetStatus, Ranking, StatusQuery};
+use tidegate_policy::{Class, Stop, Time};
 
 use super::json_reply;
 use crate::state::GatewayState;
@@ -14,17 +14,23 @@ use crate::state::GatewayState;
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct ListQuery {
-    limit: usize,
+    pub limit: usize,
     history: bool,
     sort: Ranking,
     /// Only calls that did not succeed promptly on the first attempt.
     troubled: bool,
     agent: Option<String>,
+    key: Option<String>,
+    task: Option<String>,
+    outcome: Option<String>,
+    /// The ids of calls, separated by commas.
+    id: Option<String>,
 }
 
 impl Default for ListQuery {
     fn default() -> ListQuery {
-        ListQuery { limit: 100, history: false, sort: Ranking::Tokens, troubled: false, agent: None }
+        let (agent, key, task, outcome, id) = Default::default();
+        ListQuery { limit: 100, history: false, sort: Ranking::Tokens, troubled: false, agent, key, task, outcome, id }
     }
 }
 
@@ -40,6 +46,7 @@ pub struct Health {
 struct CurrentKey {
     name: String,
     role: Role,
+    team: Option<String>,
 }
 
 /// The body of `GET /tidegate/v1/status`.
@@ -52,11 +59,8 @@ pub struct Status {
     /// The Tidegate key that made this request.
     you: Option<CurrentKey>,
     records_prompts: bool,
-    pub waiting: usize,
-    pub in_flight: usize,
-    pub totals: Totals,
-    pub pool_count: usize,
-    pub pools: Vec<PoolView>,
+    #[serde(flatten)]
+    pub fleet: FleetStatus,
 }
 
 impl Health {
@@ -73,71 +77,57 @@ impl Health {
     }
 }
 
-pub(super) fn status(state: &GatewayState, query: ListQuery, grant: Option<&Grant>) -> Reply {
-    let GatewayState { engine, monitor, .. } = state;
-    let activity = engine.activity();
-    let (pools, pool_count) = monitor.pools(query.limit, query.history);
+pub(super) async fn status(state: &GatewayState, query: ListQuery, grant: Option<&Grant>) -> Reply {
+    let (GatewayState { engine, monitor, .. }, team) = (state, grant.and_then(|grant| grant.team.clone()));
+    let fleet =
+        monitor.status(StatusQuery { team: team.clone(), max_pools: query.limit, with_history: query.history }).await;
     json_reply(&Status {
         version: env!("CARGO_PKG_VERSION").into(),
         now: engine.now(),
         started_at: monitor.started_at,
         health: Health::from_engine(engine),
-        you: grant.map(|grant| CurrentKey { name: grant.name.clone(), role: grant.role }),
+        you: grant.map(|grant| CurrentKey { name: grant.name.clone(), role: grant.role, team }),
         records_prompts: monitor.options.record_prompts,
-        waiting: activity.waiting,
-        in_flight: activity.in_flight,
-        totals: monitor.totals(),
-        pool_count,
-        pools,
+        fleet,
     })
 }
 
-pub(super) fn agents(state: &GatewayState, query: ListQuery) -> Reply {
-    let (agents, count) = state.monitor.agents(query.sort, query.limit);
+pub(super) async fn agents(state: &GatewayState, query: ListQuery, team: Option<String>) -> Reply {
+    let (agents, count) = state.monitor.agents(team, query.sort, query.limit).await;
     json_reply(&json!({"count": count, "agents": agents}))
 }
 
-pub(super) fn calls(state: &GatewayState, ListQuery { limit, troubled, agent, .. }: ListQuery) -> Reply {
-    json_reply(&json!({"calls": state.monitor.calls(&CallFilter { troubled, agent: agent.as_deref(), limit })}))
-}
-
-fn amount_json(amount: Amount) -> Value {
-    // An unlimited amount is infinite, which serializes as null.
-    json!({"tokens": amount.tokens.round(), "usd": amount.usd})
-}
-
-pub(super) fn budgets(state: &GatewayState, query: ListQuery) -> Reply {
-    let (mut statuses, mut count, keys) = (Vec::new(), 0, state.security.keys());
-    let keep_most_used = |statuses: &mut Vec<BudgetStatus>| {
-        statuses.sort_by(|a, b| b.share().total_cmp(&a.share()));
-        statuses.truncate(query.limit);
-    };
-    for status in state.engine.budget_statuses(keys.as_deref()) {
-        count += 1;
-        statuses.push(status);
-        // Trimming along the way bounds the memory used when there are many budgets.
-        if statuses.len() / 2 > query.limit {
-            keep_most_used(&mut statuses);
-        }
+pub(super) async fn calls(state: &GatewayState, query: ListQuery, team: Option<String>) -> Result<Reply, Refusal> {
+    let ListQuery { limit, troubled, agent, key, task, outcome, id, .. } = query;
+    // Text that is not a number matches no call.
+    let ids = id.iter().flat_map(|ids| ids.split(',')).map(|id| id.trim().parse().unwrap_or(0)).collect();
+    if let Some(name) =
+        outcome.as_deref().filter(|name| !CallFilter::STATES.contains(name) && Class::named(name).is_none())
+    {
+        let message =
+            format!("query: `outcome` is an error class or one of {}, not {name:?}", CallFilter::STATES.join(", "));
+        return Err(Refusal::new(Class::InvalidRequest, message));
     }
-    keep_most_used(&mut statuses);
-    let view = |BudgetStatus { budget, spent, set_aside, .. }: &BudgetStatus| {
-        let spender = &budget.spender;
-        json!({
-            "scope": spender.scope, "name": spender.name, "period": spender.period, "resets_at": spender.ends,
-            "limit": amount_json(budget.limit), "spent": amount_json(*spent), "set_aside": amount_json(*set_aside),
-        })
-    };
-    json_reply(&json!({"count": count, "budgets": statuses.iter().map(view).collect::<Value>()}))
+    let calls = state.monitor.calls(CallFilter { troubled, agent, key, team, task, outcome, ids, limit }).await;
+    Ok(json_reply(&json!({"calls": calls})))
 }
 
-pub(super) fn guards(state: &GatewayState, query: ListQuery) -> Reply {
-    let mut stops = state.engine.stops();
+/// The stops of a team or of the fleet, each with the seconds until it ends, newest first.
+pub(super) fn visible_stops(engine: &Engine, team: &Option<String>) -> Vec<(Stop, f64)> {
+    let mut stops = engine.stops();
+    stops.retain(|(stop, _)| team.is_none() || stop.subject.team == *team);
     stops.sort_by(|(_, a_seconds_left), (_, b_seconds_left)| b_seconds_left.total_cmp(a_seconds_left));
-    let view = |(stop, seconds): &(Stop, f64)| {
-        let (kind, name) = stop.subject.name.as_ref()?;
-        let why = stop.reason.to_string();
-        Some(json!({"kind": kind, "name": name, "guard": stop.reason.guard(), "why": why, "seconds_left": seconds}))
+    stops
+}
+
+pub(super) fn guards(state: &GatewayState, query: ListQuery, team: Option<String>) -> Reply {
+    let stops = visible_stops(&state.engine, &team);
+    let view = |(Stop { subject, reason, .. }, seconds): &(Stop, f64)| {
+        let (kind, name) = subject.name.as_ref()?;
+        Some(json!({
+            "id": format!("{:016x}", subject.id), "kind": kind, "name": name, "under": subject.under, "key": subject.key,
+            "guard": reason.guard(), "why": reason.to_string(), "seconds_left": seconds,
+        }))
     };
     let stopped: Value = stops.iter().take(query.limit).filter_map(view).collect();
     json_reply(&json!({"count": stops.len(), "stopped": stopped}))

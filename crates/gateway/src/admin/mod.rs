@@ -1,11 +1,15 @@
 //! Routes requests for the admin API and `/metrics`, and defines the permission that each path requires.
 
+mod attention;
+mod budgets;
 mod fit;
 mod listings;
 mod tasks;
+mod usage;
 
 use std::sync::Arc;
 
+pub use attention::AttentionItem;
 use bytes::Bytes;
 use http::{Method, Request};
 pub use listings::{Health, Status};
@@ -26,6 +30,8 @@ pub const MAX_BODY_BYTES: usize = 64 << 10;
 pub enum Route {
     Metrics,
     Status,
+    Attention,
+    Usage,
     Agents,
     Calls,
     Call(u64),
@@ -46,6 +52,8 @@ impl Route {
         let rest = path.strip_prefix("/tidegate/v1/")?;
         let route = match (method, rest.split_once('/').unwrap_or((rest, ""))) {
             (&Method::GET, ("status", "")) => Route::Status,
+            (&Method::GET, ("attention", "")) => Route::Attention,
+            (&Method::GET, ("usage", "")) => Route::Usage,
             (&Method::GET, ("agents", "")) => Route::Agents,
             (&Method::GET, ("calls", "")) => Route::Calls,
             (&Method::GET, ("calls", id)) => Route::Call(id.parse().ok()?),
@@ -59,6 +67,15 @@ impl Route {
         };
         let permission = match route {
             Route::Fit | Route::ReleaseReservation(_) => Permission::Call,
+            // Each of these narrows its reply by `confined_team`. Any other route is closed to a confined viewer.
+            Route::Status
+            | Route::Attention
+            | Route::Usage
+            | Route::Agents
+            | Route::Calls
+            | Route::Call(_)
+            | Route::Budgets
+            | Route::Guards => Permission::ReadTeam,
             _ if method == Method::GET => Permission::Read,
             _ => Permission::Change,
         };
@@ -70,6 +87,13 @@ impl Route {
 #[serde(deny_unknown_fields)]
 struct ResetRequest {
     pool: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ResetGuardsQuery {
+    /// The id of one stop, as the listing gives it.
+    id: Option<String>,
 }
 
 fn percent_decode(segment: &str) -> String {
@@ -90,60 +114,73 @@ fn request_grant(request: &Request<Bytes>) -> Option<&Grant> {
     request.extensions().get::<Arc<Grant>>().map(|grant| &**grant)
 }
 
+/// The team whose figures are all that the request may see.
+fn confined_team(request: &Request<Bytes>) -> Option<String> {
+    request_grant(request)?.team.clone()
+}
+
 pub fn json_reply(value: &impl Serialize) -> Reply {
     local_reply("application/json", serde_json::to_vec(value).expect("every key is text"))
 }
 
-/// Runs the route's handler. Blocks the thread.
-fn dispatch(state: &GatewayState, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
-    let (engine, monitor) = (&state.engine, &state.monitor);
-    Ok(match route {
-        Route::Metrics => local_reply(
-            "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            monitor.metrics(engine.budget_statuses(state.security.keys().as_deref())),
-        ),
-        Route::Status => listings::status(state, parse_query(&request)?, request_grant(&request)),
-        Route::Agents => listings::agents(state, parse_query(&request)?),
-        Route::Calls => listings::calls(state, parse_query(&request)?),
-        Route::Call(id) => match monitor.call(id) {
-            Some(call) => json_reply(&call),
-            None => return Err(Refusal::new(Class::NotFound, "this call is not among the recent ones")),
-        },
-        Route::Budgets => listings::budgets(state, parse_query(&request)?),
-        Route::Guards => listings::guards(state, parse_query(&request)?),
-        Route::ResetGuards(name) => {
-            let reset = engine.reset_guards(&name);
-            if reset {
-                tracing::info!(name, by = request_grant(&request).map(|grant| &*grant.name), "guards reset");
-            }
-            json_reply(&json!({"reset": reset}))
-        }
-        Route::ResetPools => {
-            let ResetRequest { pool } = parse_body(&request)?;
-            let pools = engine.reset_pools(pool.as_deref());
-            if let Some(name) = pool.filter(|_| pools.is_empty()) {
-                return Err(Refusal::new(Class::NotFound, format!("no pool or provider is called `{name}`")));
-            }
-            tracing::info!(pools = pools.len(), by = request_grant(&request).map(|grant| &*grant.name), "pools reset");
-            json_reply(&json!({"pools": pools}))
-        }
-        Route::Fit => fit::handle(engine, request)?,
-        Route::ReleaseReservation(task) => {
-            json_reply(&json!({"released": engine.release(&request.into_parts().0, &task)?}))
-        }
-        Route::Tasks(route) => tokio::runtime::Handle::current().block_on(tasks::handle(state, route, &request))?,
-    })
+/// Runs `work` on a blocking thread, so that long listings, reports and task store queries do not delay calls.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Refusal> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))
 }
 
-/// Handles an admin request on a blocking thread, so that long listings and task store queries do not delay calls.
+fn reset_guards(state: &GatewayState, name: &str, request: &Request<Bytes>) -> Result<Reply, Refusal> {
+    let id = parse_query::<ResetGuardsQuery>(request)?.id.map(|id| u64::from_str_radix(&id, 16)).transpose();
+    let id = id.map_err(|_| Refusal::new(Class::InvalidRequest, "query: `id` must be the id of a stop"))?;
+    let reset = state.engine.reset_guards(name, id);
+    if reset {
+        tracing::info!(name, by = request_grant(request).map(|grant| &*grant.name), "guards reset");
+    }
+    Ok(json_reply(&json!({"reset": reset})))
+}
+
+fn reset_pools(state: &GatewayState, request: &Request<Bytes>) -> Result<Reply, Refusal> {
+    let ResetRequest { pool } = parse_body(request)?;
+    let pools = state.engine.reset_pools(pool.as_deref());
+    if let Some(name) = pool.filter(|_| pools.is_empty()) {
+        return Err(Refusal::new(Class::NotFound, format!("no pool or provider is called `{name}`")));
+    }
+    tracing::info!(pools = pools.len(), by = request_grant(request).map(|grant| &*grant.name), "pools reset");
+    Ok(json_reply(&json!({"pools": pools})))
+}
+
+fn metrics(GatewayState { engine, monitor, security, .. }: &GatewayState) -> Reply {
+    let text = monitor.metrics(engine.budget_statuses(security.keys().as_deref()));
+    local_reply("application/openmetrics-text; version=1.0.0; charset=utf-8", text)
+}
+
 pub async fn handle(state: Arc<GatewayState>, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
     match route {
-        Route::Metrics | Route::Budgets | Route::Fit => state.engine.refresh_all().await,
+        Route::Metrics | Route::Attention | Route::Budgets | Route::Fit => state.engine.refresh_all().await,
         Route::Status | Route::Guards | Route::ResetGuards(_) | Route::ResetPools | Route::ReleaseReservation(_) => {
             state.engine.refresh().await
         }
-        Route::Agents | Route::Calls | Route::Call(_) | Route::Tasks(_) => {}
+        Route::Usage | Route::Agents | Route::Calls | Route::Call(_) | Route::Tasks(_) => {}
     }
-    let result = tokio::task::spawn_blocking(move || dispatch(&state, route, request)).await;
-    result.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?
+    let (team, runtime) = (confined_team(&request), tokio::runtime::Handle::current());
+    match route {
+        Route::Metrics => off_thread(move || metrics(&state)).await,
+        Route::Status => Ok(listings::status(&state, parse_query(&request)?, request_grant(&request)).await),
+        Route::Attention => attention::handle(state, team).await,
+        Route::Usage => off_thread(move || runtime.block_on(usage::handle(&state.engine, &request))).await?,
+        Route::Agents => Ok(listings::agents(&state, parse_query(&request)?, team).await),
+        Route::Calls => listings::calls(&state, parse_query(&request)?, team).await,
+        Route::Call(id) => {
+            let call = state.monitor.call(id, team).await.map(|call| json_reply(&call));
+            call.ok_or_else(|| Refusal::new(Class::NotFound, "this call is not among the recent ones"))
+        }
+        Route::Budgets => budgets::handle(state, parse_query::<listings::ListQuery>(&request)?.limit, team).await,
+        Route::Guards => off_thread(move || Ok(listings::guards(&state, parse_query(&request)?, team))).await?,
+        Route::ResetGuards(name) => reset_guards(&state, &name, &request),
+        Route::ResetPools => off_thread(move || reset_pools(&state, &request)).await?,
+        Route::Fit => fit::handle(&state.engine, request),
+        Route::ReleaseReservation(task) => {
+            Ok(json_reply(&json!({"released": state.engine.release(&request.into_parts().0, &task)?})))
+        }
+        Route::Tasks(route) => off_thread(move || runtime.block_on(tasks::handle(&state, route, &request))).await?,
+    }
 }

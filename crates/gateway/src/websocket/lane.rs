@@ -137,10 +137,7 @@ impl Turn<'_> {
         head.headers.extend(self.create.headers.clone());
         let grant = match gateway.authorize_call(&mut head) {
             Ok(grant) => grant,
-            Err(refusal) => {
-                gateway.monitor.count_rejected(&refusal);
-                return Err(error_of(engine.refuse(&refusal, endpoint.dialect)).await);
-            }
+            Err(refusal) => return Err(error_of(engine.refuse(&refusal, endpoint.dialect)).await),
         };
         let earlier = self.socket.earlier(self.create)?;
         if !self.create.generate {
@@ -159,7 +156,7 @@ impl Turn<'_> {
         };
         let reply = self.keep_alive_during(call).await;
         if let Some(refusal) = reply.extensions().get() {
-            recorder.record_refusal(grant.as_ref().map(|grant| &*grant.name), refusal);
+            recorder.record_refusal(grant.as_deref(), refusal);
         }
         if !reply.status().is_success() {
             return Err(error_of(reply).await);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tidegate_engine::{Clock, Dial};
 use tidegate_policy::{Index, Report, Row, View};
-use tidegate_store::{CappedTable, Changes, Cursor, Format1, Sqlite, Store, StoreError, Swap};
+use tidegate_store::{CappedTable, Changes, Cursor, Format1, Reading, Sqlite, Store, StoreError, Swap};
 
 use crate::harness::{Rig, START, settings};
 use crate::mock::pause;
@@ -93,6 +93,14 @@ impl Store for StoreConnection {
     ) -> Result<Swap, StoreError> {
         assert!(!self.has(Fault::SwapsPanic), "as scripted");
         block_on_store(self.reach().await?.swap(key, old, new, keep))
+    }
+
+    async fn post(&self, mailbox: &str, sender: u32, body: &[u8], ttl: Duration) -> Result<(), StoreError> {
+        block_on_store(self.reach().await?.post(mailbox, sender, body, ttl))
+    }
+
+    async fn read_mailbox(&self, mailbox: &str, reading: Reading) -> Result<Vec<(u32, Vec<u8>)>, StoreError> {
+        block_on_store(self.reach().await?.read_mailbox(mailbox, reading))
     }
 
     async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError> {

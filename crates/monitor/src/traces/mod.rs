@@ -118,6 +118,7 @@ impl CallSpan {
         self.set("gen_ai.usage.cache_read.input_tokens", usage.map(|usage| usage.cache_read as i64));
         self.set("gen_ai.agent.name", labels.agent.as_deref().map(String::from));
         self.set("tidegate.key", labels.key.as_deref().map(String::from));
+        self.set("tidegate.team", labels.team.as_deref().map(String::from));
         self.set("tidegate.task", labels.task.as_deref().map(String::from));
         self.set("tidegate.served_by", served_by.map(String::from));
         self.set("tidegate.attempts", Some(i64::from(timeline.attempts)));

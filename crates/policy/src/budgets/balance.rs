@@ -207,7 +207,7 @@ impl BudgetLedger {
         let stored = balance.carried.plus(in_row);
         let [before, after] = [stored.minus(balance.unconfirmed), stored].map(|spent| fraction(spent, balance.limit));
         // Most agents and tasks never get this far, and there are too many to announce.
-        let is_notable = after >= 0.5 || matches!(spender.scope, Scope::Fleet | Scope::Key);
+        let is_notable = after >= 0.5 || matches!(spender.scope, Scope::Fleet | Scope::Team | Scope::Key);
         (balance.spent, balance.unconfirmed) = (spent, ZERO);
         balance.last_used = incoming.now;
         let room = 1.0 - fraction(spent.plus(balance.set_aside()), balance.limit).min(1.0);

@@ -69,6 +69,11 @@ pub struct Subject {
     /// The agent or Tidegate key that the subject belongs to.
     #[serde(default)]
     pub under: Option<String>,
+    /// The name and the team of the caller's Tidegate key.
+    #[serde(default)]
+    pub key: Option<String>,
+    #[serde(default)]
+    pub team: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -141,6 +141,18 @@ impl LearnedLimits {
     }
 }
 
+impl AccountCall {
+    pub fn settled_size(&self, settlement: &Settlement) -> Size {
+        let demand = &self.sent.demand;
+        match settlement {
+            Settlement::Used(usage) => Size::used(demand, &demand.clamp_to_plausible(usage)),
+            Settlement::Unknown => self.size,
+            Settlement::Rejected => Size { requests: 1.0, ..Size::default() },
+            Settlement::NotSent => Size::default(),
+        }
+    }
+}
+
 fn add_charges(sums: &mut [Rolling; 4], charges: &Charges, now: Time) {
     for (sum, resource) in sums.iter_mut().zip(Resource::ALL) {
         sum.add(charges[resource], 60.0, now);
@@ -376,16 +388,10 @@ impl AccountState {
     /// Replaces the call's estimated charges with its actual ones.
     pub fn settle(&mut self, call: &mut AccountCall, settlement: &Settlement, now: Time) {
         let demand = call.sent.demand;
-        let actual = match settlement {
-            Settlement::Used(usage) => {
-                let usage = demand.clamp_to_plausible(usage);
-                self.learned.calibration.learn(&demand, &usage);
-                Size::used(&demand, &usage)
-            }
-            Settlement::Unknown => call.size,
-            Settlement::Rejected => Size { requests: 1.0, ..Size::default() },
-            Settlement::NotSent => Size::default(),
-        };
+        let actual = call.settled_size(settlement);
+        if let Settlement::Used(usage) = settlement {
+            self.learned.calibration.learn(&demand, &demand.clamp_to_plausible(usage));
+        }
         let (charges, _) = self.correct(&call.sent, &call.size, &actual, call.charges, now);
         let is_refund = matches!(settlement, Settlement::Rejected | Settlement::NotSent);
         self.peer_calls.record_settled(units_of(&call.size), units_of(&actual), is_refund);

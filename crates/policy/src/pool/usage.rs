@@ -1,8 +1,8 @@
 //! A pool's utilization, for display and metrics.
 
-use super::{Blocker, Pool};
+use super::{Blocker, Pool, Settlement};
 use crate::meter::Meter;
-use crate::{CircuitId, Limit, Period, Source, Time};
+use crate::{CallId, Charges, CircuitId, Limit, Period, Source, Time};
 
 /// One limit, and how much of it is in use.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,6 +83,18 @@ impl Pool {
             usage.key_rejected |= parked_for_key == Some(true);
         }
         usage
+    }
+
+    /// What a call in flight would count against each limit, if it ended in `settlement`.
+    pub fn charges_of(&self, call: CallId, settlement: &Settlement) -> Option<Charges> {
+        let lease = self.leases.get(&call)?;
+        Some(self.accounts.get(&lease.request.account)?.charges_for(&lease.account_call.settled_size(settlement)))
+    }
+
+    /// The hash of the API key, if the pool has been used with only one.
+    pub fn credential(&self) -> Option<u64> {
+        let (first, last) = (self.accounts.first_key_value()?.0, self.accounts.last_key_value()?.0);
+        Some(first.credential).filter(|credential| *credential != 0 && *credential == last.credential)
     }
 
     pub fn circuits(&self) -> impl Iterator<Item = CircuitId> {

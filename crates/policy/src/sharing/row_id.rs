@@ -15,7 +15,7 @@ pub enum Index {
     Pools,
     /// Accounts, breakers and reservations.
     Accounts,
-    /// The budgets of the fleet and of Tidegate keys.
+    /// The budgets of the fleet, of teams and of Tidegate keys.
     Budgets,
     /// Stops and jobs, which every replica reads as they change.
     Notices,

@@ -3,6 +3,8 @@
 mod address;
 mod connection;
 mod format_1;
+mod ledger;
+mod mailbox;
 mod memory;
 mod rows;
 
@@ -13,11 +15,14 @@ pub use address::RedisAddress;
 use async_trait::async_trait;
 use connection::{Connection, Script};
 use futures_util::future::try_join_all;
+pub use ledger::RedisLedger;
 use memory::MemoryMonitor;
 use redis::cmd;
 use tidegate_policy::{Index, Report, View};
 
-use crate::{CappedTable, Changes, Cursor, ENTRY_OVERHEAD_BYTES, Format1, Store, StoreError, StoreWarning, Swap};
+use crate::{
+    CappedTable, Changes, Cursor, ENTRY_OVERHEAD_BYTES, Format1, Reading, Store, StoreError, StoreWarning, Swap,
+};
 
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(1);
 /// The timeout for stored answers, which can be megabytes.
@@ -79,13 +84,16 @@ static PUT_CAPPED: LazyLock<Script> = LazyLock::new(|| {
 
 pub struct Redis {
     connection: Connection,
+    /// Messages can be megabytes, and must not delay renewals.
+    mailbox_connection: Connection,
     memory: MemoryMonitor,
 }
 
 impl Redis {
     /// Connects lazily, on the first operation.
     pub fn new(address: RedisAddress) -> Redis {
-        Redis { connection: Connection::new(address), memory: MemoryMonitor::default() }
+        let mailbox_connection = Connection::new(address.clone());
+        Redis { connection: Connection::new(address), mailbox_connection, memory: MemoryMonitor::default() }
     }
 }
 
@@ -128,6 +136,14 @@ impl Store for Redis {
         let arguments = (old.unwrap_or_default(), new.unwrap_or_default(), milliseconds(ttl));
         let found: Option<Vec<u8>> = self.connection.run(&SWAP, &[record_key(key)], &arguments, BULK_TIMEOUT).await?;
         Ok(found.map_or(Swap::Done, |found| Swap::Found(Some(found).filter(|found| !found.is_empty()))))
+    }
+
+    async fn post(&self, mailbox: &str, sender: u32, body: &[u8], ttl: Duration) -> Result<(), StoreError> {
+        mailbox::post(&self.mailbox_connection, mailbox, sender, body, ttl).await
+    }
+
+    async fn read_mailbox(&self, mailbox: &str, reading: Reading) -> Result<Vec<(u32, Vec<u8>)>, StoreError> {
+        mailbox::read(&self.mailbox_connection, mailbox, reading).await
     }
 
     async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
