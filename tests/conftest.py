@@ -39,6 +39,18 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
 
 
+def run_command(*arguments, env=None, status=0):
+    """Runs `tidegate`. Returns its output, or its error output if it is expected to fail."""
+    command = [BINARY, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, env=os.environ | (env or {}))
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
+
+
+def create_key(keys_file, name, *flags):
+    return run_command("keys", "create", name, *flags, "--keys", keys_file).strip()
+
+
 class Server:
     """A `tidegate` process on a free port."""
 

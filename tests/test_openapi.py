@@ -3,12 +3,12 @@
 import asyncio
 import http.client
 import json
-import subprocess
+from contextlib import closing
 from urllib.parse import quote, urlencode, urlsplit
 
 import pytest
 import tidegate
-from conftest import BINARY, QUICK_RETRIES, ROOT
+from conftest import QUICK_RETRIES, ROOT, create_key
 from helpers import chat, fault, get, until
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import OpenAPIV31SpecValidator
@@ -67,8 +67,20 @@ class Api:
     def __init__(self, gateway, keys):
         self.gateway, self.keys, self.answered, self.parameters = gateway, keys, set(), set()
 
+    def send(self, id, body, role, arguments):
+        """Returns the reply's status, media type and text, unchecked."""
+        method, path, _ = OPERATIONS[id]
+        in_query = {name: value for name, value in arguments.items() if f"{{{name}}}" not in path}
+        path = path.format(**{name: quote(str(value), safe="") for name, value in arguments.items()})
+        query = urlencode({name: "true" if value is True else value for name, value in in_query.items()})
+        headers = {"authorization": f"Bearer {self.keys[role]}"} if role in self.keys else {}
+        with closing(http.client.HTTPConnection(urlsplit(self.gateway.url).netloc, timeout=30)) as connection:
+            connection.request(method, f"{path}?{query}".rstrip("?"), body and json.dumps(body), headers)
+            reply = connection.getresponse()
+            return reply.status, reply.headers.get_content_type(), reply.read().decode()
+
     def __call__(self, id, body=None, /, *, status=200, role=None, **arguments):
-        method, path, operation = OPERATIONS[id]
+        *_, operation = OPERATIONS[id]
         parameters = {each["name"]: each for each in operation.get("parameters", [])}
         if status == 200:
             for name, value in arguments.items():
@@ -76,21 +88,11 @@ class Api:
                 self.parameters.add((id, name))
             if body is not None:
                 check(body, operation["requestBody"]["content"]["application/json"]["schema"])
-        inside = [name for name, each in parameters.items() if each["in"] == "path"]
-        path = path.format(**{name: quote(str(arguments.pop(name)), safe="") for name in inside})
-        query = urlencode({name: "true" if value is True else value for name, value in arguments.items()})
-        key = self.keys.get(role or next(iter(roles(operation)), None))
-        connection = http.client.HTTPConnection(urlsplit(self.gateway.url).netloc, timeout=30)
-        headers = {"authorization": f"Bearer {key}"} if key else {}
-        connection.request(method, f"{path}?{query}".rstrip("?"), body and json.dumps(body), headers)
-        reply = connection.getresponse()
-        text = reply.read().decode()
-        connection.close()
-        assert reply.status == status, f"{id}: {text}"
+        got, media, text = self.send(id, body, role or next(iter(roles(operation)), None), arguments)
+        assert got == status, f"{id}: {text}"
         described = operation["responses"][str(status)]
         if "$ref" in described:
             described = DOCUMENT["components"]["responses"][described["$ref"].rpartition("/")[2]]
-        media = reply.headers.get_content_type()
         value = json.loads(text) if media == "application/json" else text
         check(value, described["content"][media]["schema"])
         if status == 200:
@@ -100,12 +102,8 @@ class Api:
 
 @pytest.fixture
 def api(start, tmp_path):
-    def create(role, *more):
-        command = [BINARY, "keys", "create", role, "--role", role, *more, "--keys", tmp_path / "keys.toml"]
-        return subprocess.check_output(command, text=True, timeout=30).strip()
-
-    keys = {"agent": create("agent", "--shared", "--usd", "5", "--period", "day")}
-    keys |= {role: create(role) for role in ("viewer", "admin")}
+    keys = {"agent": create_key(tmp_path / "keys.toml", "agent", "--shared", "--usd", "5", "--period", "day")}
+    keys |= {role: create_key(tmp_path / "keys.toml", role, "--role", role) for role in ("viewer", "admin")}
     sim = start("sim", "--latency", "0.02", "--reply-tokens", "8", "--rpm", "900")
     flags = ("--keys", tmp_path / "keys.toml", "--data-dir", tmp_path / "state", "--record-prompts")
     gateway = start("serve", "--upstream", sim.url, *flags, config=CONFIG + QUICK_RETRIES, env={"KEY": "sk-test"})
@@ -181,7 +179,17 @@ def use_calls(api):
     api("listCalls", limit="many", status=400)
     assert {budget["scope"] for budget in api("listBudgets", limit=20)["budgets"]} == {"fleet", "key", "agent"}
     assert [stop["name"] for stop in api("listStops", limit=5)["stopped"]] == ["stuck"]
+    assert {item["kind"] for item in api("listAttention")["items"]} == {"guards", "calls"}
+    assert api("resetGuards", name="stuck", id="0") == {"reset": False}
     assert api("resetGuards", name="stuck") == {"reset": True}
+    assert api("listCalls", key="agent", task="a/b", outcome="answered")["calls"][0]["agent"] == "planner"
+    assert api("listCalls", id=f"1,{retried['id']}")["calls"] == [retried]
+    api("listCalls", outcome="fine", status=400)
+    by = "hour,day,month,team,key,agent,model"
+    [row] = api("reportUsage", since="2020-01", until="2999-01-01", by=by, key="agent", agent="patient")["rows"]
+    assert api("reportUsage", model=row["model"], by="agent", limit=1)["rows"][1]["agent"] == "(other)"
+    assert api("reportUsage", team="none", by="team", format="csv").count("\n") == 1
+    api("reportUsage", since="yesterday", status=400)
     assert api("fit", {"model": "gpt-4o-mini", "calls": 2, "tokens": 100, "dialect": "openai"})["fits"]
     assert not api("fit", {"model": "gpt-4o-mini", "tokens": 10**9})["fits"]
     api("fit", {"modle": "gpt-4o-mini"}, status=400)
@@ -240,7 +248,82 @@ def test_every_operation_requires_its_documented_roles(api):
             assert api(id, role="nobody", status=401, **inside)["error"]["code"] == "auth"
             for role in set(api.keys) - set(allowed):
                 api(id, role=role, status=403, **inside)
-    assert api("status", role="admin")["you"] == {"name": "admin", "role": "admin"}
+    assert api("status", role="admin")["you"] == {"name": "admin", "role": "admin", "team": None}
+
+
+def test_a_confined_viewer_finds_nothing_of_another_teams_on_any_route(start, redis, tmp_path):
+    """Every name of the other team's has "rival" in it, and its calls go through both replicas."""
+    keys_file, store = tmp_path / "keys.toml", redis()
+    limits = ("--shared", "--usd", "5", "--rpm", "500", "--expires", "2d")
+    keys = {name: create_key(keys_file, name, "--team", name, *limits) for name in ("ours", "rival")}
+    keys["lapsed"] = create_key(keys_file, "rival-lapsed", "--team", "rival", "--expires", "2s")
+    keys["confined"] = create_key(keys_file, "confined", "--role", "viewer", "--team", "ours")
+    keys["viewer"] = create_key(keys_file, "viewer", "--role", "viewer")
+    sim = start("sim", "--latency", "0.02", "--reply-tokens", "8")
+    config = CONFIG + "".join(
+        f"[[budgets]]\nscope = '{scope}'\nperiod = 'day'\nusd = 9\n" for scope in ("team", "task")
+    )
+    flags = ("--keys", keys_file, "--redis", store.url, "--data-dir", tmp_path / "state", "--record-prompts")
+    gateways = [start("serve", "--upstream", sim.url, *flags, config=config, env={"KEY": "sk-test"}) for _ in range(2)]
+    api = Api(gateways[0], keys)
+
+    def call(gateway, team, agent, more=None):
+        headers = {"authorization": f"Bearer {keys[team]}", "x-tidegate-agent": f"{team}-{agent}"} | (more or {})
+        messages = [{"role": "user", "content": f"A plan of {team}"}]
+        return chat(gateway, headers, model=f"{team}-model", messages=messages, max_tokens=3)
+
+    for gateway in gateways:
+        for team in ("ours", "rival"):
+            assert call(gateway, team, "planner", {"x-tidegate-task": f"{team}-task"})[0] == 200
+            assert call(gateway, team, "wordy", fault("context"))[0] == 400
+    until(lambda: call(gateways[1], "ours", "stuck")[0] == call(gateways[1], "rival", "stuck")[0] == 429)
+    until(lambda: call(gateways[1], "lapsed", "late")[0] == 401)
+    asyncio.run(create_runs(tmp_path / "state", sim.url))
+    until(
+        lambda: (
+            api("reportUsage", by="team")["total"]["calls"]
+            == api("status")["totals"]["calls"] - api("status")["totals"]["failed"]
+        )
+    )
+
+    rival_calls = [each["id"] for each in api("listCalls", key="rival")["calls"]]
+    guesses = {
+        "team": "rival",
+        "key": "rival",
+        "agent": "rival-planner",
+        "task": "rival-task",
+        "model": "main/rival-model",
+    }
+    guesses |= {"id": rival_calls[0], "name": "rival-stuck", "run": "completed", "history": "true", "troubled": "true"}
+    guesses |= {"by": "team,key,agent,model", "format": "csv", "sort": "usd", "outcome": "failed"}
+    open_routes, telling_routes = set(), set()
+    for id, (_, _, operation) in OPERATIONS.items():
+        parameters = operation.get("parameters", [])
+        in_path = {each["name"]: guesses[each["name"]] for each in parameters if each["in"] == "path"}
+        extras = [{each["name"]: guesses[each["name"]]} for each in parameters if each["name"] in guesses]
+        for arguments in [in_path, *(in_path | extra for extra in extras)]:
+            status, _, text = api.send(id, None, "confined", arguments)
+            assert "rival" not in text, (id, arguments)
+            open_routes |= {id} if status == 200 else set()
+            telling_routes |= {id} if "rival" in api.send(id, None, "viewer", arguments)[2] else set()
+    listings = {"status", "listAttention", "reportUsage", "listAgents", "listCalls", "listBudgets", "listStops"}
+    assert open_routes == listings | {"health", "readiness", "openapi"}
+    assert telling_routes == listings | {"metrics", "showCall"}
+
+    # Nor does a sum or a count give the other team away.
+    own_calls = api("listCalls", role="confined")["calls"]
+    assert own_calls == api("listCalls", key="ours")["calls"] and api(
+        "showCall", role="confined", id=own_calls[0]["id"]
+    )
+    status, usage = api("status", role="confined"), api("reportUsage", role="confined")["total"]
+    assert (status["totals"]["calls"], status["pool_count"]) == (len(own_calls), 0)
+    assert status["totals"]["usd"] == pytest.approx(usage["usd"]) == sum(each["usd"] or 0 for each in own_calls)
+    budgets = api("listBudgets", role="confined")
+    assert {each["scope"] for each in budgets["budgets"]} == {"team", "key", "agent", "task"}
+    assert budgets["count"] == len(budgets["budgets"])
+    assert (api("listAgents", role="confined")["count"], api("listStops", role="confined")["count"]) == (3, 1)
+    titles = {item["title"] for item in api("listAttention", role="confined")["items"]}
+    assert {"1 tripped guard", "2 calls failed as context_length", "1 expiring key"} <= titles
 
 
 def test_a_gateway_with_no_keys_and_no_tasks_answers_as_described(gateway):

@@ -1,9 +1,7 @@
-import json
 import shutil
-import subprocess
 
 import pytest
-from conftest import BINARY
+from conftest import create_key
 from playwright.sync_api import expect, sync_playwright
 
 from . import workload
@@ -18,6 +16,11 @@ QUIET = [
     "--disable-sync",
 ]
 TIMEOUT_MS = 15_000
+DEVICES = {
+    "desktop": {"viewport": {"width": 1280, "height": 900}},
+    "phone": {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True},
+}
+both_devices = pytest.mark.parametrize("device", DEVICES)
 
 
 # Playwright runs an event loop in this thread. Module scope stops it before other tests start their own loops.
@@ -31,11 +34,22 @@ def browser():
 
 
 @pytest.fixture
-def context(browser):
-    context = browser.new_context(viewport={"width": 1280, "height": 900})
+def device():
+    """A test that must also pass by touch takes `both_devices`, which overrides this."""
+    return "desktop"
+
+
+@pytest.fixture
+def context(browser, device):
+    context = browser.new_context(**DEVICES[device])
     context.set_default_timeout(TIMEOUT_MS)
     yield context
     context.close()
+
+
+@pytest.fixture
+def press(device):
+    return lambda locator: locator.tap() if device == "phone" else locator.click()
 
 
 @pytest.fixture
@@ -79,8 +93,7 @@ def keys(tmp_path):
     class Keys:
         flags = ("--keys", str(tmp_path / "keys"))
 
-        def create(self, name, role):
-            command = [BINARY, "keys", "create", name, "--role", role, "--json", *self.flags]
-            return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["key"]
+        def create(self, name, role, *flags):
+            return create_key(tmp_path / "keys", name, "--role", role, *flags)
 
     return Keys()

@@ -17,7 +17,7 @@ def test_caller_supplied_text_is_escaped_and_fits_a_narrow_screen(serve, visit, 
     assert call(gateway, "other", MARKUP, model=MARKUP) == 200
     orders({MARKUP: {MARKUP: MARKUP}})
     page = visit(gateway, width=360)
-    views = {name.lower(): name for name in ("Overview", "Agents", "Calls", "Tasks", "Inbox")}
+    views = {name.lower(): name for name in ("Overview", "Spend", "Agents", "Calls", "Tasks", "Inbox")}
     for view, title in (views | {f"run?id={quote(MARKUP)}": MARKUP}).items():
         page.goto(f"{gateway.url}/#/{view}")
         expect(page.get_by_role("heading", level=1)).to_have_text(title)

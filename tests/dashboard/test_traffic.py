@@ -25,7 +25,7 @@ def test_the_overview_names_the_limit_that_is_delaying_calls(start, visit):
     page = visit(gateway)
     verdict = page.get_by_role("region", name="What binds")
     assert call(gateway, "light") == 200
-    expect(verdict).to_contain_text("No limit is holding calls back")
+    expect(verdict).to_contain_text("No rate limit is holding calls back")
 
     # The first call uses most of the minute's tokens, so the second waits for half a minute.
     report = "tide " * 3600
@@ -56,6 +56,7 @@ def test_a_timeline_shows_a_fallback_and_stays_open_when_new_calls_arrive(start,
     expect(rows).to_have_count(2)
     page.get_by_label("Only troubled").check()
     expect(rows).to_have_count(1)
+    expect(rows).to_contain_text("fell back")
     rows.get_by_text("moved").click()
     timeline = page.get_by_role("list", name="Timeline")
     expect(timeline).to_contain_text(re.compile("Failed main/big.*Sent spare/small"))
@@ -92,4 +93,4 @@ def test_a_tripped_guard_can_be_reset_from_the_dashboard(serve, visit):
 def test_the_demo_shows_a_binding_limit_an_inbox_item_and_a_tripped_guard(start, visit):
     page = visit(start("demo", "--dashboard"))
     expect(page.get_by_role("region", name="What binds")).to_contain_text("Tokens per minute is holding calls back")
-    expect(page.get_by_role("region", name="Needs a person")).to_contain_text(re.compile("inbox item.*tripped guard"))
+    expect(page.get_by_role("region", name="Needs a person")).to_contain_text(re.compile("tripped guard.*inbox item"))

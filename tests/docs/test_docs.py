@@ -200,6 +200,18 @@ def test_keys_are_made_listed_and_revoked(block, reader, start, sim):
     assert [chat(gateway, {"authorization": f"Bearer {key}"})[0] for key in (crawler, dana)] == [401, 403]
 
 
+@runs("teams.md", "tidegate keys rotate")
+def test_a_key_moves_to_another_team_and_is_rotated(block, reader):
+    assert re.search(r"update +crawler +rpm 600 -> none, team search -> ads\n.* rotate +crawler", reader.sh(block))
+
+
+@runs("usage.md", "tidegate usage")
+def test_usage_is_reported_from_the_default_data_directory(block, reader, gateway):
+    assert chat(gateway)[0] == 200
+    until(lambda: "MONTH" in reader.sh("tidegate usage"))
+    assert "MONTH" in reader.sh(block) and "/sim,1," in (reader.folder / "usage.csv").read_text()
+
+
 @runs("operations.md", "tidegate status")
 def test_status_shows_who_has_called(block, reader, gateway):
     assert chat(gateway, {"x-tidegate-agent": "harbour"})[0] == 200

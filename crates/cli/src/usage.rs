@@ -104,7 +104,8 @@ async fn read_store(sources: Sources, query: &Query, format: Format, output: imp
     // A mistyped folder must not look like a fleet that has spent nothing.
     if let Some(dir) = settings.data_dir.as_ref().filter(|_| settings.redis.is_none()) {
         let hint = "name the fleet's store with --data-dir, --redis or --url";
-        ensure!(dir.join("tidegate.db").exists(), "{} has no data of Tidegate's; {hint}", dir.display());
+        let has_data = ["usage.db", "tidegate.db"].iter().any(|file| dir.join(file).exists());
+        ensure!(has_data, "{} has no data of Tidegate's; {hint}", dir.display());
     }
     match export(&*open_ledger(&settings).context("no store is named")?, query, format, output).await {
         Err(ReportError::Output(error)) => ignore_broken_pipe(Err(error)),

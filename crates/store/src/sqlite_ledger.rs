@@ -10,6 +10,8 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use crate::ledger::MAX_ENTRIES_PER_READ;
 use crate::{Block, Database, LedgerStore, LogEntry, Schema, StoreError};
 
+const FILE_NAME: &str = "usage.db";
+
 /// `AUTOINCREMENT` remembers the highest position after the log has been trimmed.
 const SCHEMA: &str = "
     CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, body BLOB);
@@ -24,8 +26,6 @@ pub struct SqliteLedger {
 }
 
 impl SqliteLedger {
-    pub const FILE_NAME: &str = "usage.db";
-
     /// The file is opened on first use, so a damaged ledger does not stop calls.
     pub fn new(data_dir: &Path) -> SqliteLedger {
         SqliteLedger { data_dir: data_dir.into(), database: Arc::default(), last_appended: Arc::default() }
@@ -38,7 +38,7 @@ impl SqliteLedger {
         let (slot, data_dir) = (self.database.clone(), self.data_dir.clone());
         let run = move || {
             let schema = Schema { migrations: &[SCHEMA], synced: false };
-            let open = || Database::open(Some(&data_dir), SqliteLedger::FILE_NAME, schema).map(Arc::new);
+            let open = || Database::open(Some(&data_dir), FILE_NAME, schema).map(Arc::new);
             let known = slot.lock().clone();
             let database = known.map_or_else(open, Ok)?;
             *slot.lock() = Some(database.clone());

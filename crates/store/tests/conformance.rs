@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tidegate_policy::{Counts, Index, Part, Report, Row, Stamp, Time};
-use tidegate_store::{CappedTable, Cursor, Redis, Sqlite, Store, Swap};
+use tidegate_store::{
+    Block, CappedTable, Cursor, LedgerStore, Reading, Redis, RedisLedger, Sqlite, SqliteLedger, Store, Swap,
+};
 
 const LONG_TTL: Duration = Duration::from_secs(60);
 
@@ -147,11 +149,59 @@ async fn capped_tables_conform(one: &dyn Store, other: &dyn Store) {
     );
 }
 
+async fn mailboxes_conform(one: &dyn Store, other: &dyn Store) {
+    let read = async |reading| {
+        let mut messages = other.read_mailbox("box", reading).await.unwrap();
+        messages.sort();
+        messages
+    };
+    for (sender, body, ttl) in
+        [(1, &b"old"[..], LONG_TTL), (1, b"\xff", LONG_TTL), (2, b"", LONG_TTL), (3, b"gone", Duration::ZERO)]
+    {
+        one.post("box", sender, body, ttl).await.unwrap();
+    }
+    one.post("another", 4, b"", LONG_TTL).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(5)).await;
+    let expected = [(1, vec![255]), (2, vec![])];
+    assert_eq!(read(Reading::Peek).await, expected);
+    assert_eq!(read(Reading::Take).await, expected);
+    assert_eq!(read(Reading::Peek).await, []);
+}
+
+async fn ledger_conforms(one: &dyn LedgerStore, other: &dyn LedgerStore) {
+    let body = b"a \0\xff";
+    let first = one.append(7, 0, body).await.unwrap().unwrap();
+    assert_eq!(one.append(7, 0, body).await.unwrap(), None);
+    let second = other.append(8, 0, body).await.unwrap().unwrap();
+    assert_eq!(second, first + 4);
+    let log = async |after| one.read_log(after).await.unwrap().into_iter().map(|entry| (entry.position, entry.body));
+    assert!(log(0).await.eq([(first, body.to_vec()), (second, body.to_vec())]));
+    assert_eq!(log(first).await.count(), 1);
+
+    let block = |through| Block { through, body: body.into() };
+    assert!(one.swap_block(30, 5, 0, block(first)).await.unwrap());
+    assert!(!other.swap_block(30, 5, 0, block(second)).await.unwrap());
+    assert!(other.swap_block(30, 5, first, block(second)).await.unwrap());
+    assert!(other.swap_block(4, 5, 0, block(second)).await.unwrap());
+    assert_eq!(one.read_blocks(30, &[4, 5]).await.unwrap(), [None, Some(block(second))]);
+    assert_eq!(one.read_blocks(30, &[4]).await.unwrap(), [None]);
+    assert_eq!(one.months().await.unwrap(), [4, 30]);
+
+    one.trim_log(second).await.unwrap();
+    assert!(!one.swap_block(30, 6, 0, block(second)).await.unwrap());
+    assert_eq!(one.append(7, 1, body).await.unwrap(), Some(second + 4));
+    assert_eq!(log(0).await.count(), 1);
+    one.delete_month(30).await.unwrap();
+    assert_eq!((one.months().await.unwrap(), one.read_blocks(30, &[5]).await.unwrap()), (vec![4], vec![None]));
+}
+
 #[tokio::test]
 async fn sqlite_conforms() {
     let dir = tempfile::tempdir().unwrap();
     let open = || Sqlite::open(Some(dir.path()), Arc::new(wall)).unwrap();
     check_conformance(&open(), &open()).await;
+    mailboxes_conform(&open(), &open()).await;
+    ledger_conforms(&SqliteLedger::new(dir.path()), &SqliteLedger::new(dir.path())).await;
 }
 
 struct Server(Child);
@@ -169,7 +219,8 @@ async fn redis_conforms() {
     let _server = Server(
         Command::new("redis-server").args(arguments).stdout(Stdio::null()).spawn().expect("scripts/setup installs it"),
     );
-    let open = || Redis::new(format!("redis://127.0.0.1:{port}/3").parse().unwrap());
+    let address = || format!("redis://127.0.0.1:{port}/3").parse().unwrap();
+    let open = || Redis::new(address());
     let one = open();
     for _ in 0..200 {
         if one.get("ready").await.is_ok() {
@@ -178,4 +229,6 @@ async fn redis_conforms() {
         tokio::time::sleep(Duration::from_millis(25)).await;
     }
     check_conformance(&one, &open()).await;
+    mailboxes_conform(&one, &open()).await;
+    ledger_conforms(&RedisLedger::new(address()), &RedisLedger::new(address())).await;
 }

@@ -95,7 +95,7 @@ impl Alert {
             }
             Event::StoreEmptied { epoch } => {
                 let text = "The store has lost data. Counters and spend records are restored as far as the running \
-                            replicas knew them; idempotency records may be lost.";
+                            replicas knew them; the usage ledger and idempotency records may be lost.";
                 ("records_lost", epoch.to_string(), HOUR, text.into())
             }
             Event::StoreDegraded { problem, cause } => (

@@ -22,7 +22,7 @@ impl Keys {
         Keys(tempfile::tempdir().unwrap())
     }
 
-    fn path(&self) -> PathBuf {
+    pub fn path(&self) -> PathBuf {
         self.0.path().join("keys.toml")
     }
 
@@ -33,7 +33,11 @@ impl Keys {
     }
 
     pub async fn before(&self, mock: &Mock, more: &str) -> Rig {
-        mock.behind(&format!("[server]\nkeys = {:?}\n{PROVIDERS}{more}", self.path())).await
+        mock.behind(&self.config(more)).await
+    }
+
+    pub fn config(&self, more: &str) -> String {
+        format!("[server]\nkeys = {:?}\n{PROVIDERS}{more}", self.path())
     }
 }
 

@@ -38,4 +38,5 @@ mod secrets;
 mod site;
 mod stalls;
 mod streams;
+mod teams;
 mod websockets;

@@ -1,0 +1,1 @@
+"""How long usage reports take on a large ledger, and how much room it needs."""
