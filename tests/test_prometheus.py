@@ -35,7 +35,7 @@ targets = ["broken/sim", "main/sim"]
 scope = "agent"
 names = ["poor"]
 period = "day"
-tokens = 20
+tokens = 10
 
 [guards]
 loop_calls = 3

@@ -6,6 +6,7 @@ use http::request::Parts;
 use http::{HeaderName, Method, Request, StatusCode};
 use http_body::Body;
 use hyper::body::Incoming;
+use tidegate_engine::keys::has_key_in_query;
 use tidegate_engine::{Engine, Payload, Refusal, Reply};
 use tidegate_policy::Class;
 use tidegate_wire::{Dialect, Endpoint, Operation, Product};
@@ -75,10 +76,13 @@ async fn handle_local(state: Arc<GatewayState>, mut head: Parts, body: Incoming)
         state.monitor.count_rejected_call(&refusal, None);
         return reject(&state, &refusal, dialect, body);
     };
+    // Authentication removes `key` from the query, where Google's clients put theirs. Here it can be a filter instead.
+    let uri_with_filter = (!has_key_in_query(&head.uri)).then(|| head.uri.clone());
     if let Err(refusal) = access::check(state.security.keys().as_deref(), &mut head, required) {
         state.monitor.count_rejected(&refusal);
         return reject(&state, &refusal, dialect, body);
     }
+    head.uri = uri_with_filter.unwrap_or(head.uri);
     let request = Request::from_parts(head, body);
     let result = async {
         let request = body::read(&state.engine, request, admin::MAX_BODY_BYTES).await?;

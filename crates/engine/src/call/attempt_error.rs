@@ -166,16 +166,11 @@ impl AttemptError {
         }
     }
 
-    /// Gives the call's observer the provider's own words, if it sent any. `request` is the body that was sent, if known.
-    pub fn show_message(&self, call_observer: Option<&Arc<dyn CallObserver>>, request: Option<&[u8]>, target: &str) {
+    /// Gives the call's observer the provider's own words, if it sent any. `request` is the body that was sent.
+    pub fn show_message(&self, call_observer: Option<&Arc<dyn CallObserver>>, request: &[u8], target: &str) {
         let Some((call_observer, reply)) = call_observer.zip(self.provider_reply()) else { return };
         let message = if self.cause.trim().is_empty() { &describe_unreadable(reply) } else { &self.cause };
-        // A throttle is frequent, and its message never quotes the request. A temporary failure's seldom does.
-        let request = match self.failure.class {
-            Class::Throttled => Some(&[][..]),
-            class => request.or(class.is_retryable().then_some(&[])),
-        };
-        if let Some(message) = request.and_then(|request| without_quotes(message, request, target)) {
+        if let Some(message) = without_quotes(message, request, target) {
             call_observer.set_provider_message(message);
         }
     }

@@ -102,7 +102,7 @@ impl Engine {
             Upload::Once(body) => match self.send_once(target, body, reply_timeout.max(UPLOAD_TIMEOUT_SECS)).await {
                 Ok(reply) => (reply, true),
                 Err(error) => {
-                    error.show_message(caller.call_observer.as_ref(), request.as_deref(), &target.label);
+                    request.inspect(|body| error.show_message(caller.call_observer.as_ref(), body, &target.label));
                     let may_have_acted = error.delivery == Delivery::Unknown;
                     // Tidegate has not retried, so the caller's SDK decides whether to.
                     (error.into_reply(endpoint.dialect, SdkAdvice::None), may_have_acted)

@@ -100,7 +100,7 @@ impl Relay {
         if let Some((lease, reporter, _)) = self.take_unsettled() {
             let verdict = self.retries.final_verdict(&attempt_error.failure);
             lease.finish(Some(ProviderFeedback { readings: Vec::new(), verdict }), attempt_error.settlement());
-            reporter.attempt_failed(self.retries.allowance.attempts, attempt_error, None);
+            reporter.attempt_failed(self.retries.allowance.attempts, attempt_error);
             reporter.finish(Some(class), self.retries.allowance.waited);
         }
         let StreamedError { events, sdk_raises } = streamed.unwrap_or_default();

@@ -74,9 +74,7 @@ impl CallReporter {
         change(&mut self.tracker.0.lock().0);
     }
 
-    /// `request` is the body that was sent, if it is still held.
-    pub fn attempt_failed(&self, attempt: u32, attempt_error: &AttemptError, request: Option<&[u8]>) {
-        attempt_error.show_message(self.observers.call_observer.as_ref(), request, &self.target);
+    pub fn attempt_failed(&self, attempt: u32, attempt_error: &AttemptError) {
         self.track(|progress| progress.failed_attempts += 1);
         let status = attempt_error.provider_reply().map(|reply| reply.status());
         let (target, class) = (&*self.target, attempt_error.failure.class);

@@ -92,7 +92,12 @@ impl<'a> Call<'a> {
                     continue;
                 }
             };
-            reporter.attempt_failed(number, &attempt_error, Some(&upstream.body));
+            attempt_error.show_message(
+                reporter.observers.call_observer.as_ref(),
+                &upstream.body,
+                &upstream.target.label,
+            );
+            reporter.attempt_failed(number, &attempt_error);
             last_error = Some(Box::pin(self.recover(upstream, attempt_error, lease, limits, reporter)).await?);
         }
     }

@@ -14,7 +14,7 @@ pub use entry::KeyEntry;
 pub use expiry::Expiry;
 pub use file::KeyFile;
 use http::request::Parts;
-use http::{HeaderName, StatusCode};
+use http::{HeaderMap, HeaderName, StatusCode, Uri};
 use serde::{Deserialize, Serialize};
 use tidegate_policy::{Amount, BudgetPeriod, Class, ConfiguredLimits, Priority};
 use tidegate_wire::Scan;
@@ -102,6 +102,11 @@ impl Grant {
         }
         Ok(())
     }
+}
+
+/// Whether a Tidegate key is given as the query parameter `key`.
+pub fn has_key_in_query(uri: &Uri) -> bool {
+    presented_keys(&HeaderMap::new(), uri).any(is_tidegate_key)
 }
 
 /// The keys of one file, by their hashes.

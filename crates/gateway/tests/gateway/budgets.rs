@@ -234,7 +234,7 @@ async fn an_answer_with_no_usage_is_charged_by_its_length_up_to_the_output_cap()
     ] {
         let rig = Mock::playing([script]).behind(&budget("scope = 'fleet'\nperiod = 'day'\nusd = 5")).await;
         chat_with("hi", json!({"max_tokens": cap})).to(&rig).await;
-        let shown = get("/tidegate/v1/calls/1").to(&rig).await.json()["usd"].as_f64().unwrap();
+        let shown = get("/tidegate/v1/calls").to(&rig).await.json()["calls"][0]["usd"].as_f64().unwrap();
         assert!((spent(&rig).await - shown).abs() < 1e-5 && (shown - tokens * 8e-6).abs() < 1e-3, "{shown}");
     }
 }

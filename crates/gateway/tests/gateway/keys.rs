@@ -287,7 +287,8 @@ async fn disconnecting_before_usage_arrives_bypasses_no_budget_or_guard() {
         }
         assert!(expected.contains(&(mock.seen().len() - before)), "{}", mock.seen().len() - before);
     }
-    let first = get("/tidegate/v1/calls/1").key(&admin).to(&rig).await.json();
+    let listing = get("/tidegate/v1/calls?limit=2000").key(&admin).to(&rig).await.json();
+    let first = listing["calls"].as_array().unwrap().last().unwrap();
     assert_eq!(
         [&first["state"], &first["estimated"], &first["output_tokens"]],
         [&json!("abandoned"), &json!(true), &json!(4100)]

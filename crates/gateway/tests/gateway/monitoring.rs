@@ -80,7 +80,8 @@ async fn a_troubled_calls_timeline_lists_each_decision_is_retained_and_has_no_pr
     assert_eq!(column(&call["timeline"], "kind"), kinds);
     assert_eq!([&call["timeline"][1]["text"], &call["target"], &call["model"]], ["server_error (500)", "b/m", "smart"]);
     assert!(call["prompt"].is_null() && !call.to_string().contains("secret"));
-    assert_eq!(get("/tidegate/v1/calls/3").to(&rig).await.status, 404);
+    let evicted = troubled["calls"][0]["id"].as_u64().unwrap() + 1;
+    assert_eq!(get(&format!("/tidegate/v1/calls/{evicted}")).to(&rig).await.status, 404);
 }
 
 #[tokio::test(start_paused = true)]
@@ -109,7 +110,10 @@ async fn the_agent_list_is_bounded_and_a_pools_users_outlast_the_recent_calls() 
         if number == 2000 {
             assert_eq!(
                 admin(&rig, "status").await["pools"][1]["users"][0],
-                json!({"name": "alone", "tokens": 15, "waiting": 0})
+                json!({
+                    "name": "alone", "key": null, "requests": 1, "tokens": 15, "input_tokens": 10, "output_tokens": 5,
+                    "in_flight": 0, "waiting": 0,
+                })
             );
         }
     }

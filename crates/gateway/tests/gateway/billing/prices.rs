@@ -95,7 +95,7 @@ async fn a_truncated_stream_has_the_same_estimated_cost_in_every_report() {
     let rig = Mock::playing([events(vec![chunk; 50]).then_break()]).behind(&fleet_budget(5.0)).await;
     chat_with("hi", json!({"stream": true, "max_tokens": 60_000})).to(&rig).await;
     assert!((0.4..0.41).contains(&checked_total_usd(&rig).await));
-    assert_eq!(get("/tidegate/v1/calls/1").to(&rig).await.json()["estimated"], true);
+    assert_eq!(get("/tidegate/v1/calls").to(&rig).await.json()["calls"][0]["estimated"], true);
 }
 
 #[tokio::test(start_paused = true)]
