@@ -100,12 +100,15 @@ fn table(columns: &[Column], Report { rows, total }: &Report) -> String {
 }
 
 async fn read_store(sources: Sources, query: &Query, format: Format, output: impl Write) -> anyhow::Result<()> {
-    let settings = sources.read()?;
+    let settings = sources.read_store()?;
     // A mistyped folder must not look like a fleet that has spent nothing.
     if let Some(dir) = settings.data_dir.as_ref().filter(|_| settings.redis.is_none()) {
         let hint = "name the fleet's store with --data-dir, --redis or --url";
         let has_data = ["usage.db", "tidegate.db"].iter().any(|file| dir.join(file).exists());
         ensure!(has_data, "{} has no data of Tidegate's; {hint}", dir.display());
+        if sources == Sources::default() {
+            eprintln!("Reading {}. For another store, give --data-dir, --redis or --url.", dir.display());
+        }
     }
     match export(&*open_ledger(&settings).context("no store is named")?, query, format, output).await {
         Err(ReportError::Output(error)) => ignore_broken_pipe(Err(error)),

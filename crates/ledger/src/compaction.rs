@@ -6,7 +6,8 @@ use tidegate_store::{Block, LedgerStore, StoreError};
 
 use crate::Totals;
 use crate::calendar::{Hour, Month};
-use crate::format::{HourTotals, Log, Logged, SERIES_BLOCK, decode_block, encode, position_of, read_block};
+use crate::format::{Log, Logged, SERIES_BLOCK, decode_block, encode, position_of, read_block};
+use crate::hour_block::HourBlock;
 use crate::names::Series;
 
 /// The current month, and the 13 before it.
@@ -36,11 +37,12 @@ fn number_lines(
 }
 
 fn merge(block: &Option<Block>, lines: &[NumberedLine]) -> Result<Vec<u8>, StoreError> {
-    let mut sums: BTreeMap<u32, Totals> = decode_block::<HourTotals>(block)?.into_iter().collect();
+    let old = HourBlock::decode(block)?;
+    let mut sums: BTreeMap<_, _> = (0..old.len()).map(|row| (old.series(row), old.totals(row))).collect();
     for (_, series, totals) in lines.iter().filter(|(position, ..)| *position > position_of(block)) {
         sums.entry(*series).or_default().add(totals);
     }
-    Ok(encode(&sums.into_iter().collect::<HourTotals>()))
+    Ok(HourBlock::encode(&sums))
 }
 
 /// Returns `false` if another process has changed one of the month's blocks meanwhile.

@@ -18,6 +18,10 @@ const OTHER_SEPARATORS: [char; 4] = [';', '\t', '\r', '\n'];
 
 /// Puts an apostrophe before anything that a spreadsheet could run.
 fn as_text(name: &str) -> Cow<'_, str> {
+    let is_plain = |byte: u8| byte.is_ascii_graphic() && byte != b';';
+    if name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.bytes().all(is_plain) {
+        return name.into();
+    }
     let is_formula =
         |part: &str| part.trim_start_matches(|c: char| c.is_whitespace() || c == '"').starts_with(FORMULA_SIGNS);
     let parts = || name.split_inclusive(OTHER_SEPARATORS);
@@ -28,9 +32,13 @@ fn as_text(name: &str) -> Cow<'_, str> {
 }
 
 /// Writes all nine decimals, so that the rows add up exactly and no amount takes an exponent.
-fn write_usd(text: &mut Vec<u8>, nano_usd: u64) -> io::Result<()> {
+fn usd_text(text: &mut String, nano_usd: u64) -> &str {
+    let mut buffer = itoa::Buffer::new();
+    let digits = buffer.format(nano_usd);
     text.clear();
-    write!(text, "{}.{:09}", nano_usd / NANOS_PER_USD as u64, nano_usd % NANOS_PER_USD as u64)
+    text.extend([&"0000000000"[digits.len().min(10)..], digits]);
+    text.insert(text.len() - 9, '.');
+    text
 }
 
 async fn write_csv(store: &dyn LedgerStore, query: &Query, output: impl Write) -> Result<(), ReportError> {
@@ -41,17 +49,14 @@ async fn write_csv(store: &dyn LedgerStore, query: &Query, output: impl Write) -
         other => io::Error::other(format!("{other:?}")),
     };
     csv.write_record(query.by.iter().map(|column| column.name()).chain(CSV_FIGURES)).map_err(to_io)?;
-    let mut text = Vec::new();
+    let mut text = String::new();
     let write_row = |Row { cells, totals }: Row| {
         cells.iter().try_for_each(|cell| csv.write_field(&*as_text(cell))).map_err(to_io)?;
         for count in [totals.calls, totals.input_tokens, totals.cached_tokens, totals.output_tokens] {
-            text.clear();
-            write!(text, "{count}")?;
-            csv.write_field(&text).map_err(to_io)?;
+            csv.write_field(itoa::Buffer::new().format(count)).map_err(to_io)?;
         }
         for nano_usd in [totals.nano_usd, totals.estimated_nano_usd] {
-            write_usd(&mut text, nano_usd)?;
-            csv.write_field(&text).map_err(to_io)?;
+            csv.write_field(usd_text(&mut text, nano_usd)).map_err(to_io)?;
         }
         csv.write_record(None::<&[u8]>).map_err(to_io)
     };

@@ -1,4 +1,4 @@
-//! The stored format: one byte for its version, then Postcard, which is compact and quick to scan.
+//! The stored format: one byte for its version, then Postcard.
 
 use std::collections::BTreeMap;
 
@@ -16,21 +16,25 @@ pub(crate) const SERIES_BLOCK: u32 = u32::MAX;
 /// The body of an entry of the log.
 pub(crate) type Entry<Text = Names> = Vec<(Hour, Text, Totals)>;
 
-/// The body of an hour's block: the totals of each series, in the order of their numbers.
-pub(crate) type HourTotals = Vec<(u32, Totals)>;
-
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = vec![FORMAT];
     postcard::to_extend(value, &mut bytes).expect("plain data written to memory");
     bytes
 }
 
+fn unreadable(why: &str) -> StoreError {
+    StoreError { message: format!("a part of the usage ledger {why}"), permanent: true }
+}
+
+pub(crate) fn damaged() -> StoreError {
+    unreadable("is damaged")
+}
+
 fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, StoreError> {
-    let decoded = match bytes.split_first() {
-        Some((&FORMAT, rest)) => postcard::from_bytes(rest).map_err(|_| "is damaged"),
-        _ => Err("was written by a newer Tidegate"),
-    };
-    decoded.map_err(|what| StoreError { message: format!("a part of the usage ledger {what}"), permanent: true })
+    match bytes.split_first() {
+        Some((&FORMAT, rest)) => postcard::from_bytes(rest).map_err(|_| damaged()),
+        _ => Err(unreadable("was written by a newer Tidegate")),
+    }
 }
 
 /// A missing block is empty.

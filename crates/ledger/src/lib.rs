@@ -10,6 +10,8 @@ mod calendar;
 mod compaction;
 mod export;
 mod format;
+mod groups;
+mod hour_block;
 mod names;
 mod query;
 mod recorder;

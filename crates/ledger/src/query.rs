@@ -94,18 +94,20 @@ impl QueryText {
 }
 
 impl Query {
-    /// The names of the row that a series is summed into. `None` if the filter leaves the series out.
-    pub(crate) fn group_of<Text: AsRef<str>>(&self, names: &Names<Text>) -> Option<Names> {
-        let pick = |column, wanted: &Option<String>, name: &Text| {
-            let is_wanted = wanted.as_ref().is_none_or(|wanted| wanted == name.as_ref());
-            is_wanted.then(|| if self.by.contains(&column) { name.as_ref().into() } else { String::new() })
+    /// The team, key, agent and model of the row that a series is summed into. `None` if the filter leaves it out.
+    pub(crate) fn group_of<'a>(&self, names: &'a Names<impl AsRef<str>>) -> Option<[&'a str; 4]> {
+        let pick = |column, wanted: &Option<String>, name: &'a str| {
+            wanted
+                .as_ref()
+                .is_none_or(|wanted| wanted == name)
+                .then(|| if self.by.contains(&column) { name } else { "" })
         };
-        Some(Names {
-            team: pick(Column::Team, &self.filter.team, &names.team)?,
-            key: pick(Column::Key, &self.filter.key, &names.key)?,
-            agent: pick(Column::Agent, &self.filter.agent, &names.agent)?,
-            model: pick(Column::Model, &self.filter.model, &names.model)?,
-        })
+        Some([
+            pick(Column::Team, &self.filter.team, names.team.as_ref())?,
+            pick(Column::Key, &self.filter.key, names.key.as_ref())?,
+            pick(Column::Agent, &self.filter.agent, names.agent.as_ref())?,
+            pick(Column::Model, &self.filter.model, names.model.as_ref())?,
+        ])
     }
 
     /// Hours with the same result belong to the same rows.

@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use tidegate_policy::FastHashMap;
 use tidegate_store::{LedgerStore, StoreError};
 
 use crate::calendar::{Hour, Month};
-use crate::format::{HourTotals, Log, Logged, SERIES_BLOCK, decode_block, position_of, read_block};
+use crate::format::{Log, Logged, SERIES_BLOCK, decode_block, position_of, read_block};
+use crate::groups::Groups;
+use crate::hour_block::HourBlock;
 use crate::{Column, Names, OTHER, Query, Totals};
 
 const HOURS_PER_READ: usize = 24;
@@ -27,12 +28,11 @@ pub struct Row<'a> {
     pub totals: Totals,
 }
 
-/// The sums of the current period, by *group*: the series that have the same names in the query's columns.
+/// The sums of the current period, by group.
 struct Sums<'q, Sink> {
     query: &'q Query,
     on_row: Sink,
-    group_numbers: FastHashMap<Names, u32>,
-    groups: Vec<Names>,
+    groups: Groups,
     sums: Vec<Totals>,
     /// The groups whose sums are not zero.
     used: Vec<u32>,
@@ -43,12 +43,9 @@ struct Sums<'q, Sink> {
 
 impl<Sink: FnMut(Row) -> io::Result<()>> Sums<'_, Sink> {
     fn group_of(&mut self, names: &Names<impl AsRef<str>>) -> Option<u32> {
-        let number = self.group_numbers.entry(self.query.group_of(names)?).or_insert_with_key(|group| {
-            self.groups.push(group.clone());
-            self.sums.push(Totals::default());
-            self.groups.len() as u32 - 1
-        });
-        Some(*number)
+        let number = self.groups.number_of(self.query.group_of(names)?);
+        self.sums.resize(self.groups.len(), Totals::default());
+        Some(number)
     }
 
     #[inline]
@@ -72,26 +69,29 @@ impl<Sink: FnMut(Row) -> io::Result<()>> Sums<'_, Sink> {
     fn finish_period(&mut self) -> io::Result<()> {
         let Sums { query, on_row, groups, sums, used, hour, total, .. } = self;
         let mut ranked: Vec<_> = used.drain(..).map(|group| (Reverse(sums[group as usize].nano_usd), group)).collect();
-        ranked.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| groups[a.1 as usize].cmp(&groups[b.1 as usize])));
+        let order =
+            |a: &(_, u32), b: &(_, u32)| Ord::cmp(&a.0, &b.0).then_with(|| groups.names(a.1).cmp(&groups.names(b.1)));
+        let shown = ranked.len().min(query.limit);
+        if shown < ranked.len() {
+            ranked.select_nth_unstable_by(shown, order);
+        }
+        ranked[..shown].sort_unstable_by(order);
         let start = hour.start();
         let times = ["%Y-%m-%dT%H:00Z", "%Y-%m-%d", "%Y-%m"].map(|format| start.strftime(format).to_string());
-        let others = Names { team: OTHER.into(), key: OTHER.into(), agent: OTHER.into(), model: OTHER.into() };
         let (mut cells, mut rest) = (Vec::new(), None::<Totals>);
-        let shown = ranked.len().min(query.limit);
         for (_, group) in &ranked[shown..] {
             rest.get_or_insert_default().add(&std::mem::take(&mut sums[*group as usize]));
         }
-        let rows = ranked[..shown]
-            .iter()
-            .map(|(_, group)| (&groups[*group as usize], std::mem::take(&mut sums[*group as usize])));
-        for (names, totals) in rows.chain(rest.map(|rest| (&others, rest))) {
+        let rows =
+            ranked[..shown].iter().map(|(_, group)| (groups.names(*group), std::mem::take(&mut sums[*group as usize])));
+        for ([team, key, agent, model], totals) in rows.chain(rest.map(|rest| ([OTHER; 4], rest))) {
             cells.clear();
             cells.extend(query.by.iter().map(|column| match column {
                 Column::Hour | Column::Day | Column::Month => &*times[*column as usize],
-                Column::Team => &names.team,
-                Column::Key => &names.key,
-                Column::Agent => &names.agent,
-                Column::Model => &names.model,
+                Column::Team => team,
+                Column::Key => key,
+                Column::Agent => agent,
+                Column::Model => model,
             }));
             total.add(&totals);
             on_row(Row { cells: &cells, totals })?;
@@ -116,15 +116,15 @@ impl<Sink: FnMut(Row) -> io::Result<()>> Sums<'_, Sink> {
         let mut groups = Vec::new();
         for hours in hours.chunks(HOURS_PER_READ) {
             for (hour, block) in hours.iter().copied().map(Hour).zip(store.read_blocks(month.0, hours).await?) {
-                let series: HourTotals = decode_block(&block)?;
+                let rows = HourBlock::decode(&block)?;
                 // The list of series only grows, and is written before the blocks that use it.
-                if series.last().is_some_and(|(number, _)| *number as usize >= groups.len()) {
+                if rows.len().checked_sub(1).is_some_and(|last| rows.series(last) as usize >= groups.len()) {
                     groups = self.read_groups(store, month).await?;
                 }
                 self.move_to(hour)?;
-                for (number, totals) in &series {
-                    if let Some(Some(group)) = groups.get(*number as usize) {
-                        self.add(*group, totals);
+                for row in 0..rows.len() {
+                    if let Some(Some(group)) = groups.get(rows.series(row) as usize) {
+                        self.add(*group, &rows.totals(row));
                     }
                 }
                 for line in logged.remove(&hour).into_iter().flatten() {
@@ -146,8 +146,8 @@ pub async fn report(
 ) -> Result<Totals, ReportError> {
     let mut log = Log::read(store).await?;
     let months: BTreeSet<_> = store.months().await?.into_iter().map(Month).chain(log.months.keys().copied()).collect();
-    let (group_numbers, groups, sums, used, total) = Default::default();
-    let mut sums = Sums { query, on_row, group_numbers, groups, sums, used, hour: Hour(0), total };
+    let (groups, sums, used, total) = Default::default();
+    let mut sums = Sums { query, on_row, groups, sums, used, hour: Hour(0), total };
     for month in months {
         sums.add_month(store, month, log.months.remove(&month).unwrap_or_default()).await?;
     }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use tidegate_policy::{
     ConfiguredLimits, Limit, Metering, Period, Priority, Profile, Refill, Resource, RetryPolicy, Source,
 };
+use tidegate_store::RedisAddress;
 use tidegate_wire::Dialect;
 use toml::Spanned;
 use wildmatch::WildMatch;
@@ -31,6 +32,18 @@ impl Settings {
     pub(super) fn paths_from_toml(text: &str, folder: &Path) -> Result<Settings, ConfigError> {
         Ok(resolve_paths(&parse_toml::<file::File>(text)?.server, folder))
     }
+
+    /// Like `paths_from_toml`, and also reads the address of Redis.
+    pub(super) fn store_from_toml(text: &str, folder: &Path) -> Result<Settings, ConfigError> {
+        let server = parse_toml::<file::File>(text)?.server;
+        let redis = resolve_redis(&server, &super::environment::variable).map_err(|error| error.located(text))?;
+        Ok(Settings { redis, ..resolve_paths(&server, folder) })
+    }
+}
+
+fn resolve_redis(server: &file::Server, variable: Variables) -> Result<Option<RedisAddress>, SpanError> {
+    let url = spend::text_or_variable(&server.redis, &server.redis_env, variable)?;
+    url.map(|url| url.get_ref().parse().map_err(|error| error_at(&url, error))).transpose()
 }
 
 fn resolve_paths(server: &file::Server, folder: &Path) -> Settings {
@@ -49,15 +62,14 @@ pub(super) fn locate(folder: &Path, path: impl AsRef<Path>) -> PathBuf {
 fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Settings, SpanError> {
     let mut settings = resolve_paths(&file.server, folder);
     set_sizes(&mut settings, &file.server);
-    let file::Server { listen, tls_cert, tls_key, redis, redis_env, .. } = file.server;
+    settings.redis = resolve_redis(&file.server, variable)?;
+    let file::Server { listen, tls_cert, tls_key, .. } = file.server;
     settings.listen = listen.unwrap_or(settings.listen);
     settings.tls = match (tls_cert, tls_key) {
         (Some(chain), Some(key)) => Some((locate(folder, chain.get_ref()), locate(folder, key.get_ref()))),
         (Some(one), None) | (None, Some(one)) => return Err(error_at(&one, "TLS needs both `tls_cert` and `tls_key`")),
         (None, None) => None,
     };
-    let redis = spend::text_or_variable(&redis, &redis_env, variable)?;
-    settings.redis = redis.map(|url| url.get_ref().parse().map_err(|error| error_at(&url, error))).transpose()?;
     let raw = file.timeouts;
     settings.timeouts = Timeouts::read(&raw)?;
     settings.unread_timeout = above_zero(&raw.unread)?.unwrap_or(settings.unread_timeout);

@@ -51,6 +51,11 @@ impl Sources {
         self.read_with(Settings::paths_from_toml)
     }
 
+    /// Reads only where the store is, so that the providers' API keys need not be set.
+    pub fn read_store(&self) -> Result<Settings, SourceError> {
+        self.read_with(Settings::store_from_toml)
+    }
+
     fn read_with(&self, parse: Parse) -> Result<Settings, SourceError> {
         let error_in = |field, message| SourceError { field, message };
         let mut settings = match &self.file {
