@@ -27,8 +27,11 @@ groups:
           summary: "{{ $value | humanizePercentage }} of calls fail as {{ $labels.outcome }}"
 
       # A budget refuses a call that would pass it, so it can be refusing calls at less than 100%.
+      # A series appears with its first refusals, and `increase` does not see those.
       - alert: TidegateBudgetRefusingCalls
-        expr: sum(increase(tidegate_calls_total{outcome="budget"}[5m])) > 0
+        expr: |
+          sum(increase(tidegate_calls_total{outcome="budget"}[5m])) > 0
+            or sum(tidegate_calls_total{outcome="budget"} unless tidegate_calls_total{outcome="budget"} offset 5m)
         labels: { severity: critical }
         annotations:
           summary: "A budget is refusing calls. `tidegate status` names it"

@@ -51,6 +51,7 @@ def test_an_update_changes_only_what_it_names_and_every_change_is_recorded(keys,
     ("arguments", "status", "message"),
     [
         (["update", "nobody", "--rpm", "1"], 1, "no key of this name"),
+        (["update", "crawler", "--rpm", "4", "--unset", "rpm"], 1, "both given"),
         (["update", "crawler", "--rpm", "0"], 1, "above zero"),
         (["update", "crawler", "--team", "a/b"], 1, "a team's name has"),
         (["update", "crawler", "--period", "day"], 1, "`usd` or `tokens`"),
@@ -75,6 +76,7 @@ def test_a_key_expires_and_an_old_secret_lasts_for_its_grace_period(keys, serve)
     assert call(gateway, old)[0] == call(gateway, brief)[0] == 200
     until(lambda: call(gateway, old)[0] == call(gateway, brief)[0] == 401)
     assert "the key `brief` expired at" in call(gateway, brief)[2] and call(gateway, new)[0] == 200
+    assert "has a new secret" in call(gateway, old)[2]
     status = run_command("status", "--url", gateway.url, env={"TIDEGATE_KEY": viewer})
     assert "NEEDS A PERSON" in status and "the key `brief` expired at" in status
     assert "give --expires too" in keys("rotate", "brief", status=1)

@@ -17,7 +17,7 @@ from decimal import Decimal
 from http.client import HTTPException
 
 import pytest
-from conftest import create_key, run_command
+from conftest import BINARY, create_key, run_command
 from helpers import MESSAGES, chat, free_port, get, respond, until
 from stored.programs import clock_at, running
 
@@ -130,7 +130,8 @@ def test_run_batch_and_the_library_are_in_the_ledger(provider, tmp_path):
 import asyncio, tidegate
 tidegate.configure({str(config[1])!r})
 with tidegate.scope(agent="=cmd|calc"):
-    asyncio.run(tidegate.OpenAIBackend("by-library", base_url={provider.url + "/v1"!r}, api_key="k").complete({MESSAGES}))
+    backend = tidegate.OpenAIBackend("by-library", base_url="{provider.url}/v1", api_key="k")
+    asyncio.run(backend.complete({MESSAGES}))
 """
     subprocess.run([sys.executable, "-c", library], check=True, timeout=60)
 
@@ -138,6 +139,7 @@ with tidegate.scope(agent="=cmd|calc"):
     agents = {row["model"].partition("/")[2]: row["agent"] for row in rows}
     assert agents.keys() == {"by-run", "by-batch", "by-library"} and agents["by-library"] == "'=cmd|calc"
     assert figures_of(rows) == sum((figures for *_, figures in provider.bill), Counter())
+    assert len(report("--model", "by-run")) == len(report("--model", "main/by-run")) == 1
     total = json.loads(run_command("usage", "--format", "json"))["total"]
     assert total["saved_usd"] == pytest.approx(total["cached_tokens"] * 2.25e-6)
     assert f"${total['usd']:.4f}" in run_command("usage", "--by", "model").splitlines()[-1]
@@ -158,6 +160,19 @@ def test_usage_made_while_redis_is_frozen_is_recorded_once(start, provider, redi
     assert figures_of(report("--url", gateway.url)) == sum((figures for *_, figures in provider.bill), Counter())
 
 
+def test_a_report_says_when_redis_has_lost_its_data(start, provider, redis):
+    store = redis()
+    gateway = start("serve", "--upstream", provider.url, "--redis", store.url, config=PRICES)
+    assert chat(gateway)[0] == 200 and get(gateway, "/tidegate/v1/usage")["warning"] is None
+    store.ask("flushall")
+    until(lambda: get(gateway, "/tidegate/v1/usage")["warning"])
+    assert "The store lost data" in run_command("status", "--url", gateway.url).partition("NEEDS A PERSON")[2]
+    for source in (("--redis", store.url), ("--url", gateway.url)):
+        done = subprocess.run([BINARY, "usage", "--format", "csv", *source], capture_output=True, text=True, timeout=30)
+        assert "usage before then may be missing" in done.stderr
+    assert get(gateway, "/tidegate/v1/usage?since=2999-01")["warning"] is None
+
+
 def test_a_damaged_ledger_is_reported_and_stops_no_call(start, provider, tmp_path):
     (tmp_path / "state").mkdir()
     (tmp_path / "state" / "usage.db").write_text("not a database, but precious to someone")
@@ -175,7 +190,7 @@ def test_a_damaged_ledger_is_reported_and_stops_no_call(start, provider, tmp_pat
     [
         (["--by", "colour"], "there are: hour, day"),
         (["--since", "01/02/2027"], "must look like 2027-01"),
-        (["--since", "2027-02", "--until", "2027-01"], "must not be earlier"),
+        (["--since", "2027-02", "--until", "2027-01"], "no time between"),
         (["--data-dir", "no/such/folder"], "has no data"),
     ],
 )

@@ -56,7 +56,9 @@ def main() -> None:
         measure("--data-dir", folder, arguments.calls, arguments.agents)
         print(f"SQLite: {sum(file.stat().st_size for file in Path(folder).iterdir()) / 1e6:.0f} MB on disk")
     port = free_port()
-    with running(1, port, ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--logfile", "/dev/null"]):
+    with running(
+        1, port, ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--logfile", "/dev/null"]
+    ):
         measure("--redis", f"redis://127.0.0.1:{port}", arguments.calls, arguments.agents)
         info = subprocess.check_output(["redis-cli", "-p", str(port), "info", "memory"], text=True)
         [used] = re.findall(r"used_memory:(\d+)", info)

@@ -4,14 +4,16 @@ import itertools
 import json
 import re
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
 
+import openai
 import pytest
-from conftest import run_command
-from helpers import chat, fault, get, respond, until
+from conftest import BINARY, run_command
+from helpers import MESSAGES, chat, fault, get, respond, until
 from playwright.sync_api import expect
 
 from .conftest import both_devices
@@ -188,6 +190,33 @@ def test_rows_hold_still_stay_current_and_a_failure_is_found_later(pair, start, 
             press(page.get_by_label("Only troubled"))
             expect(page).to_have_url(re.compile(f"={value}&troubled=true"))
             expect(rows).to_have_text([re.compile("unlucky.*context_length")])
+
+
+def test_a_batch_that_fills_a_limit_is_not_blamed_on_an_agent(start, sim, visit, tmp_path):
+    config = f"{PROVIDER}base_url = '{sim.url}'\nlimits = [{{ rpm = 30, refill = 'window' }}]"
+    gateway = start("serve", config=config)
+    assert call(gateway, "innocent") == 200
+    bodies = ({"model": "sim", "messages": [{"role": "user", "content": f"Question {n}"}]} for n in range(50))
+    lines = ({"custom_id": str(n), "url": "/v1/chat/completions", "body": body} for n, body in enumerate(bodies))
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "batch.toml").write_text(config)
+    with subprocess.Popen([BINARY, "batch", "in.jsonl", "out.jsonl", "--config", "batch.toml"], cwd=tmp_path) as batch:
+        try:
+            page = visit(gateway)
+            verdict = page.get_by_role("region", name="What binds")
+            expect(verdict).to_contain_text("Most of it is used by libraries or batches, with 29 requests")
+            expect(page.get_by_role("region", name="Totals")).to_contain_text("Waiting21")
+        finally:
+            batch.kill()
+
+
+def test_callers_that_time_out_need_a_person(gateway, visit):
+    with pytest.raises(openai.APITimeoutError):
+        client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="test", timeout=0.5, max_retries=0)
+        client.chat.completions.create(model="sim", messages=MESSAGES, extra_headers=fault("stall"))
+    page = visit(gateway)
+    page.get_by_role("link", name="1 call abandoned").click()
+    expect(page.get_by_role("group")).to_contain_text("Abandoned")
 
 
 def test_calls_at_an_open_breaker_count_as_waiting(pair, start, visit):

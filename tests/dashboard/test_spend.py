@@ -54,7 +54,7 @@ def test_spending_is_charted_broken_down_and_downloaded(teams, visit, press):
     rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
     assert {(row["team"], row["agent"]) for row in rows} == {("search", "'=crawler"), ("search", "indexer")}
 
-    press(page.get_by_role("link", name="13 months"))
+    press(page.get_by_role("link", name="All months"))
     bars = page.get_by_role("img", name="Spending by month").locator("g")
     expect(bars).to_have_count(14)
     expect(bars.last).to_contain_text("2 calls")

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
 use clap::Args;
-use http::{Method, Request};
+use http::{Method, Request, Response};
 use serde_json::Value;
 use tidegate_engine::config::BaseUrl;
 use tidegate_engine::config::environment::variable;
@@ -48,13 +48,13 @@ impl AdminApi {
         self.send(Method::POST, path, body.to_string()).await
     }
 
-    /// Returns the reply's body, whatever its format.
-    pub async fn download(&self, path: &str) -> anyhow::Result<Bytes> {
+    /// Returns the reply, whatever its format.
+    pub async fn download(&self, path: &str) -> anyhow::Result<Response<Bytes>> {
         self.exchange(Method::GET, path, String::new()).await
     }
 
     async fn send(&self, method: Method, path: &str, body: String) -> anyhow::Result<Value> {
-        self.parse(&self.exchange(method, path, body).await?)
+        self.parse(self.exchange(method, path, body).await?.body())
     }
 
     fn parse(&self, body: &[u8]) -> anyhow::Result<Value> {
@@ -62,7 +62,7 @@ impl AdminApi {
         body.with_context(|| format!("{} is not a Tidegate gateway", self.base))
     }
 
-    async fn exchange(&self, method: Method, path: &str, body: String) -> anyhow::Result<Bytes> {
+    async fn exchange(&self, method: Method, path: &str, body: String) -> anyhow::Result<Response<Bytes>> {
         let base = &self.base;
         let url = format!("{}/tidegate/v1/{path}", base.to_string().trim_end_matches("/v1"));
         let mut request = Request::builder().method(method).uri(url).header("content-type", "application/json");
@@ -74,7 +74,7 @@ impl AdminApi {
         let reply = reply.map_err(|error| anyhow!("{error}; is `tidegate serve` running? --url names another"))?;
         let is_page = reply.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
         if reply.status() == 200 && !is_page {
-            return Ok(reply.into_body());
+            return Ok(reply);
         }
         let body = self.parse(reply.body())?;
         let message = sanitize(body["error"]["message"].as_str().unwrap_or_default().trim_start_matches("Tidegate: "));

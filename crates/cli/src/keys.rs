@@ -230,8 +230,14 @@ impl Keys {
             Action::Update { name, settings, unset } => {
                 let update = |file: &mut KeyFile| {
                     let key = file.entry(&name)?;
-                    unset.iter().for_each(|setting| setting.clear(key));
-                    *key = settings.applied_to(key.clone());
+                    let mut cleared = key.clone();
+                    unset.iter().for_each(|setting| setting.clear(&mut cleared));
+                    *key = settings.applied_to(cleared);
+                    let mut cleared_again = key.clone();
+                    unset.iter().for_each(|setting| setting.clear(&mut cleared_again));
+                    if cleared_again != *key {
+                        return Err("a setting is both given and named in --unset".into());
+                    }
                     Ok(key.clone())
                 };
                 let key = KeyFile::edit(&path, update).map_err(anyhow::Error::msg)?;

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tidegate_engine::config::Sources;
 use tidegate_gateway::{AttentionItem, Health, Status};
-use tidegate_monitor::{Agent, AgentUsage, LimitView, PoolView};
+use tidegate_monitor::{Agent, AgentUsage, LimitView, PoolView, Totals};
 use tidegate_policy::BreakerState;
 
 use crate::admin::{AdminApi, GatewayUrl};
@@ -77,7 +77,9 @@ fn format_pool(pool: &PoolView, all: &[PoolView]) -> String {
         let key = user.key.as_ref().filter(|_| user.key != user.name).map_or_default(|key| format!(" (key {key})"));
         format!("{}{key} {}", display_name(&user.name), HumanCount(user.amount(&pool.users_by)))
     };
-    let users = pool.users.iter().map(describe_user).collect::<Vec<_>>().join(", ");
+    let others =
+        (pool.used_by_others > 0).then(|| format!("libraries and batches {}", HumanCount(pool.used_by_others)));
+    let users = others.into_iter().chain(pool.users.iter().map(describe_user)).collect::<Vec<_>>().join(", ");
     let measure = match pool.users_by.as_str() {
         "concurrency" => "calls in flight".into(),
         resource => format!("{} in the last minute", resource.replace('_', " ")),
@@ -97,29 +99,33 @@ fn format_amount(amount: &Value, limit: &Value) -> String {
     join_present([usd, tokens], ", ")
 }
 
+fn cost_text(totals: &Totals) -> String {
+    format!("{}${:.4}", if totals.estimated_usd > 0.0 { "about " } else { "" }, totals.usd)
+}
+
 fn agent_row(Agent { name, key, used, .. }: &Agent) -> [String; 7] {
     let [calls, failed, tokens] = [used.calls, used.failed, used.tokens()].map(|count| HumanCount(count).to_string());
-    let usd = format!("{}${:.4}", if used.estimated_usd > 0.0 { "about " } else { "" }, used.usd);
     let key = key.as_deref().map_or(String::new(), |key| format!("key {key}"));
     let cached = format!("{}%", (used.prompt_cache.hit_rate * 100.0).round());
-    [display_name(name), calls, failed, tokens, cached, usd, key]
+    [display_name(name), calls, failed, tokens, cached, cost_text(used), key]
 }
 
 fn describe(Overview { status, attention, agents, tasks, budgets, stopped, inbox }: &Overview) -> String {
     let fleet = &status.fleet;
     let (totals, text) = (fleet.totals, |value: &Value| value.as_str().unwrap_or_default().to_owned());
     let mut header = format!(
-        "Tidegate {}: {}, replicas {}, started {}\n{} running, {} waiting; {} calls, {} failed, {} tokens, ${:.4}\n",
+        "Tidegate {}: {}, replicas {}, started {}\n{} running, {} waiting; {} calls, {} failed, {} tokens, {}{}\n",
         sanitize(&status.version),
         sanitize(&status.health.status),
         status.health.replicas,
-        relative_time(fleet.totals_since),
+        relative_time(status.started_at),
         fleet.in_flight,
         fleet.waiting,
         HumanCount(totals.calls),
         HumanCount(totals.failed),
         HumanCount(totals.tokens()),
-        totals.usd
+        cost_text(&totals),
+        if status.health.replicas > 1 { " at the running gateways, since each started" } else { "" }
     );
     if totals.prompt_cache.is_notable() {
         header += &format!("{}\n", totals.prompt_cache);

@@ -6,6 +6,7 @@ use std::io::Write;
 use serde::Serialize;
 use tidegate_engine::wall_time;
 use tidegate_policy::Time;
+use unicode_width::UnicodeWidthStr;
 
 /// Escapes control and bidirectional characters, so that untrusted text cannot move the cursor, start a new line or
 /// reorder one.
@@ -39,11 +40,11 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
 /// Lays out rows in columns. Those from `first_number` on are aligned to the right.
 pub fn aligned(rows: impl Iterator<Item = Vec<String>>, first_number: usize) -> String {
     let rows: Vec<Vec<_>> = rows.map(|row| row.iter().map(|cell| sanitize(cell)).collect()).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let width = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
     let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
-    let pad = |(column, cell): (usize, &String)| match column < first_number {
-        true => format!("{cell:<0$}  ", widths[column]),
-        false => format!("{cell:>0$}  ", widths[column]),
+    let pad = |(column, cell): (usize, &String)| {
+        let space = " ".repeat(widths[column] - cell.width());
+        if column < first_number { format!("{cell}{space}  ") } else { format!("{space}{cell}  ") }
     };
     rows.iter().map(|row| format!("{}\n", row.iter().enumerate().map(pad).collect::<String>().trim_end())).collect()
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tidegate_engine::config::Sources;
 use tidegate_engine::open_ledger;
-use tidegate_ledger::{Column, Format, Query, QueryText, ReportError, export};
+use tidegate_ledger::{Column, Format, Query, QueryText, ReportError, export, incompleteness};
 
 use crate::admin::{AdminApi, GatewayUrl};
 use crate::text::{aligned, ignore_broken_pipe};
@@ -32,6 +32,7 @@ enum Output {
                         otherwise the default data directory. If a gateway has Tidegate keys, set TIDEGATE_KEY to a \
                         viewer or admin key."
 )]
+#[command(mut_arg("url", |url| url.help("Ask the gateway at this URL")))]
 pub struct Arguments {
     /// The first month or day to include, such as 2027-01 or 2027-01-15 [default: all that is kept]
     #[arg(long, value_name = "DATE")]
@@ -51,7 +52,7 @@ pub struct Arguments {
     /// Only this agent's usage
     #[arg(long)]
     agent: Option<String>,
-    /// Only the usage of this provider/model
+    /// Only the usage of this model, named with or without its provider
     #[arg(long)]
     model: Option<String>,
     /// Show this many rows for each period, and sum the cheaper ones into one more
@@ -90,7 +91,7 @@ fn table(columns: &[Column], Report { rows, total }: &Report) -> String {
         names.into_iter().chain(counts).chain(amounts).collect()
     };
     let names_of = |row: &Map<String, Value>| {
-        columns.iter().map(|column| row.get(column.name()).and_then(Value::as_str).unwrap_or("-").into()).collect()
+        columns.iter().map(|column| row.get(column.name()).and_then(Value::as_str).unwrap_or("(none)").into()).collect()
     };
     let figure_headings = COUNTS.into_iter().chain(AMOUNTS).map(|(heading, _)| heading);
     let headings = columns.iter().map(|column| column.name()).chain(figure_headings).map(str::to_uppercase).collect();
@@ -110,7 +111,9 @@ async fn read_store(sources: Sources, query: &Query, format: Format, output: imp
             eprintln!("Reading {}. For another store, give --data-dir, --redis or --url.", dir.display());
         }
     }
-    match export(&*open_ledger(&settings).context("no store is named")?, query, format, output).await {
+    let ledger = open_ledger(&settings).context("no store is named")?;
+    incompleteness(&*ledger, query).await?.inspect(|warning| eprintln!("{warning}"));
+    match export(&*ledger, query, format, output).await {
         Err(ReportError::Output(error)) => ignore_broken_pipe(Err(error)),
         result => Ok(result?),
     }
@@ -126,7 +129,13 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let sources = Sources { file: config, data_dir, redis };
     let mut body = Vec::new();
     if sources == Sources::default() && !url.is_default() {
-        body = AdminApi::new(url)?.download(&format!("usage?{}", serde_urlencoded::to_string(text)?)).await?.into();
+        let reply = AdminApi::new(url)?.download(&format!("usage?{}", serde_urlencoded::to_string(text)?)).await?;
+        reply
+            .headers()
+            .get("x-tidegate-warning")
+            .and_then(|text| text.to_str().ok())
+            .inspect(|text| eprintln!("{text}"));
+        body = reply.into_body().into();
     } else if output == Output::Table {
         read_store(sources, &query, format, &mut body).await?;
     } else {

@@ -269,7 +269,8 @@ impl Engine {
     }
 
     /// Lifts the guards' stops on any agent, task or user called `name`, and on all that belongs to an agent or
-    /// Tidegate key called `name`. `only` narrows that to the subject with this id. Returns whether any stop was lifted.
+    /// Tidegate key called `name`. `only` narrows that to the subject with this id. Returns whether any stop was
+    /// lifted.
     pub fn reset_guards(&self, name: &str, only: Option<u64>) -> bool {
         self.limiter.reset_guards(name, only)
     }

@@ -3,9 +3,9 @@
 import { get } from "./api.js";
 import { budgetsPanel } from "./budgets.js";
 import { h } from "./dom.js";
-import { NONE, ago, compact, counted, moment, promptCache, usd, whole } from "./format.js";
+import { NONE, ago, compact, counted, promptCache, usd, whole } from "./format.js";
 import { guardsPanel } from "./guards.js";
-import { extent } from "./session.js";
+import { extent, totalsPeriod } from "./session.js";
 import { SteadyList } from "./steady.js";
 import * as ui from "./widgets.js";
 
@@ -58,7 +58,7 @@ export function agents(page) {
   const usage = (status) =>
     ui.section(
       "Usage",
-      `${counted(count, "agent")} across ${extent(status)}, since ${moment(status.totals_since)}`,
+      `${counted(count, "agent")} across ${extent(status)}, ${totalsPeriod(status)}`,
       list.rows.length
         ? [ui.heldNote(list, page.draw), agentsTable(list.rows, sort, status.now)]
         : ui.empty(

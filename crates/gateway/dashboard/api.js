@@ -27,6 +27,7 @@ import { key } from "./session.js";
  * @property {boolean} stalled
  * @property {Limit[]} limits
  * @property {{waiting: number[], wait_seconds: number[]}} history
+ * @property {number} used_by_others
  * @property {Limit["resource"]} users_by the resource that `users` is ordered by
  * @property {({name: string | null, key: string | null} & Record<Use, number>)[]} users
  *
@@ -38,7 +39,7 @@ import { key } from "./session.js";
  * @typedef {object} Status
  * @property {string} version
  * @property {number} now
- * @property {number} totals_since
+ * @property {number} last_started_at
  * @property {number} missing_gateways
  * @property {{status: "ok" | "degraded" | "catching_up" | "draining", replicas: number, problems?: string[]}} health
  * @property {{name: string, role: "admin" | "viewer", team: string | null} | null} you

@@ -31,7 +31,10 @@ async function inboxItems() {
 /** @param {import("./api.js").Status} status */
 export async function loadAttention(status) {
   const [{ items }, inbox] = await Promise.all([get("attention"), isConfined(status) ? [] : inboxItems()]);
-  return [...items.map((item) => ({ ...item, isMild: item.kind === "keys" })), ...inbox];
+  return [
+    ...items.map((item) => ({ ...item, isMild: item.kind === "keys" || item.outcome === "abandoned" })),
+    ...inbox,
+  ];
 }
 
 export function attentionCard(items) {
@@ -41,7 +44,7 @@ export function attentionCard(items) {
       { class: item.isMild ? "warn" : "bad" },
       LINKS[item.kind] ? h("a", { href: LINKS[item.kind](item) }, item.title) : h("strong", null, item.title),
       " ",
-      h("span.muted", null, item.detail),
+      h("span.muted", { title: item.detail }, item.detail),
     );
   return h(
     "section.card.attention",

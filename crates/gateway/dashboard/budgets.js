@@ -11,7 +11,8 @@ const UNITS = { usd, tokens: (tokens) => `${compact(tokens)} tokens` };
 const NEARLY_SPENT = 0.9;
 
 const unitsOf = (budget) => Object.keys(UNITS).filter((unit) => budget.limit[unit] != null);
-const isNearlySpent = (budget) => unitsOf(budget).some((unit) => budget.spent[unit] > NEARLY_SPENT * budget.limit[unit]);
+const isNearlySpent = (budget) =>
+  unitsOf(budget).some((unit) => budget.spent[unit] > NEARLY_SPENT * budget.limit[unit]);
 const nameOf = ({ scope, name }) => (scope === "fleet" ? "Whole fleet" : `${capital(scope)} ${name}`);
 const keyOf = ({ scope, period, name }) => `${scope} ${period} ${name}`;
 

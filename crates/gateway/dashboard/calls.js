@@ -10,8 +10,9 @@ import * as ui from "./widgets.js";
 
 const COLUMNS = ["Started", "Agent", "Model", "State", "Waited", "Took", "Tokens"];
 
-const OUTCOMES = `waiting running answered abandoned failed auth budget circuit_open content_filter context_length deadline
-  guard invalid_request not_found overloaded quota_exhausted server_error throttled too_large`.split(/\s+/);
+const OUTCOMES = `waiting running answered abandoned failed auth budget circuit_open content_filter
+  context_length deadline guard invalid_request not_found overloaded quota_exhausted server_error throttled
+  too_large`.split(/\s+/);
 
 const isOver = (call) => call.state !== "waiting" && call.state !== "running";
 
@@ -87,10 +88,16 @@ function summary(call) {
     moment(call.started_at),
     call.agent ?? ui.muted("No name"),
     call.model,
-    [call.forgotten && !isOver(call) ? ui.badge("Unknown") : ui.stateBadge(call.state), " ", note && h("small.muted", null, note)],
+    [
+      call.forgotten && !isOver(call) ? ui.badge("Unknown") : ui.stateBadge(call.state),
+      " ",
+      note && h("small.muted", null, note),
+    ],
     duration(call.waited_seconds),
     duration(call.seconds),
-    call.input_tokens == null ? NONE : (call.estimated ? "≈" : "") + compact(call.input_tokens + (call.output_tokens ?? 0)),
+    call.input_tokens == null
+      ? NONE
+      : (call.estimated ? "≈" : "") + compact(call.input_tokens + (call.output_tokens ?? 0)),
   ];
   return h(
     "summary.call-row",

@@ -37,7 +37,11 @@ export function filters(page, view, kinds) {
       onchange: ({ target }) => apply(name, target.value.trim()),
     });
   const checkbox = (name) =>
-    h("input", { type: "checkbox", checked: Boolean(values[name]), onchange: ({ target }) => apply(name, target.checked) });
+    h("input", {
+      type: "checkbox",
+      checked: Boolean(values[name]),
+      onchange: ({ target }) => apply(name, target.checked),
+    });
   return {
     values,
     isSet: Object.values(values).some(Boolean),

@@ -13,7 +13,12 @@ const keyOf = (stop) => stop.id;
 /** Links to the calls of what was stopped, or else to those of the agent that it belongs to. */
 function who({ kind, name, under, key }) {
   const filter = kind === "agent" || kind === "task" ? { [kind]: name } : { agent: under, troubled: true };
-  return [h("a", { href: href("calls", { ...filter, key }) }, name), " ", muted(kind), keyNote(key)];
+  return [
+    h("a", { href: href("calls", { ...filter, key }) }, name),
+    " ",
+    muted(under ? `${kind} of ${under}` : kind),
+    keyNote(key),
+  ];
 }
 
 /** @param {import("./main.js").Page} page */

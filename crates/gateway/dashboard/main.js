@@ -78,7 +78,8 @@ async function load() {
   } catch (error) {
     if (loading !== view) return;
     // A report for another team is refused too, and must not sign out a key that is good.
-    if (error.needsKey && !(error.status === 403 && isKeyGood)) return askForKey(key.get() || error.status === 403 ? capital(error.message) : "");
+    if (error.needsKey && !(error.status === 403 && isKeyGood))
+      return askForKey(key.get() || error.status === 403 ? capital(error.message) : "");
     trouble = error;
     if (isKeyGood) refusal = null;
   }

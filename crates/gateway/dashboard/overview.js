@@ -2,9 +2,9 @@
 
 import { attentionCard, loadAttention } from "./attention.js";
 import { h } from "./dom.js";
-import { compact, counted, duration, limitName, moment, percent, promptCache, usd, whole } from "./format.js";
+import { compact, counted, duration, limitName, percent, promptCache, usd, whole } from "./format.js";
 import { amountOf, bindingLimit, measureOf, poolCard, shareOf, titleOf, userName } from "./pool.js";
-import { extent, isConfined } from "./session.js";
+import { extent, isConfined, totalsPeriod } from "./session.js";
 import { SteadyList } from "./steady.js";
 import { code, empty, facts, href, listSize, loading, showMore } from "./widgets.js";
 
@@ -22,6 +22,9 @@ function verdictCard(tone, title, ...lines) {
 
 function heaviest(pool) {
   const amount = pool.users.length && amountOf(pool, pool.users[0]);
+  if (pool.used_by_others > amount) {
+    return `Most of it is used by libraries or batches, with ${compact(pool.used_by_others)} ${measureOf(pool)}.`;
+  }
   return amount > 0 && ["Heaviest user: ", userName(pool.users[0]), `, with ${compact(amount)} ${measureOf(pool)}.`];
 }
 
@@ -92,7 +95,7 @@ function verdict({ pools, waiting, totals }, isFailing) {
 }
 
 function totals(status) {
-  const { totals, waiting, in_flight, totals_since } = status;
+  const { totals, waiting, in_flight } = status;
   return h(
     "section.totals",
     { "aria-label": "Totals" },
@@ -103,10 +106,10 @@ function totals(status) {
       ["Failed", compact(totals.failed)],
       ["Retries", compact(totals.retries)],
       ["Tokens", compact(totals.input_tokens + totals.output_tokens)],
-      ["Spend", usd(totals.usd)],
+      ["Spend", (totals.estimated_usd > 0 ? "≈" : "") + usd(totals.usd)],
       ["Prompt cache", promptCache(totals.prompt_cache)?.join(", ")],
     ]),
-    h("small.muted", null, `Across ${extent(status)}, since ${moment(totals_since)}`),
+    h("small.muted", null, `Across ${extent(status)}, ${totalsPeriod(status)}`),
   );
 }
 

@@ -18,7 +18,7 @@ export function presets(now) {
     Today: { since: until, until },
     "This month": { since: inMonth(0, 1), until },
     "Last month": { since: inMonth(-1, 1), until: inMonth(0, 0) },
-    "13 months": { since: inMonth(-13, 1), until },
+    "All months": { since: inMonth(-13, 1), until },
   };
 }
 
@@ -41,5 +41,8 @@ export function divide({ since, until }) {
   if (days <= MAX_DAYS_BY_DAY) return { column: "day", periods: list(days, (index) => dayOf(+start + index * DAY_MS)) };
   const [year, month] = [end.getUTCFullYear(), end.getUTCMonth()];
   const count = Math.min(12 * (year - start.getUTCFullYear()) + month - start.getUTCMonth() + 1, MAX_MONTHS);
-  return { column: "month", periods: list(count, (index) => dayOf(Date.UTC(year, month - count + 1 + index)).slice(0, 7)) };
+  return {
+    column: "month",
+    periods: list(count, (index) => dayOf(Date.UTC(year, month - count + 1 + index)).slice(0, 7)),
+  };
 }

@@ -55,8 +55,9 @@ export function titleOf(pool, pools) {
 }
 
 function users(pool) {
-  if (!pool.users.length) return h("p.muted", null, "Nobody in the last minute.");
-  const most = Math.max(...pool.users.map((user) => amountOf(pool, user)));
+  if (!pool.users.length && !pool.used_by_others) return h("p.muted", null, "Nobody in the last minute.");
+  const most = Math.max(pool.used_by_others, ...pool.users.map((user) => amountOf(pool, user)));
+  const amount = (value) => [meter(value / most), h("span.number", null, compact(value))];
   const row = (user) =>
     h(
       "li.user",
@@ -67,10 +68,10 @@ function users(pool) {
         userName(user),
         user.waiting > 0 && [" ", h("small.muted.unbroken", null, `${whole(user.waiting)} waiting`)],
       ),
-      meter(amountOf(pool, user) / most),
-      h("span.number", null, compact(amountOf(pool, user))),
+      amount(amountOf(pool, user)),
     );
-  return h("ul", null, pool.users.map(row));
+  const others = h("li.user", null, muted("Libraries and batches"), amount(pool.used_by_others));
+  return h("ul", null, pool.used_by_others > 0 && others, pool.users.map(row));
 }
 
 function usage(pool, span) {

@@ -1,5 +1,7 @@
 // The user's identity: their Tidegate key, stored for this tab only, or else the name that they enter.
 
+import { moment } from "./format.js";
+
 /** Falls back to memory where the browser blocks storage. */
 function stored(storage, name) {
   let value = "";
@@ -31,6 +33,10 @@ export const isConfined = (status) => Boolean(status?.you?.team);
 
 /** Whose figures the page shows. */
 export const extent = (status) => (isConfined(status) ? `team ${status.you.team}` : "the fleet");
+
+/** The time that the totals in memory cover. A gateway that has restarted took its earlier calls with it. */
+export const totalsPeriod = ({ health, last_started_at: at }) =>
+  health.replicas > 1 ? `since each running gateway started, the last at ${moment(at)}` : `since ${moment(at)}`;
 
 /**
  * Who decided and why. With a key, the gateway fills in the name.

@@ -10,14 +10,19 @@ const TABS = [...TEAM_TABS, "tasks", "inbox"];
 
 /** For each state of health but `ok`: its badge, and what it means for the page. */
 const HEALTH = {
-  degraded: ["Degraded", "This replica cannot reach the shared store. It keeps to its share, and shows only its own calls."],
+  degraded: [
+    "Degraded",
+    "This replica cannot reach the shared store. It keeps to its share, and shows only its own calls.",
+  ],
   catching_up: ["Catching up", "This replica was paused, and is reading the shared store before it sends more calls."],
   draining: ["Draining", "This replica is shutting down. It finishes its calls in flight, and takes no new ones."],
 };
 
 function liveness(status, trouble) {
   if (trouble) return badge(trouble.unreachable ? "Offline" : "Stale", "bad");
-  return status && (status.health.status === "ok" ? badge("Live", "good") : badge(HEALTH[status.health.status][0], "warn"));
+  return (
+    status && (status.health.status === "ok" ? badge("Live", "good") : badge(HEALTH[status.health.status][0], "warn"))
+  );
 }
 
 /**
@@ -32,7 +37,12 @@ function liveness(status, trouble) {
 export function shell({ tab, status, inboxCount, trouble, signOut }, content) {
   const count = inboxCount > 0 && [" ", badge(compact(inboxCount), "warn")];
   const link = (name) =>
-    h("a", { href: href(name), "aria-current": name === tab ? "page" : null }, capital(name), name === "inbox" && count);
+    h(
+      "a",
+      { href: href(name), "aria-current": name === tab ? "page" : null },
+      capital(name),
+      name === "inbox" && count,
+    );
   const you = status?.you;
   return [
     button("Skip to content", () => document.querySelector("main").focus(), { class: "skip" }),

@@ -20,7 +20,11 @@ const REPORT_EVERY_MS = 5000;
 const PAGE = 50;
 
 function totals(total) {
-  const cached = h("small.muted.below", null, `${percent(total.cached_tokens / total.input_tokens || 0)} of input cached`);
+  const cached = h(
+    "small.muted.below",
+    null,
+    `${percent(total.cached_tokens / total.input_tokens || 0)} of input cached`,
+  );
   return h(
     "section.totals",
     { "aria-label": "Totals" },
@@ -77,7 +81,15 @@ function breakdownTable({ by, total }, rows, linkTo) {
 
 /** @type {import("./main.js").ViewMaker} */
 export function spend(page) {
-  const kinds = { since: null, until: null, by: ["day", "month", ...NAMES], team: null, key: null, agent: null, model: null };
+  const kinds = {
+    since: null,
+    until: null,
+    by: ["day", "month", ...NAMES],
+    team: null,
+    key: null,
+    agent: null,
+    model: null,
+  };
   const filter = filters(page, "spend", kinds);
   const linkWith = (change) => ui.href("spend", { ...filter.values, ...change });
   const budgets = budgetsPanel(page);
@@ -151,8 +163,17 @@ export function spend(page) {
     };
     const removal = (name) =>
       filter.values[name] &&
-      h("a.chip.set", { href: linkWith({ [name]: "" }), title: "Remove this filter" }, `${capital(name)}: ${filter.values[name]} ×`);
-    return h("nav.controls", { "aria-label": "Range" }, Object.entries(presets(status.now)).map(preset), NAMES.map(removal));
+      h(
+        "a.chip.set",
+        { href: linkWith({ [name]: "" }), title: "Remove this filter" },
+        `${capital(name)}: ${filter.values[name]} ×`,
+      );
+    return h(
+      "nav.controls",
+      { "aria-label": "Range" },
+      Object.entries(presets(status.now)).map(preset),
+      NAMES.map(removal),
+    );
   }
 
   return {
@@ -175,6 +196,7 @@ export function spend(page) {
         choices(status),
         isLoaded
           ? [
+              report.breakdown.warning && h("p.notice.warn", null, report.breakdown.warning),
               totals(report.breakdown.total),
               overTime(report.chart, (range) => page.go(linkWith(range))),
               breakdown(),

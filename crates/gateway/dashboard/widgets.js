@@ -12,7 +12,17 @@ const MAX_TEXT_CHARS = 70_000;
 const TONES = {
   good: ["answered", "completed"],
   busy: ["running", "queued", "sent"],
-  warn: ["waiting", "needs_person", "in_doubt", "interrupted", "compensating", "unanswered", "held", "backoff", "passed_over"],
+  warn: [
+    "waiting",
+    "needs_person",
+    "in_doubt",
+    "interrupted",
+    "compensating",
+    "unanswered",
+    "held",
+    "backoff",
+    "passed_over",
+  ],
   bad: ["failed", "refused"],
 };
 
@@ -20,7 +30,9 @@ export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].i
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const stateBadge = (state) => badge(words(state), toneOf(state));
 export const runState = (run) =>
-  run.waiting_for_worker && run.state !== "needs_person" ? badge("Waiting for a worker", "warn") : stateBadge(run.state);
+  run.waiting_for_worker && run.state !== "needs_person"
+    ? badge("Waiting for a worker", "warn")
+    : stateBadge(run.state);
 export const href = (view, values = {}) => `#/${view}${query(values)}`;
 export const muted = (...text) => h("span.muted", null, text);
 export const code = (text) => h("code", null, text);
@@ -92,7 +104,12 @@ export function table(columns, rows, keyOf, id) {
 
 export function textBlock(text) {
   const cut = text.length - MAX_TEXT_CHARS;
-  return h("pre", { tabindex: 0 }, text.slice(0, MAX_TEXT_CHARS), cut > 0 && muted(`\n… ${whole(cut)} more characters`));
+  return h(
+    "pre",
+    { tabindex: 0 },
+    text.slice(0, MAX_TEXT_CHARS),
+    cut > 0 && muted(`\n… ${whole(cut)} more characters`),
+  );
 }
 
 export const folded = (summary, text) => h("details", null, h("summary", null, summary), textBlock(text));
@@ -116,7 +133,7 @@ export function jsonValue(value) {
   return folded(code(`${text.slice(0, 60)}…`), stringify(value, 2));
 }
 
-/** Says that a `SteadyList` is holding its rows in place. Its space is always reserved, so that the rows do not shift. */
+/** Says that a `SteadyList` is holding its rows in place. It always takes its space, so no row shifts. */
 export function heldNote(list, draw) {
   const show = () => {
     list.catchUp();

@@ -83,7 +83,8 @@ pub async fn compact(store: &dyn LedgerStore, now: Hour) -> Result<(), StoreErro
         }
     }
     store.trim_log(end).await?;
-    // A month must be old by count as well as by the clock, so that a clock that is years ahead cannot empty the ledger.
+    // A month must be old by count as well as by the clock, so that a clock that is years ahead cannot empty the
+    // ledger.
     for month in store.months().await?.into_iter().rev().skip(KEPT_MONTHS) {
         if month + KEPT_MONTHS as u32 <= now.month().0 {
             store.delete_month(month).await?;

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use tidegate_store::LedgerStore;
 
 use crate::totals::NANOS_PER_USD;
-use crate::{Column, Format, Query, ReportError, Row, Totals, report};
+use crate::{Column, Format, Query, ReportError, Row, Totals, incompleteness, report};
 
 const CSV_FIGURES: [&str; 6] = ["calls", "input_tokens", "cached_tokens", "output_tokens", "usd", "estimated_usd"];
 /// A spreadsheet runs a cell that starts with one of these as a formula.
@@ -92,7 +92,7 @@ async fn write_json(store: &dyn LedgerStore, query: &Query, mut output: impl Wri
     let totals = report(store, query, write_row).await?;
     write!(output, r#"{}],"total":"#, opening.unwrap_or_default())?;
     serde_json::to_writer(&mut output, &JsonRow(&[], Row { cells: &[], totals })).map_err(io::Error::from)?;
-    writeln!(output, "}}")?;
+    writeln!(output, r#","warning":{}}}"#, serde_json::json!(incompleteness(store, query).await?))?;
     Ok(output.flush()?)
 }
 

@@ -82,7 +82,7 @@ impl QueryText {
         let start = hours("since", self.since)?.map_or(Hour(0), |hours| hours.start);
         let end = hours("until", self.until)?.map_or(Hour(u32::MAX), |hours| hours.end);
         if start >= end {
-            return Err("`until` must not be earlier than `since`".into());
+            return Err("there is no time between `since` and `until`".into());
         }
         Ok(Query {
             hours: start..end,
@@ -97,9 +97,11 @@ impl Query {
     /// The team, key, agent and model of the row that a series is summed into. `None` if the filter leaves it out.
     pub(crate) fn group_of<'a>(&self, names: &'a Names<impl AsRef<str>>) -> Option<[&'a str; 4]> {
         let pick = |column, wanted: &Option<String>, name: &'a str| {
+            // A model can also be named without its provider.
+            let short_name = name.split_once('/').filter(|_| column == Column::Model).map_or(name, |(_, model)| model);
             wanted
                 .as_ref()
-                .is_none_or(|wanted| wanted == name)
+                .is_none_or(|wanted| wanted == name || wanted == short_name)
                 .then(|| if self.by.contains(&column) { name } else { "" })
         };
         Some([

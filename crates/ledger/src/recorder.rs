@@ -119,7 +119,11 @@ impl Recorder {
         };
         let compact_when_due = async {
             loop {
-                tokio::select! { biased; () = self.needs_compaction.notified() => {}, () = stop_compacting.notified() => break }
+                tokio::select! {
+                    biased;
+                    () = self.needs_compaction.notified() => {}
+                    () = stop_compacting.notified() => break,
+                }
                 if let Err(error) = compact(&*self.store, now()).await {
                     on_result(Err(error));
                 }

@@ -138,6 +138,13 @@ impl<Sink: FnMut(Row) -> io::Result<()>> Sums<'_, Sink> {
     }
 }
 
+/// A warning for the reader, if the store has lost data that the report would have covered.
+pub async fn incompleteness(store: &dyn LedgerStore, query: &Query) -> Result<Option<String>, StoreError> {
+    let loss = store.last_loss().await?.filter(|at| query.hours.start <= Hour::of(*at));
+    let time = loss.and_then(|at| jiff::Timestamp::from_second(at.0 as i64).ok());
+    Ok(time.map(|time| format!("The store lost data at {time}, so usage before then may be missing.")))
+}
+
 /// Calls `on_row` for each row, oldest period first, and returns the sum of the rows.
 pub async fn report(
     store: &dyn LedgerStore,

@@ -4,15 +4,15 @@ use std::cmp::Ordering;
 use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
-use tidegate_policy::{Charge, Charges, FastHashMap, PoolId, Resource, Rolling, Time};
+use tidegate_policy::{Charge, Charges, FastHashMap, PoolId, Resource, Time};
 
 use crate::PromptCacheUse;
+use crate::last_minute::LastMinute;
 use crate::timeline::{CallLabels, CallTimeline};
 
 /// When this many agents are tracked, the least recently seen half is evicted.
 const MAX_AGENTS: usize = 10_000;
 const MAX_POOLS_PER_AGENT: usize = 8;
-const RECENT_WINDOW_SECS: f64 = 60.0;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Totals {
@@ -41,7 +41,7 @@ pub struct Agent {
     pub last_seen: Time,
     /// What was counted against each resource of the pools that the agent used most recently, oldest first.
     #[serde(skip)]
-    recent_usage: Vec<(PoolId, [Rolling; 4])>,
+    recent_usage: Vec<(PoolId, LastMinute<4>)>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -146,21 +146,19 @@ impl Agents {
         let recent_usage = &mut self.mark_seen(labels, now).recent_usage;
         let known = recent_usage.iter().position(|(id, _)| *id == pool).map(|index| recent_usage.remove(index).1);
         let mut sums = known.unwrap_or_default();
-        for (sum, resource) in sums.iter_mut().zip(Resource::ALL) {
-            sum.add(charges[resource], RECENT_WINDOW_SECS, now);
-        }
+        sums.add(Resource::ALL.map(|resource| charges[resource]), now);
         if recent_usage.len() == MAX_POOLS_PER_AGENT {
             recent_usage.remove(0);
         }
         recent_usage.push((pool, sums));
     }
 
-    /// About how much each agent has had counted against each pool in the last minute, in the order of `Resource::ALL`.
+    /// How much each agent has had counted against each pool in the last minute, in the order of `Resource::ALL`.
     pub fn recent_usage(&self, now: Time) -> impl Iterator<Item = (PoolId, &Agent, [u64; 4])> {
-        let by_pool = self.by_name.values().flat_map(move |agent| {
-            let amounts = move |sums: [Rolling; 4]| sums.map(|sum| sum.sum(RECENT_WINDOW_SECS, now).round() as u64);
-            agent.recent_usage.iter().map(move |(pool, sums)| (*pool, agent, amounts(*sums)))
-        });
+        let by_pool = self
+            .by_name
+            .values()
+            .flat_map(move |agent| agent.recent_usage.iter().map(move |(pool, sums)| (*pool, agent, sums.sums(now))));
         by_pool.filter(|(.., amounts)| *amounts != [0; 4])
     }
 }

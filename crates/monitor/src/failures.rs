@@ -1,74 +1,88 @@
-//! What is failing calls at present, grouped by the class of the error and the target.
+//! The calls that got no answer in the last minute, grouped by outcome and target.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tidegate_policy::{Class, Time};
+use tidegate_policy::Time;
 
-/// A group is forgotten once none of its calls has failed for this long.
-const RECENT_SECS: f64 = 60.0;
+use crate::last_minute::{LastMinute, WINDOW_SECS};
+
 /// Past this many groups, new ones are not told apart by their targets, which callers choose.
 const MAX_GROUPS: usize = 200;
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct FailureGroup {
-    pub class: Class,
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FailureKind {
+    /// The class of the error, or `abandoned`.
+    pub outcome: String,
     pub target: Option<Box<str>>,
     pub team: Option<Box<str>>,
-    pub calls: u64,
-    /// When the last call failed, and why.
-    pub last_at: Time,
-    pub reason: String,
     /// The requests were refused before they became calls, so the list of calls does not have them.
     pub is_unlisted: bool,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FailureGroup {
+    pub kind: FailureKind,
+    pub calls: u64,
+    /// When the last call failed, and why.
+    pub last_at: Time,
+    pub reason: String,
+}
+
 #[derive(Default)]
-pub(crate) struct Failures(BTreeMap<(Class, Option<Box<str>>, Option<Box<str>>, bool), FailureGroup>);
+pub(crate) struct Failures(BTreeMap<FailureKind, (LastMinute<1>, Time, String)>);
 
 impl Failures {
-    pub fn add(&mut self, mut new: FailureGroup) {
-        if self.0.len() >= MAX_GROUPS {
-            self.0.retain(|_, group| new.last_at - group.last_at < RECENT_SECS);
+    pub fn add(&mut self, mut kind: FailureKind, reason: &str, now: Time) {
+        if self.0.len() >= MAX_GROUPS && !self.0.contains_key(&kind) {
+            self.0.retain(|_, (_, last_at, _)| now - *last_at < WINDOW_SECS);
+            kind.target.take_if(|_| self.0.len() >= MAX_GROUPS);
         }
-        let key = |group: &FailureGroup| (group.class, group.target.clone(), group.team.clone(), group.is_unlisted);
-        if self.0.len() >= MAX_GROUPS && !self.0.contains_key(&key(&new)) {
-            new.target = None;
-        }
-        if let Some(old) = self.0.remove(&key(&new)).filter(|old| new.last_at - old.last_at < RECENT_SECS) {
-            let calls = old.calls + new.calls;
-            new = FailureGroup { calls, ..if old.last_at > new.last_at { old } else { new } };
-        }
-        self.0.insert(key(&new), new);
+        let (calls, last_at, last_reason) = self.0.entry(kind).or_default();
+        calls.add([1.0], now);
+        (*last_at, *last_reason) = (now, reason.into());
     }
 
-    pub fn recent(&self, now: Time) -> impl Iterator<Item = &FailureGroup> {
-        self.0.values().filter(move |group| now - group.last_at < RECENT_SECS)
+    pub fn recent(&self, now: Time) -> Vec<FailureGroup> {
+        let group = |(kind, (calls, last_at, reason)): (&FailureKind, &(LastMinute<1>, Time, String))| FailureGroup {
+            kind: kind.clone(),
+            calls: calls.sums(now)[0],
+            last_at: *last_at,
+            reason: reason.clone(),
+        };
+        self.0.iter().map(group).filter(|group| group.calls > 0).collect()
     }
+}
+
+/// Merges the groups of several gateways and teams.
+pub(crate) fn merge(mut groups: Vec<FailureGroup>) -> Vec<FailureGroup> {
+    groups.iter_mut().for_each(|group| group.kind.team = None);
+    groups.sort_by(|a, b| a.kind.cmp(&b.kind).then(b.last_at.cmp(&a.last_at)));
+    groups.dedup_by(|older, kept| (older.kind == kept.kind).then(|| kept.calls += older.calls).is_some());
+    groups
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn failure(target: &str, at: f64) -> FailureGroup {
-        let (target, last_at, reason) = (Some(target.into()), Time(at), format!("at {at}"));
-        FailureGroup { class: Class::NotFound, target, team: None, calls: 1, last_at, reason, is_unlisted: false }
-    }
-
     #[test]
-    fn a_group_lasts_while_calls_keep_failing_and_a_flood_of_targets_is_summed() {
+    fn only_the_last_minute_is_counted_and_a_flood_of_targets_is_summed() {
         let mut failures = Failures::default();
-        let recent = |failures: &Failures, now| {
-            failures.recent(Time(now)).map(|group| (group.calls, group.reason.clone())).collect::<Vec<_>>()
+        let fail = |failures: &mut Failures, target: &str, at: f64| {
+            let kind =
+                FailureKind { outcome: "auth".into(), target: Some(target.into()), team: None, is_unlisted: false };
+            failures.add(kind, &format!("at {at}"), Time(at));
         };
-        [0.0, 50.0, 100.0, 90.0].into_iter().for_each(|at| failures.add(failure("a", at)));
-        assert_eq!(recent(&failures, 159.0), [(4, "at 100".into())]);
+        let recent = |failures: &Failures, now| {
+            failures.recent(Time(now)).into_iter().map(|group| (group.calls, group.reason)).collect::<Vec<_>>()
+        };
+        [0.0, 50.0, 90.0, 100.0].into_iter().for_each(|at| fail(&mut failures, "a", at));
+        assert_eq!(recent(&failures, 100.0), [(3, "at 100".into())]);
+        assert_eq!(recent(&failures, 159.0), [(1, "at 100".into())]);
         assert_eq!(recent(&failures, 160.0), []);
-        failures.add(failure("a", 200.0));
-        assert_eq!(recent(&failures, 200.0), [(1, "at 200".into())]);
 
-        (0..1000).for_each(|number| failures.add(failure(&number.to_string(), 300.0)));
+        (0..1000).for_each(|number| fail(&mut failures, &number.to_string(), 300.0));
         let groups = recent(&failures, 300.0);
         assert_eq!((groups.len(), groups.iter().map(|(calls, _)| calls).sum::<u64>()), (MAX_GROUPS + 1, 1000));
     }

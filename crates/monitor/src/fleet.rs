@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use tidegate_engine::BudgetRefusal;
 use tidegate_policy::Time;
 
-use crate::failures::{FailureGroup, Failures};
+use crate::failures::{self, FailureGroup};
 use crate::pool_view::PoolView;
 use crate::{Agent, CallFilter, CallView, Monitor, Ranking, Totals};
 
@@ -36,8 +36,8 @@ pub struct StatusQuery {
 
 #[derive(Serialize, Deserialize)]
 pub struct FleetStatus {
-    /// When the first of the gateways started.
-    pub totals_since: Time,
+    /// The totals have each running gateway's calls since it started, so they are complete only from this time on.
+    pub last_started_at: Time,
     /// Gateways that did not answer, and so are not in these figures.
     pub missing_gateways: usize,
     pub waiting: usize,
@@ -56,8 +56,8 @@ impl Question for StatusQuery {
         let (waiting, in_flight) = monitor.activity(team);
         let (pools, pool_count) =
             team.map_or_else(|| monitor.pools(self.max_pools, self.with_history), |_| (Vec::new(), 0));
-        let (totals_since, totals) = (monitor.started_at, monitor.agents.lock().totals(team));
-        FleetStatus { totals_since, missing_gateways: 0, waiting, in_flight, totals, pool_count, pools }
+        let (last_started_at, totals) = (monitor.started_at, monitor.agents.lock().totals(team));
+        FleetStatus { last_started_at, missing_gateways: 0, waiting, in_flight, totals, pool_count, pools }
     }
 }
 
@@ -104,7 +104,7 @@ impl Question for TroublesQuery {
 
     fn answer(&self, Monitor { engine, failures, .. }: &Monitor) -> Troubles {
         Troubles {
-            failures: failures.lock().recent(engine.now()).cloned().collect(),
+            failures: failures.lock().recent(engine.now()),
             budget_refusals: engine.budget_refusals(),
             problems: engine.problems().iter().map(ToString::to_string).collect(),
         }
@@ -149,9 +149,11 @@ impl Monitor {
     pub async fn status(self: &Arc<Self>, query: StatusQuery) -> FleetStatus {
         let max_pools = query.max_pools;
         let (mut answers, missing_gateways) = self.ask_all(query).await;
+        // A replica that is not a gateway, such as a library or `batch`, shows only in the pools' shared counters.
+        let has_other_programs = self.engine.health().replicas > answers.len();
         let mut fleet = FleetStatus { missing_gateways, ..answers.remove(0) };
         for other in answers {
-            fleet.totals_since = fleet.totals_since.min(other.totals_since);
+            fleet.last_started_at = fleet.last_started_at.max(other.last_started_at);
             fleet.waiting += other.waiting;
             fleet.in_flight += other.in_flight;
             fleet.totals.add(&other.totals);
@@ -164,7 +166,10 @@ impl Monitor {
             }
         }
         fleet.pool_count = fleet.pool_count.max(fleet.pools.len());
-        fleet.pools.iter_mut().for_each(PoolView::finish);
+        fleet.pools.iter_mut().for_each(|pool| pool.finish(has_other_programs));
+        if has_other_programs {
+            fleet.waiting = fleet.waiting.max(fleet.pools.iter().map(|pool| pool.waiting).sum());
+        }
         fleet.pools.sort_by_key(|pool| Reverse(pool.waiting));
         fleet.pools.truncate(max_pools);
         fleet
@@ -213,15 +218,14 @@ impl Monitor {
 
     /// For a team, only its own failures are included.
     pub async fn troubles(self: &Arc<Self>, team: Option<&str>) -> Troubles {
-        let (mut all, mut failures) = (Troubles::default(), Failures::default());
+        let mut all = Troubles::default();
         for answer in self.ask_all(TroublesQuery).await.0 {
-            let visible = answer.failures.into_iter().filter(|group| team.is_none() || group.team.as_deref() == team);
-            visible.for_each(|group| failures.add(FailureGroup { team: None, ..group }));
+            all.failures.extend(answer.failures);
             all.budget_refusals.extend(answer.budget_refusals);
             all.problems.extend(answer.problems);
         }
-        all.failures.extend(failures.recent(self.engine.now()).cloned());
-        all.failures.sort_by_key(|group| Reverse(group.calls));
+        all.failures.retain(|group| team.is_none() || group.kind.team.as_deref() == team);
+        all.failures = failures::merge(all.failures);
         all.budget_refusals.sort_by_key(|refusal| refusal.at);
         all.problems.sort_unstable();
         all.problems.dedup();

@@ -8,6 +8,7 @@ mod agents;
 mod calls;
 mod failures;
 mod fleet;
+mod last_minute;
 mod metrics;
 mod peers;
 mod pool_view;
@@ -24,7 +25,7 @@ use std::time::Duration;
 
 pub use agents::{Agent, Ranking, Totals};
 pub use calls::CallFilter;
-pub use failures::FailureGroup;
+pub use failures::{FailureGroup, FailureKind};
 pub use fleet::{FleetStatus, StatusQuery, Troubles};
 use metrics::Metrics;
 use parking_lot::Mutex;
@@ -65,15 +66,13 @@ impl Monitor {
     /// Like `count_rejected`, for a request that was meant for a model. `expired` is its key, if that has expired.
     pub fn count_rejected_call(&self, refusal: &Refusal, expired: Option<&Grant>) {
         self.count_rejected(refusal);
-        self.failures.lock().add(FailureGroup {
-            class: refusal.class,
+        let kind = FailureKind {
+            outcome: refusal.class.name().into(),
             target: expired.map(|grant| format!("key {}", grant.name).into()),
             team: expired.and_then(|grant| grant.team.as_deref()).map(Into::into),
-            calls: 1,
-            last_at: self.engine.now(),
-            reason: refusal.message.clone(),
             is_unlisted: true,
-        });
+        };
+        self.failures.lock().add(kind, &refusal.message, self.engine.now());
     }
 
     /// Samples the pools and answers the other gateways, for as long as it is polled.

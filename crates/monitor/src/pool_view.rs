@@ -64,6 +64,8 @@ pub struct PoolView {
     /// The resource that `users` is ordered by: that of the bottleneck.
     pub users_by: String,
     pub users: Vec<AgentUsage>,
+    /// How much of the bottleneck is used by programs that share the store but are not gateways.
+    pub used_by_others: u64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -130,10 +132,13 @@ impl PoolView {
         self.users.extend(other.users);
     }
 
+    fn bottleneck(&self) -> Option<&LimitView> {
+        self.limits.get(self.binding.as_ref()?.limit?)
+    }
+
     /// Sums each agent's entries, and keeps the `limit` heaviest users of the bottleneck.
     pub(crate) fn rank_users(&mut self, limit: usize) {
-        let bottleneck = self.binding.as_ref().and_then(|binding| self.limits.get(binding.limit?));
-        self.users_by = bottleneck.map_or("tokens", |limit| &limit.resource).into();
+        self.users_by = self.bottleneck().map_or("tokens", |limit| &limit.resource).into();
         self.users.sort_unstable_by(|a, b| (&a.name, &a.key).cmp(&(&b.name, &b.key)));
         self.users.dedup_by(|user, kept| {
             ((&user.name, &user.key) == (&kept.name, &kept.key)).then(|| kept.add(user)).is_some()
@@ -143,8 +148,14 @@ impl PoolView {
     }
 
     /// Call this once all views have been merged.
-    pub(crate) fn finish(&mut self) {
+    pub(crate) fn finish(&mut self, has_other_programs: bool) {
         self.rank_users(usize::MAX);
+        // The users' figures cover a minute, so they do not explain a daily limit.
+        let is_brief = |limit: &&LimitView| limit.period.as_deref().is_none_or(|period| period == "minute");
+        if let Some(limit) = self.bottleneck().filter(is_brief).filter(|_| has_other_programs) {
+            let explained = self.users.iter().map(|user| user.amount(&self.users_by)).sum();
+            self.used_by_others = (limit.used as u64).saturating_sub(explained);
+        }
         self.waiting = self.waiting.max(self.users.iter().map(|user| user.waiting as usize).sum());
         self.users.truncate(MAX_AGENTS_SHOWN);
     }

@@ -70,6 +70,7 @@ impl History {
             history: history.map(|history| history.queue.clone()).unwrap_or_default(),
             users_by: String::new(),
             users,
+            used_by_others: 0,
             name: pool.name,
         };
         view.rank_users(MAX_USERS);

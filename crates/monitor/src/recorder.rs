@@ -9,8 +9,8 @@ use tidegate_engine::{CallInfo, CallObserver, Event, Observer, Refusal};
 use tidegate_policy::{Charges, PoolId};
 
 use crate::calls::SharedTimeline;
-use crate::failures::FailureGroup;
-use crate::timeline::{CallLabels, CallTimeline, MAX_MODEL_NAME_BYTES, prompt_excerpt};
+use crate::failures::FailureKind;
+use crate::timeline::{CallLabels, CallTimeline, MAX_MODEL_NAME_BYTES, State, prompt_excerpt};
 use crate::traces::CallSpan;
 use crate::{Monitor, Totals};
 
@@ -104,19 +104,12 @@ impl Observer for CallRecorder {
         }
         monitor.calls.lock().end(timeline.id, timeline.is_troubled(now), timeline.error.is_some());
         monitor.agents.lock().add(&timeline.labels, &Totals::of_call(&timeline), now);
-        if let Some(class) = timeline.error {
-            monitor.failures.lock().add(FailureGroup {
-                class,
-                target: timeline
-                    .target
-                    .as_deref()
-                    .map(|name| name[..name.floor_char_boundary(MAX_MODEL_NAME_BYTES)].into()),
-                team: timeline.labels.team.clone(),
-                calls: 1,
-                last_at: now,
-                reason: timeline.failure_reason().unwrap_or_default().into(),
-                is_unlisted: false,
-            });
+        if timeline.state != State::Answered {
+            let target =
+                timeline.target.as_deref().map(|name| name[..name.floor_char_boundary(MAX_MODEL_NAME_BYTES)].into());
+            let (outcome, team) = (timeline.outcome().into(), timeline.labels.team.clone());
+            let kind = FailureKind { outcome, target, team, is_unlisted: false };
+            monitor.failures.lock().add(kind, &timeline.failure_reason(now), now);
         }
         monitor.metrics.record_ended_call(&timeline, now);
         if let Some(span) = &self.span {

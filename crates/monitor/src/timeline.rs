@@ -182,12 +182,17 @@ impl CallTimeline {
         self.error.map_or(if self.state == State::Abandoned { "abandoned" } else { "answered" }, Class::name)
     }
 
-    /// Why the call failed, in the provider's words or else in Tidegate's.
-    pub fn failure_reason(&self) -> Option<&str> {
-        self.steps.iter().rev().find_map(|step| match &step.kind {
+    /// Why the call got no answer, in the provider's words or else in Tidegate's.
+    pub fn failure_reason(&self, now: Time) -> String {
+        if self.state == State::Abandoned {
+            let (seconds, waited) = (now.since(self.started_at), self.waited(now));
+            return format!("the caller timed out or cancelled after {seconds:.1} s, of which it waited {waited:.1} s");
+        }
+        let reason = self.steps.iter().rev().find_map(|step| match &step.kind {
             StepKind::Failed(why) | StepKind::Refused(why) => Some(step.provider_message.as_deref().unwrap_or(why)),
             _ => step.provider_message.as_deref(),
-        })
+        });
+        reason.unwrap_or_default().into()
     }
 
     /// Whether `name` is the call's state, or the class of its error.

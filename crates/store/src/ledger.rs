@@ -1,6 +1,7 @@
 //! The storage under the usage ledger: a log of new entries, and the blocks that they are merged into.
 
 use async_trait::async_trait;
+use tidegate_policy::Time;
 
 use crate::StoreError;
 
@@ -43,4 +44,13 @@ pub trait LedgerStore: Send + Sync {
     async fn swap_block(&self, month: u32, number: u32, old_through: u64, new: Block) -> Result<bool, StoreError>;
 
     async fn delete_month(&self, month: u32) -> Result<(), StoreError>;
+
+    /// Records that the store which holds the rate limits has lost data. Does nothing if the ledger is kept elsewhere.
+    async fn note_loss(&self, _at: Time) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    async fn last_loss(&self) -> Result<Option<Time>, StoreError> {
+        Ok(None)
+    }
 }

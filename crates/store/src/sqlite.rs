@@ -38,7 +38,9 @@ const LATER_TABLES: &str = "
         version INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE, list TEXT, expires REAL, body BLOB
     );
     CREATE INDEX IF NOT EXISTS shared_rows_by_list ON shared_rows (list, version, expires);
-    CREATE TABLE IF NOT EXISTS messages (mailbox TEXT, sender INTEGER, expires REAL, body BLOB, UNIQUE (mailbox, sender));
+    CREATE TABLE IF NOT EXISTS messages (
+        mailbox TEXT, sender INTEGER, expires REAL, body BLOB, UNIQUE (mailbox, sender)
+    );
 ";
 /// How often expired rows, records and answers are deleted.
 const CLEANUP_SECS: f64 = 60.0;

@@ -1,6 +1,7 @@
 //! What billing remembers of past calls: the usage ledger, and which budgets have refused a call.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hashlink::LruCache;
 use parking_lot::Mutex;
@@ -65,6 +66,16 @@ impl BillingHistory {
             Err(_) if !limiter.health().store_reachable => {}
             Err(error) => limiter.problems.report(Problem::Ledger, &error.message),
         };
-        ledger.run(|| Hour::of(limiter.now()), on_result, closing.cancelled()).await;
+        let note_losses = async {
+            loop {
+                limiter.data_lost.notified().await;
+                let at = limiter.now();
+                while ledger.store().note_loss(at).await.is_err() {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        };
+        let write = ledger.run(|| Hour::of(limiter.now()), on_result, closing.cancelled());
+        tokio::select! { biased; () = write => {}, never = note_losses => never }
     }
 }

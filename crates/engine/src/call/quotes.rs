@@ -19,9 +19,10 @@ fn words(text: &str) -> Vec<Range<usize>> {
     for (at, character) in text.char_indices() {
         let is_inner =
             "_-./@".contains(character) && text[at + 1..].starts_with(|next: char| next.is_ascii_alphanumeric());
+        let is_escape = character == '\\';
         match words.last_mut().filter(|last| last.end == at && text.as_bytes()[at - 1].is_ascii()) {
-            Some(last) if character.is_ascii_alphanumeric() || is_inner => last.end += 1,
-            _ if character.is_alphanumeric() => words.push(at..at + character.len_utf8()),
+            Some(last) if character.is_ascii_alphanumeric() || is_inner || is_escape => last.end += 1,
+            _ if character.is_alphanumeric() || is_escape => words.push(at..at + character.len_utf8()),
             _ => {}
         }
     }
@@ -53,7 +54,10 @@ pub(super) fn without_quotes(message: &str, request: &[u8], target: &str) -> Opt
         let is_field = |at: usize| request[at + word.len()..].starts_with(b"\":");
         word.len() >= LONG_WORD_BYTES && !target.contains(word) && find_iter(request, word).any(|at| !is_field(at))
     };
-    let mut is_quoted: Vec<_> = words.iter().map(|word| is_value(&message[word.clone()])).collect();
+    // An escape such as `\u00e9` shows that the provider has encoded the request again, in a form that may not match.
+    let is_encoded = |word: &str| word.split('\\').skip(1).any(|rest| rest.starts_with(char::is_alphabetic));
+    let texts = words.iter().map(|word| &message[word.clone()]);
+    let mut is_quoted: Vec<_> = texts.map(|word| is_encoded(word) || is_value(word)).collect();
     for (index, run) in words.windows(QUOTE_WORDS).enumerate() {
         let text = &message[run[0].start..run[QUOTE_WORDS - 1].end];
         let escaped = Some(escaped(text)).filter(|escaped| escaped != text);
@@ -83,6 +87,7 @@ mod tests {
             ("'max_completion_tokens' is not supported with claude-sonnet-5.", None),
             ("The request is not valid on this plan", None),
             ("bad input 'The merger with Acme closes on Friday.\nWrite to' here", Some("bad input '[…]' here")),
+            (r"got '\u0418\u0432 M\xfcller'", Some("got '[…]'")),
             ("cannot reach dana@example.com.", Some("cannot reach […].")),
             ("無効: 秘密の計画", Some("無効: […]")),
         ];

@@ -41,8 +41,8 @@ pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Resu
             names.iter().map(|name| WildMatch::new(name.trim())).collect()
         }
         _ => {
-            let message = "`names` lists teams, agents, tasks or Tidegate's keys, and `key_env` singles out a provider's key; \
-                           each needs that `scope`";
+            let message = "`names` lists teams, agents, tasks or Tidegate's keys, and `key_env` singles out a provider's \
+                           key; each needs that `scope`";
             return Err(error_at(entry, message));
         }
     };

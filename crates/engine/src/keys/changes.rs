@@ -51,17 +51,18 @@ impl KeyChange {
         };
         let values = |name: &String| [&before, &after].map(|all| all.get(name).cloned().unwrap_or_default()).into();
         let changed = before.keys().chain(after.keys()).filter(|name| before.get(*name) != after.get(*name));
+        let by_id = || format!("user {}", rustix::process::getuid().as_raw());
         Some(KeyChange {
             at: format!("{:.0}", jiff::Timestamp::now()),
-            by: ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(variable).unwrap_or("unknown".into()),
+            by: ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(variable).unwrap_or_else(by_id),
             action: action.into(),
             key: new.or(old)?.name.clone(),
             settings: changed.map(|name| (name.clone(), values(name))).collect(),
         })
     }
 
-    /// Reads the changes to the keys in the file at `keys_path`, oldest first. A line that a crash cut short is skipped,
-    /// since its change was never made.
+    /// Reads the changes to the keys in the file at `keys_path`, oldest first. A line that a crash cut short is
+    /// skipped, since its change was never made.
     pub fn read_all(keys_path: &Path) -> Result<Vec<KeyChange>, String> {
         let path = history_path(&keys_path.canonicalize().unwrap_or(keys_path.into()));
         match std::fs::read(&path) {

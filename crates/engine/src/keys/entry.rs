@@ -9,7 +9,7 @@ use crate::hash::short_hash;
 
 const MAX_NAME_BYTES: usize = 64;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KeyEntry {
     pub name: String,
@@ -109,6 +109,7 @@ impl KeyEntry {
             role: self.role,
             team: self.team.clone(),
             expires: self.expires,
+            is_replaced: false,
             tenant: short_hash([&first_hash.as_bytes()[..]]),
             allowed_routes: patterns(&self.routes),
             forbidden_targets: patterns(&self.except),

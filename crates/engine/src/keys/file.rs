@@ -41,7 +41,9 @@ impl KeyFile {
             let grant = entry.grant()?;
             if let Some((hash, ends)) = entry.replaced_blake3.as_ref().zip(entry.replaced_expires) {
                 let expires = Some(grant.expires.map_or(ends, |expires| expires.min(ends)));
-                keyring.replaced.insert(entry.parse_hash(hash)?, Arc::new(Grant { expires, ..grant.clone() }));
+                keyring
+                    .replaced
+                    .insert(entry.parse_hash(hash)?, Arc::new(Grant { expires, is_replaced: true, ..grant.clone() }));
             }
             let is_repeated = keyring.current.insert(entry.parse_hash(&entry.blake3)?, Arc::new(grant)).is_some();
             if !names.insert(&entry.name) || is_repeated {
@@ -72,7 +74,8 @@ impl KeyFile {
         Ok(secret)
     }
 
-    /// Changes the file, creating it if needed, and records what changed. A lock serialises writers, and the file is replaced atomically.
+    /// Changes the file, creating it if needed, and records what changed. A lock serialises writers, and the file is
+    /// replaced atomically.
     pub fn edit<T>(path: &Path, change: impl FnOnce(&mut KeyFile) -> Result<T, String>) -> Result<T, String> {
         let write_error = |error: std::io::Error| format!("cannot write {}: {error}", path.display());
         // Resolve symlinks, so that the rename replaces the target and not the link.

@@ -46,6 +46,8 @@ pub struct Grant {
     /// The team whose spending this key's calls are, or to whose figures a viewer is confined.
     pub team: Option<String>,
     pub expires: Option<Expiry>,
+    /// This is the grant of a secret that a rotation has replaced.
+    is_replaced: bool,
     pub(crate) tenant: u64,
     allowed_routes: Vec<WildMatch>,
     forbidden_targets: Vec<WildMatch>,
@@ -143,7 +145,12 @@ impl Keyring {
                     head.extensions.insert(grant.clone());
                     return Ok(grant);
                 };
-                let message = format!("the key `{}` expired at {expiry}", grant.name);
+                let message = match grant.is_replaced {
+                    true => {
+                        format!("the key `{}` has a new secret, and this one stopped working at {expiry}", grant.name)
+                    }
+                    false => format!("the key `{}` expired at {expiry}", grant.name),
+                };
                 head.extensions.insert(ExpiredKey(grant));
                 message
             }

@@ -147,6 +147,8 @@ pub(crate) struct Limiter {
     clock_offset: AtomicU64,
     pub observer: Arc<dyn Observer>,
     pub problems: Arc<Problems>,
+    /// Notified when the store turns out to have lost data.
+    pub data_lost: Notify,
     wake_renewer: Notify,
     next_call: AtomicU32,
     waiting: AtomicUsize,
@@ -198,6 +200,7 @@ impl Limiter {
             clock_offset: AtomicU64::new(0),
             observer,
             problems: Arc::default(),
+            data_lost: Notify::new(),
             wake_renewer: Notify::new(),
             next_call: AtomicU32::new(0),
             waiting: AtomicUsize::new(0),

@@ -182,6 +182,7 @@ impl Renewer {
                 // Until the others have written their parts again, the store knows too little.
                 state.limiter_state.enter_partition();
                 (self.rejoining_since, self.was_emptied) = (Some(now), true);
+                self.limiter.data_lost.notify_one();
                 self.cursors.clear();
             }
             if let Some(epoch) = renewed.fleet_epoch.filter(|_| std::mem::take(&mut self.was_emptied)) {

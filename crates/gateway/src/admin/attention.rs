@@ -1,14 +1,15 @@
 //! `GET /tidegate/v1/attention`: whatever is failing calls, or is about to. The dashboard and `tidegate status` list it
 //! under "Needs a person", beside the inbox.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tidegate_engine::keys::Keyring;
-use tidegate_engine::{Refusal, Reply, wall_time};
-use tidegate_monitor::{FailureGroup, PoolView, StatusQuery};
-use tidegate_policy::{BreakerState, Class, Scope, Spender, Stop};
+use tidegate_engine::{Engine, Refusal, Reply, wall_time};
+use tidegate_monitor::{FailureGroup, FailureKind, PoolView, StatusQuery};
+use tidegate_policy::{BreakerState, Scope, Spender, Stop, Subject, Time};
 
 use super::budgets::{self, BudgetListing};
 use super::listings::visible_stops;
@@ -18,6 +19,8 @@ use crate::state::GatewayState;
 /// How many names an item gives, and how many kinds of failure are listed.
 const MAX_NAMES: usize = 3;
 const MAX_FAILURE_ITEMS: usize = 10;
+/// How long a loss of data is listed.
+const LOSS_MINUTES: u64 = 24 * 60;
 const EXPIRY_WARNING_SECS: f64 = 7.0 * 86_400.0;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -26,7 +29,7 @@ enum Kind {
     Budgets,
     Guards,
     Pools,
-    /// Failed calls, which the list of calls has.
+    /// Calls that failed or were abandoned, which the list of calls has.
     Calls,
     /// Requests that were refused before they became calls.
     Requests,
@@ -39,8 +42,8 @@ pub struct AttentionItem {
     kind: Kind,
     pub title: String,
     pub detail: String,
-    /// The class of the failed calls' error.
-    outcome: Option<Class>,
+    /// The class of the failed calls' error, or `abandoned`.
+    outcome: Option<String>,
 }
 
 fn counted(count: u64, noun: &str) -> String {
@@ -68,7 +71,13 @@ fn budgets_item(BudgetListing { budgets, refusing_count, .. }: BudgetListing) ->
 }
 
 fn guards_item(stops: &[(Stop, f64)]) -> Option<AttentionItem> {
-    let names = stops.iter().filter_map(|(stop, _)| Some(stop.subject.name.clone()?.1));
+    let name = |Subject { name, under, key, .. }: &Subject| {
+        let (kind, name) = name.as_ref()?;
+        // A prompt's or a conversation's name is only a hash.
+        let own = if matches!(&**kind, "prompt" | "conversation") { format!("a {kind}") } else { name.clone() };
+        Some(under.as_ref().or(key.as_ref()).map_or(own.clone(), |owner| format!("{own} of {owner}")))
+    };
+    let names = stops.iter().filter_map(|(stop, _)| name(&stop.subject));
     list_item(Kind::Guards, stops.len(), "tripped guard", names)
 }
 
@@ -92,16 +101,30 @@ fn pools_item(pools: &[PoolView]) -> Option<AttentionItem> {
     list_item(Kind::Pools, faults.len(), "unavailable pool", faults.into_iter())
 }
 
-fn failure_item(FailureGroup { class, target, calls, reason, is_unlisted, .. }: FailureGroup) -> AttentionItem {
-    let title = format!("{} failed as {}", counted(calls, "call"), class.name());
+fn failure_item(FailureGroup { kind, calls, reason, .. }: FailureGroup) -> AttentionItem {
+    let FailureKind { outcome, target, is_unlisted, .. } = kind;
+    let what = if outcome == "abandoned" { outcome.clone() } else { format!("failed as {outcome}") };
+    let title = format!("{} {what}", counted(calls, "call"));
     let detail = match target.filter(|target| !reason.contains(&**target) && !is_unlisted) {
         Some(target) => format!("{target}: {reason}"),
         None => reason,
     };
     AttentionItem {
-        outcome: Some(class),
+        outcome: Some(outcome),
         ..item(if is_unlisted { Kind::Requests } else { Kind::Calls }, title, detail)
     }
+}
+
+/// Keeps the largest groups, in an order that does not depend on their sizes, so that the list holds still.
+fn failure_items(mut groups: Vec<FailureGroup>) -> impl Iterator<Item = AttentionItem> {
+    groups.sort_by_key(|group| Reverse(group.calls));
+    groups.truncate(MAX_FAILURE_ITEMS);
+    groups.sort_by(|a, b| a.kind.cmp(&b.kind));
+    groups.into_iter().map(failure_item)
+}
+
+async fn last_loss(engine: &Engine) -> Option<Time> {
+    engine.ledger().filter(|_| engine.health().store_reachable)?.store().last_loss().await.ok()?
 }
 
 fn keys_item(keys: &Keyring, team: &Option<String>) -> Option<AttentionItem> {
@@ -119,13 +142,21 @@ fn keys_item(keys: &Keyring, team: &Option<String>) -> Option<AttentionItem> {
 
 pub(super) async fn handle(state: Arc<GatewayState>, team: Option<String>) -> Result<Reply, Refusal> {
     let pools_query = StatusQuery { team: team.clone(), max_pools: usize::MAX, with_history: false };
-    let (status, troubles) = tokio::join!(state.monitor.status(pools_query), state.monitor.troubles(team.as_deref()));
+    let (monitor, engine) = (&state.monitor, &state.engine);
+    let (status, troubles, lost_at) =
+        tokio::join!(monitor.status(pools_query), monitor.troubles(team.as_deref()), last_loss(engine));
     off_thread(move || {
         let mut items = Vec::new();
         items.extend(budgets_item(budgets::list(&state, &troubles.budget_refusals, &team, MAX_NAMES)));
         items.extend(guards_item(&visible_stops(&state.engine, &team)));
         items.extend(pools_item(&status.pools));
-        items.extend(troubles.failures.into_iter().take(MAX_FAILURE_ITEMS).map(failure_item));
+        items.extend(failure_items(troubles.failures));
+        if let Some(minutes) =
+            lost_at.map(|at| (state.engine.now().since(at) / 60.0) as u64).filter(|minutes| *minutes < LOSS_MINUTES)
+        {
+            let detail = format!("{} ago, so the usage ledger may lack what came before", counted(minutes, "minute"));
+            items.push(item(Kind::Gateway, "The store lost data", detail));
+        }
         if !state.engine.health().store_reachable {
             items.push(item(Kind::Gateway, "The store is out of reach", "these figures cover only this replica"));
         } else if status.missing_gateways > 0 {

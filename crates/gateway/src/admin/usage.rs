@@ -4,9 +4,9 @@ use std::io::{self, ErrorKind, Write};
 
 use bytes::Bytes;
 use http::header::CONTENT_DISPOSITION;
-use http::{HeaderValue, Request, StatusCode};
+use http::{HeaderName, HeaderValue, Request, StatusCode};
 use tidegate_engine::{Engine, Refusal, Reply};
-use tidegate_ledger::{Format, QueryText, ReportError, export};
+use tidegate_ledger::{Format, QueryText, ReportError, export, incompleteness};
 use tidegate_policy::Class;
 
 use super::{confined_team, parse_query};
@@ -14,6 +14,8 @@ use crate::pages::local_reply;
 
 /// A reply is built in memory, so that a failure part of the way is an error and not a short file.
 const MAX_REPORT_BYTES: usize = 64 << 20;
+
+const WARNING: HeaderName = HeaderName::from_static("x-tidegate-warning");
 
 struct CappedBuffer(Vec<u8>);
 
@@ -64,5 +66,8 @@ pub(super) async fn handle(engine: &Engine, request: &Request<Bytes>) -> Result<
         local_reply(if format == Format::Csv { "text/csv; charset=utf-8" } else { "application/json" }, body.0);
     let file_name = HeaderValue::from_static("attachment; filename=\"usage.csv\"");
     reply.headers_mut().extend((format == Format::Csv).then_some((CONTENT_DISPOSITION, file_name)));
+    // CSV has no place for it.
+    let warning = incompleteness(ledger.store(), &query).await.ok().flatten();
+    reply.headers_mut().extend(warning.and_then(|text| Some((WARNING, text.try_into().ok()?))));
     Ok(reply)
 }

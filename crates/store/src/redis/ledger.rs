@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use async_trait::async_trait;
 use redis::cmd;
+use tidegate_policy::Time;
 
 use super::connection::{Connection, Script};
 use super::{BULK_TIMEOUT, RedisAddress};
@@ -97,6 +98,14 @@ impl LedgerStore for RedisLedger {
     async fn swap_block(&self, month: u32, number: u32, old_through: u64, new: Block) -> Result<bool, StoreError> {
         let arguments = (month, number, old_through, new.through, new.body);
         self.0.run(&SWAP_BLOCK, &[key("log"), key("months"), key(month)], &arguments, BULK_TIMEOUT).await
+    }
+
+    async fn note_loss(&self, at: Time) -> Result<(), StoreError> {
+        self.0.query(cmd("SET").arg(key("lost")).arg(at.0), BULK_TIMEOUT).await
+    }
+
+    async fn last_loss(&self) -> Result<Option<Time>, StoreError> {
+        Ok(self.0.query::<Option<f64>>(cmd("GET").arg(key("lost")), BULK_TIMEOUT).await?.map(Time))
     }
 
     async fn delete_month(&self, month: u32) -> Result<(), StoreError> {

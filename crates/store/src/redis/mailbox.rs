@@ -7,7 +7,8 @@ use super::connection::{Connection, Script};
 use super::{BULK_TIMEOUT, milliseconds};
 use crate::{Reading, StoreError};
 
-/// ARGV: the sender, the body, and its lifetime in milliseconds. The first write frees memory, so a full server runs it.
+/// ARGV: the sender, the body, and its lifetime in milliseconds. The first write frees memory, so a full server runs
+/// it.
 static POST: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
         "
