@@ -173,7 +173,7 @@ def test_logs_and_metrics_parse_and_prompts_are_kept_only_if_asked_for(start, si
         gateway.wait_for("outcome")
         [call] = [line for line in map(json.loads, gateway.log.read_text().splitlines()) if line["message"] == "call"]
         assert (call["agent"], call["outcome"]) == (HOSTILE, "answered")
-        assert ("high water" in (get(gateway, "/tidegate/v1/calls/1")["prompt"] or "")) == bool(flags)
+        assert ("high water" in (get(gateway, f"/tidegate/v1/calls/{call['id']}")["prompt"] or "")) == bool(flags)
         assert "high water" not in gateway.log.read_text()
     families = text_string_to_metric_families(urllib.request.urlopen(gateway.url + "/metrics").read().decode())
     samples = {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}

@@ -132,6 +132,7 @@ def test_the_documented_admin_key_can_read_the_admin_api(block, reader):
     assert json.loads(reader.sh(block.replace("FILE", "FILE > key", 1) + ask))["you"] == {
         "name": "ada",
         "role": "admin",
+        "team": None,
     }
 
 

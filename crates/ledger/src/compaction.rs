@@ -15,6 +15,7 @@ const KEPT_MONTHS: usize = 14;
 
 /// A line of the log: its position, the number of its series, and its totals.
 type NumberedLine = (u64, u32, Totals);
+type NumberedHours = BTreeMap<Hour, Vec<NumberedLine>>;
 
 /// Keeps work on a large block from delaying the calls that share this thread.
 async fn off_thread<T: Send + 'static>(
@@ -28,7 +29,7 @@ async fn off_thread<T: Send + 'static>(
 fn number_lines(
     list: &Option<Block>,
     hours: BTreeMap<Hour, Vec<Logged>>,
-) -> Result<(BTreeMap<Hour, Vec<NumberedLine>>, Option<Vec<u8>>), StoreError> {
+) -> Result<(NumberedHours, Option<Vec<u8>>), StoreError> {
     let mut series = Series::from_list(decode_block(list)?);
     let count = series.len();
     let mut number = |line: Logged| (line.position, series.number_of(line.names), line.totals);

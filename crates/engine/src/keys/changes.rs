@@ -84,9 +84,9 @@ pub(super) fn append(keys_path: &Path, before: &[KeyEntry], after: &[KeyEntry]) 
         // After root has made a change, the keys' owner must still be able to record one.
         let _ = fchown(&file, Some(keys_file.uid()), Some(keys_file.gid()));
     }
-    let mut last_byte = [b'\n'];
+    let mut last_byte = *b"\n";
     file.read_at(&mut last_byte, file.metadata()?.len().saturating_sub(1))?;
-    let mut lines = if last_byte == [b'\n'] { Vec::new() } else { vec![b'\n'] };
+    let mut lines = if last_byte == *b"\n" { Vec::new() } else { vec![b'\n'] };
     for name in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
         if let Some(change) = KeyChange::between(before.get(name).copied(), after.get(name).copied()) {
             serde_json::to_writer(&mut lines, &change)?;

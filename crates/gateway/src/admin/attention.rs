@@ -19,8 +19,7 @@ use crate::state::GatewayState;
 /// How many names an item gives, and how many kinds of failure are listed.
 const MAX_NAMES: usize = 3;
 const MAX_FAILURE_ITEMS: usize = 10;
-/// How long a loss of data is listed.
-const LOSS_MINUTES: u64 = 24 * 60;
+const LOSS_WARNING_SECS: f64 = 86_400.0;
 const EXPIRY_WARNING_SECS: f64 = 7.0 * 86_400.0;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -127,17 +126,30 @@ async fn last_loss(engine: &Engine) -> Option<Time> {
     engine.ledger().filter(|_| engine.health().store_reachable)?.store().last_loss().await.ok()?
 }
 
+fn gateway_items(engine: &Engine, missing: usize, problems: Vec<String>, lost_at: Option<Time>) -> Vec<AttentionItem> {
+    let mut items = Vec::new();
+    let mut add = |title: &str, detail: &str| items.push(item(Kind::Gateway, title, detail));
+    if !engine.health().store_reachable {
+        add("The store is out of reach", "these figures cover only this replica");
+    } else if missing > 0 {
+        let title = format!("{} did not answer", counted(missing as u64, "replica"));
+        add(&title, "these figures leave out the calls there");
+    }
+    if let Some(seconds) = lost_at.map(|at| engine.now().since(at)).filter(|seconds| *seconds < LOSS_WARNING_SECS) {
+        let age = counted((seconds / 60.0) as u64, "minute");
+        add("The store lost data", &format!("{age} ago, so the usage ledger may lack what came before"));
+    }
+    problems.iter().for_each(|problem| add("A replica is degraded", problem));
+    items
+}
+
 fn keys_item(keys: &Keyring, team: &Option<String>) -> Option<AttentionItem> {
     let visible = keys.grants().filter(|grant| team.is_none() || grant.team == *team);
     let mut expiring: Vec<_> = visible.filter_map(|grant| Some((grant.expires?, &grant.name))).collect();
     expiring.retain(|(expiry, _)| (0.0..EXPIRY_WARNING_SECS).contains(&(expiry.time() - wall_time())));
     expiring.sort_unstable();
-    list_item(
-        Kind::Keys,
-        expiring.len(),
-        "expiring key",
-        expiring.iter().map(|(expiry, name)| format!("{name} ({expiry})")),
-    )
+    let names = expiring.iter().map(|(expiry, name)| format!("{name} ({expiry})"));
+    list_item(Kind::Keys, expiring.len(), "expiring key", names)
 }
 
 pub(super) async fn handle(state: Arc<GatewayState>, team: Option<String>) -> Result<Reply, Refusal> {
@@ -151,20 +163,7 @@ pub(super) async fn handle(state: Arc<GatewayState>, team: Option<String>) -> Re
         items.extend(guards_item(&visible_stops(&state.engine, &team)));
         items.extend(pools_item(&status.pools));
         items.extend(failure_items(troubles.failures));
-        if let Some(minutes) =
-            lost_at.map(|at| (state.engine.now().since(at) / 60.0) as u64).filter(|minutes| *minutes < LOSS_MINUTES)
-        {
-            let detail = format!("{} ago, so the usage ledger may lack what came before", counted(minutes, "minute"));
-            items.push(item(Kind::Gateway, "The store lost data", detail));
-        }
-        if !state.engine.health().store_reachable {
-            items.push(item(Kind::Gateway, "The store is out of reach", "these figures cover only this replica"));
-        } else if status.missing_gateways > 0 {
-            let title = format!("{} did not answer", counted(status.missing_gateways as u64, "replica"));
-            items.push(item(Kind::Gateway, title, "these figures leave out the calls there"));
-        }
-        items
-            .extend(troubles.problems.into_iter().map(|problem| item(Kind::Gateway, "A replica is degraded", problem)));
+        items.extend(gateway_items(&state.engine, status.missing_gateways, troubles.problems, lost_at));
         items.extend(state.security.keys().and_then(|keys| keys_item(&keys, &team)));
         json_reply(&json!({"items": items}))
     })
