@@ -27,7 +27,7 @@ async fn media_calls_are_charged_by_reported_usage_or_else_by_an_estimate() {
             assert_eq!(ask.clone().to(&rig).await.status, status);
         }
         assert_eq!((checked_total_usd(&rig).await, mock.seen().len()), (usd, 2));
-        assert_eq!(get("/tidegate/v1/calls").to(&rig).await.json()["calls"][0]["estimated"], is_estimated);
+        assert_eq!(get("/tidegate/v1/calls").to(&rig).await.json()["calls"][1]["estimated"], is_estimated);
         assert_eq!(post("/v1/batches/b/cancel", "").to(&rig).await.status, 200, "what is free still passes");
     }
 }
