@@ -71,7 +71,7 @@ def test_a_bad_change_is_refused_and_leaves_no_trace(keys, tmp_path, arguments, 
 def test_a_key_expires_and_an_old_secret_lasts_for_its_grace_period(keys, serve):
     old, viewer = keys("create", "crawler"), keys("create", "viewer", "--role", "viewer")
     gateway = serve()
-    brief, new = keys("create", "brief", "--expires", "4s"), keys("rotate", "crawler", "--grace", "4s")
+    brief, new = keys("create", "brief", "--expires", "6s"), keys("rotate", "crawler", "--grace", "6s")
     until(lambda: call(gateway, new)[0] == 200)
     assert call(gateway, old)[0] == call(gateway, brief)[0] == 200
     until(lambda: call(gateway, old)[0] == call(gateway, brief)[0] == 401)

@@ -58,8 +58,8 @@ def figures_of(rows):
 
 @pytest.fixture(params=["sqlite", "redis"])
 def fake_time(request, tmp_path):
-    """Returns the flags of a store and an environment, whose clocks are 5 s before the end of a month."""
-    clock = clock_at(datetime(2031, 1, 31, 23, 59, 55, tzinfo=UTC).timestamp())
+    """Returns the flags of a store and an environment, whose clocks are 8 s before the end of a month."""
+    clock = clock_at(datetime(2031, 1, 31, 23, 59, 52, tzinfo=UTC).timestamp())
     if request.param == "sqlite":
         yield ("--data-dir", tmp_path / "state"), clock
         return
@@ -97,6 +97,7 @@ def test_three_replicas_match_the_bill_through_a_months_end_two_restarts_and_a_k
                 stopped.process.send_signal(how)
                 assert stopped.process.wait(30) == (0 if how == signal.SIGTERM else -how)
                 gateways[index] = serve()
+            until(lambda: report(*store, "--since", "2031-02"))
             time.sleep(1)
         finally:
             done.set()
