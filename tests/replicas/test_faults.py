@@ -11,7 +11,7 @@ import pytest
 from helpers import chat, free_port, get, respond, stats, until
 from stored.programs import clock_at, running
 
-from .gateways import DAY_OF_12, answered, healthy
+from .gateways import DAY_OF_12, all_show, answered, healthy
 
 NO_GUARDS = "[guards]\noff = ['loop']\n"
 CALL_TOKENS = 20
@@ -154,6 +154,7 @@ def test_a_cluster_whose_user_may_run_no_dangerous_command_spreads_the_rows(redi
     until(lambda: all("cluster_state:ok" in one.ask("cluster", "info") for one in nodes))
     gateways = replicas(f"redis://tidegate:secret@127.0.0.1:{nodes[0].port}")
     assert answered(gateways, 30) == 12
+    until(lambda: all_show(gateways, 12))
     assert all(chat(gateways[0], model=f"model-{number}")[0] in (200, 429) for number in range(30))
     until(lambda: all(one.ask("keys", "tidegate:*:row:account:*").strip() for one in nodes))
     assert healthy(gateways)

@@ -11,7 +11,7 @@ from conftest import BINARY, ROOT
 from helpers import chat, free_port, get, respond, stats, until
 from standardwebhooks import Webhook
 
-from .gateways import DAY_OF_12, answered, healthy
+from .gateways import DAY_OF_12, all_show, answered, healthy
 
 BUDGET = "[[budgets]]\nscope = 'fleet'\nperiod = 'day'\ntokens = 100_000\n"
 PASSWORD = "pass/word@1"
@@ -150,6 +150,7 @@ def test_the_documented_commands_are_enough(redis, replicas, start, sim):
     gateways = replicas(url, config)
     assert answered(gateways, 3, headers={"Idempotency-Key": "once"}) == 3
     assert answered(gateways, 30) == 11
+    until(lambda: all_show(gateways, 12))
     assert get(gateways[0], "/tidegate/v1/budgets")["count"] == 1 and healthy(gateways)
     # The client introduces itself, and goes on if that is denied.
     assert set(re.findall(r"object\n(.*)", server.ask("acl", "log"))) <= {"client|setinfo"}
