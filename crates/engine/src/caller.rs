@@ -14,7 +14,7 @@ use crate::credentials::Secrets;
 use crate::hash::short_hash;
 use crate::keys::{Grant, LocalCaller};
 use crate::reply::invalid;
-use crate::{CallInfo, CallObserver, Event, Refusal};
+use crate::{CallInfo, CallObserver, Refusal};
 
 /// The headers in which the official SDKs send their client timeout, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];
@@ -200,8 +200,7 @@ impl Caller {
     pub fn report_refusal(&self, api: Api, Refusal { class, message, .. }: &Refusal) {
         let Some(call_observer) = &self.call_observer else { return };
         self.report_start(Some(api), "", None, &Bytes::new());
-        call_observer.observe(&Event::Refused { target: "", class: *class, message });
-        call_observer.observe(&Event::Finished { target: "", failure: Some(*class), waited: 0.0 });
+        call_observer.end_with_refusal(*class, message);
     }
 
     /// Applies `rule` to the Tidegate key's permissions. A caller without a Tidegate key always passes.

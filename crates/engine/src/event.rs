@@ -197,6 +197,12 @@ pub trait CallObserver: Observer {
 
     /// Tells what an attempt counts against a pool's limits: an estimate when it is sent, and later a correction.
     fn count_against(&self, pool: PoolId, charges: &Charges);
+
+    /// Ends a call that was refused before it had a target.
+    fn end_with_refusal(&self, class: Class, message: &str) {
+        self.observe(&Event::Refused { target: "", class, message });
+        self.observe(&Event::Finished { target: "", failure: Some(class), waited: 0.0 });
+    }
 }
 
 /// Sends one call's events to the engine's observer and to the call's own.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use tidegate_store::{Block, LedgerStore, StoreError};
+use tokio::task::spawn_blocking;
 
 use crate::Totals;
 use crate::calendar::{Hour, Month};
@@ -16,14 +17,6 @@ const KEPT_MONTHS: usize = 14;
 /// A line of the log: its position, the number of its series, and its totals.
 type NumberedLine = (u64, u32, Totals);
 type NumberedHours = BTreeMap<Hour, Vec<NumberedLine>>;
-
-/// Keeps work on a large block from delaying the calls that share this thread.
-async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
-) -> Result<T, StoreError> {
-    let joined = tokio::task::spawn_blocking(work).await;
-    joined.map_err(|error| StoreError { message: error.to_string(), permanent: false })?
-}
 
 /// Returns the lines with their series' numbers, and the new list of series if it has grown.
 fn number_lines(
@@ -55,7 +48,8 @@ async fn compact_month(
 ) -> Result<bool, StoreError> {
     let list = read_block(store, month, SERIES_BLOCK).await?;
     let old_through = position_of(&list);
-    let (hours, grown_list) = off_thread(move || number_lines(&list, hours)).await?;
+    // Work on a large block must not delay the calls that share this thread.
+    let (hours, grown_list) = spawn_blocking(move || number_lines(&list, hours)).await??;
     if let Some(body) = grown_list
         && !(old_through < through
             && store.swap_block(month.0, SERIES_BLOCK, old_through, Block { through, body }).await?)
@@ -66,7 +60,7 @@ async fn compact_month(
         let block = read_block(store, month, hour.0).await?;
         let old_through = position_of(&block);
         if old_through < through {
-            let body = off_thread(move || merge(&block, &lines)).await?;
+            let body = spawn_blocking(move || merge(&block, &lines)).await??;
             if !store.swap_block(month.0, hour.0, old_through, Block { through, body }).await? {
                 return Ok(false);
             }

@@ -53,8 +53,7 @@ impl CallRecorder {
             let key: Option<Box<str>> = grant.map(|grant| grant.name.as_str().into());
             let team = grant.and_then(|grant| grant.team.as_deref()).map(Into::into);
             self.start_timeline(CallLabels { agent: key.clone(), key, team, ..CallLabels::default() });
-            self.observe(&Event::Refused { target: "", class: *class, message });
-            self.observe(&Event::Finished { target: "", failure: Some(*class), waited: 0.0 });
+            self.end_with_refusal(*class, message);
         }
     }
 }

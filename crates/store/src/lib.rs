@@ -44,6 +44,12 @@ impl From<DecodeError> for StoreError {
     }
 }
 
+impl From<tokio::task::JoinError> for StoreError {
+    fn from(error: tokio::task::JoinError) -> StoreError {
+        StoreError { message: error.to_string(), permanent: false }
+    }
+}
+
 /// How far an index has been read, in each of its shards.
 #[derive(Clone, Debug, Default)]
 pub struct Cursor(Vec<u64>);

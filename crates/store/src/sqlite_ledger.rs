@@ -44,8 +44,7 @@ impl SqliteLedger {
             *slot.lock() = Some(database.clone());
             database.with(work)?.map_err(|error| database.error(error))
         };
-        let joined = tokio::task::spawn_blocking(run).await;
-        joined.map_err(|error| StoreError { message: error.to_string(), permanent: false })?
+        tokio::task::spawn_blocking(run).await?
     }
 }
 
