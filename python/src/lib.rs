@@ -48,7 +48,7 @@ mod _native {
     #[pymodule_export]
     use crate::tasks::{
         AttemptReport, BatchDriver, Command, ContextCall, Handle, Job, RunOptions, Runner, StepOptions, TaskBackend,
-        TemporalApi, TemporalWorker, Worker, WorkflowDriver, new_run_id, open_sqlite, open_temporal,
+        TemporalApi, TemporalWorker, Worker, WorkflowDriver, new_run_id, open_sql, open_temporal,
     };
 
     #[pymodule_export]

@@ -39,14 +39,16 @@ from ._timeout import with_timeout
 
 if TYPE_CHECKING:
     from ._tasks.batch import Batch, Finished, Summary
-    from ._tasks.client import Run, Tasks
+    from ._tasks.blocking import BlockingRun, Client
+    from ._tasks.client import Tasks
     from ._tasks.context import Context
-    from ._tasks.views import Item, RunInfo, Transition
+    from ._tasks.run import Run
+    from ._tasks.views import Item, Progress, RunInfo, Schedule, Transition
 else:
 
     def __getattr__(name: str) -> object:
         # These need asyncio, which takes longer to import than all the rest of the package.
-        for module in ("views", "context", "batch", "client") if name in __all__ else ():
+        for module in ("views", "context", "batch", "client", "blocking") if name in __all__ else ():
             if found := getattr(importlib.import_module(f"._tasks.{module}", __name__), name, None):
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -58,9 +60,11 @@ __all__ = [
     "BackendRateLimitError",
     "BackendTransportError",
     "Batch",
+    "BlockingRun",
     "BudgetError",
     "Chat",
     "CircuitOpenError",
+    "Client",
     "ConflictError",
     "Context",
     "End",
@@ -78,6 +82,7 @@ __all__ = [
     "NodeTimeoutError",
     "NotHappened",
     "OpenAIBackend",
+    "Progress",
     "QuotaExhaustedError",
     "Reply",
     "RetryPolicy",
@@ -85,6 +90,7 @@ __all__ = [
     "Run",
     "RunFailed",
     "RunInfo",
+    "Schedule",
     "Service",
     "Step",
     "StepFailed",

@@ -148,7 +148,7 @@ class StepFailed(TidegateError):
 
 
 class Unanswered(TidegateError, TimeoutError):
-    """A question was not answered before its deadline."""
+    """A question was not answered, or an event did not come, before its deadline."""
 
 
 class RunFailed(TidegateError):

@@ -1,24 +1,21 @@
-"""The Tasks and Inbox pages show the true state of real workers' runs, on SQLite and on Temporal."""
+"""The Tasks and Inbox pages show the true state of real workers' runs, on every store."""
 
 import json
 
 import pytest
 from helpers import until
 from playwright.sync_api import expect
-from tasks.conftest import op, open_site, temporal  # noqa: F401
+from tasks.conftest import op, open_store, postgres, temporal  # noqa: F401
 
 
-@pytest.fixture(params=["sqlite", "temporal"])
+@pytest.fixture(params=["sqlite", "postgres", "temporal"])
 def site(request, tmp_path):
-    yield from open_site(
-        tmp_path, "python", request.getfixturevalue("temporal") if request.param == "temporal" else None
-    )
+    yield from open_store(request, tmp_path, "python")
 
 
 @pytest.fixture
 def show(site, start, visit):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in site.place.items()]
-    gateway = start("serve", "--upstream", "http://127.0.0.1:9", *flags)
+    gateway = start("serve", "--upstream", "http://127.0.0.1:9", *site.flags)
     return lambda view: visit(gateway, view)
 
 

@@ -12,6 +12,7 @@ import tidegate
 from conftest import BINARY
 from helpers import until
 
+from .postgres_server import Postgres
 from .temporal_server import Temporal, TlsFront
 
 
@@ -20,11 +21,11 @@ def op(do, name=None, *ops, **more):
 
 
 class Worker:
-    def __init__(self, command, log):
+    def __init__(self, command, log, env):
         self.log = log
         with log.open("w") as errors:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True, env=env
             )
 
     def reply(self):
@@ -60,20 +61,35 @@ class Worker:
 class Site:
     """One task store, with its workers, the ledger that their steps write to, and helpers to run the CLI on it."""
 
-    def __init__(self, folder, command, server):
+    def __init__(self, folder, command, server, database):
         self.folder, self.command, self.server, self.workers = folder, command, server, []
         self.place = {"data_dir": str(folder / "state")}
+        if database:
+            self.database, self.place = database, {"postgres": database.new_database()}
         if server:
             self.place = {"temporal": server.address, "namespace": server.new_namespace()}
         self.ledger_path = folder / "ledger.jsonl"
         self.ledger_path.touch()
 
-    def worker(self, **settings):
+    @property
+    def flags(self):
+        return [f"--{name.replace('_', '-')}={value}" for name, value in self.place.items()]
+
+    def client(self):
+        return tidegate.Client(**self.place)
+
+    def worker(self, machine="here", **settings):
+        """Workers on different machines cannot see each other's temporary files."""
+        (temporary := self.folder / machine).mkdir(exist_ok=True)
         settings = {"ledger": str(self.ledger_path), "provider": "http://127.0.0.1:9/v1"} | self.place | settings
         if self.server:
             settings.setdefault("lease", 3)
         self.workers.append(
-            Worker([*self.command, json.dumps(settings)], self.folder / f"worker-{len(self.workers)}.log")
+            Worker(
+                [*self.command, json.dumps(settings)],
+                self.folder / f"worker-{len(self.workers)}.log",
+                os.environ | {"TMPDIR": str(temporary)},
+            )
         )
         assert self.workers[-1].reply() == "ready"
         return self.workers[-1]
@@ -110,9 +126,13 @@ class Site:
         return said
 
     def run(self, *words, stdin=subprocess.DEVNULL):
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.place.items()]
         return subprocess.run(
-            [BINARY, *map(str, words), *flags], stdin=stdin, capture_output=True, text=True, timeout=120
+            [BINARY, *map(str, words), *self.flags],
+            stdin=stdin,
+            capture_output=True,
+            text=True,
+            timeout=120,
+            env=os.environ | {"TMPDIR": str(self.folder / "here")},
         )
 
     def cli(self, *words):
@@ -141,10 +161,10 @@ class Site:
         return [line["entry"] for line in lines if "entry" in line]
 
 
-def open_site(folder, language, server=None):
+def open_site(folder, language, server=None, database=None):
     example = Path(BINARY).parent / "examples" / ("temporal_worker" if server else "embedded_worker")
     command = [sys.executable, str(Path(__file__).parent / "worker.py")] if language == "python" else [str(example)]
-    site = Site(folder, command, server)
+    site = Site(folder, command, server, database)
     yield site
     for worker in site.workers:
         worker.kill()
@@ -176,16 +196,32 @@ def language(request):
     return request.param
 
 
-@pytest.fixture(params=["sqlite", "temporal"])
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres("fsync=off")
+    yield server
+    server.remove()
+
+
+def open_store(request, folder, language):
+    servers = {"sqlite": {}, "postgres": {"database": "postgres"}, "temporal": {"server": "temporal"}}[request.param]
+    return open_site(folder, language, **{role: request.getfixturevalue(name) for role, name in servers.items()})
+
+
+@pytest.fixture(params=["sqlite", "postgres", "temporal"])
 def site(request, language, tmp_path):
-    yield from open_site(
-        tmp_path, language, request.getfixturevalue("temporal") if request.param == "temporal" else None
-    )
+    yield from open_store(request, tmp_path, language)
 
 
-@pytest.fixture
-def local(language, tmp_path):
-    yield from open_site(tmp_path, language)
+@pytest.fixture(params=["sqlite", "postgres", "temporal"])
+def store(request, tmp_path):
+    """Like `site`, for tests that do not depend on the worker's language."""
+    yield from open_store(request, tmp_path, "python")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def local(request, language, tmp_path):
+    yield from open_store(request, tmp_path, language)
 
 
 @pytest.fixture

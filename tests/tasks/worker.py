@@ -1,12 +1,14 @@
 """A worker that runs scripts and reads commands from standard input. Its argument is its settings as JSON.
 
-A script is a list of operations. `do` is the name of a step function, or `sleep`, `ask`, `child`, `model`, `all`,
-`race`, `raise`, `bug` or `unawaited`. A step's `plan` says what each of its attempts does, and every attempt
-writes to a ledger that is outside the store. A script in a `file` can be edited, as code can. A worker with the
+A script is a list of operations. `do` is the name of a step function, or `sleep`, `ask`, `event`, `child`, `model`,
+`all`, `race`, `raise`, `bug` or `unawaited`. A step's `plan` says what each of its attempts does, and every attempt
+emits the values in `emit` and writes to a ledger that is outside the store.
+A script in a `file` can be edited, as code can. A worker with the
 setting `code` reads that file instead, and one with `serve` reads no commands.
 """
 
 import asyncio
+import dataclasses
 import json
 import os
 import sys
@@ -31,6 +33,8 @@ def count(step, what):
 async def act(step, op):
     plan = op.get("undo_plan" if step.undone_key else "plan", ["ok"])
     what = plan[min(count(step, "begin"), len(plan) - 1) if len(plan) > 1 else 0]
+    for value in op.get("emit", []):
+        step.emit(value)
     note(step, "begin")
     errors = {
         "fail": OSError("as planned"),
@@ -102,6 +106,8 @@ async def perform(ctx, op):
                 return await ctx.ask(
                     name, op.get("question"), answer=bool if op.get("boolean") else object, timeout=op.get("timeout")
                 )
+            case "event":
+                return await ctx.event(name, value=bool if op.get("boolean") else object, timeout=op.get("timeout"))
             case "child":
                 return await ctx.child(name, TASKS["script"], op, undo=undo)
             case "model":
@@ -122,13 +128,24 @@ async def script(ctx, input):
     return results
 
 
-TASKS = {"script": tidegate.task(script), "reserving": tidegate.task(name="reserving", calls=4)(script)}
+TASKS = {
+    "script": tidegate.task(script),
+    "reserving": tidegate.task(name="reserving", calls=4, answer_within=3600)(script),
+}
 
 
 async def run_command(tasks, order):
     if order["do"] == "start":
         return (await tasks.start(TASKS[order["task"]], order["input"], id=order["id"])).id
+    if order["do"] == "schedule":
+        return await tasks.schedule(
+            order["id"], TASKS["script"], order["input"], cron=order["cron"], zone=order["zone"]
+        )
     run = tasks.run(order["id"])
+    if order["do"] == "send":
+        return await run.send(order["name"], order["value"], id=order.get("event_id"))
+    if order["do"] == "events":
+        return [dataclasses.asdict(event) async for event in run.events(order["after"])]
     return await (run.wait() if order["do"] == "wait" else run.result())
 
 
@@ -137,7 +154,7 @@ async def main():
         tidegate.configure(SETTINGS.get("config"), redis=SETTINGS.get("redis"))
     settings = {
         name: SETTINGS[name]
-        for name in ("data_dir", "temporal", "namespace", "api_key", "webhook", "lease")
+        for name in ("data_dir", "postgres", "temporal", "namespace", "api_key", "webhook", "lease")
         if name in SETTINGS
     }
     async with tidegate.Tasks(

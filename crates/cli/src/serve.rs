@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
-use tidegate_engine::wall_time;
 use tidegate_gateway::{Gateway, ListenerSecurity};
 use tidegate_monitor::{Options, Traces};
-use tidegate_tasks::temporal::TemporalClient;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::options::ServeOptions;
 use crate::signals::StopSignals;
+use crate::tasks::ServerArgs;
 use crate::{Connect, engine, log};
 
 /// How long calls in flight get to finish at shutdown. It matches the SDKs' request timeout.
@@ -29,22 +28,15 @@ pub struct Arguments {
     /// Keep the prompts of recent calls in memory, for the dashboard
     #[arg(long)]
     record_prompts: bool,
-    /// Show the tasks on Temporal at this address, not those in the data directory
-    #[arg(long, value_name = "HOST:PORT")]
-    temporal: Option<String>,
-    /// Temporal's namespace
-    #[arg(long, value_name = "NAME", requires = "temporal")]
-    namespace: Option<String>,
+    #[command(flatten)]
+    task_store: ServerArgs,
 }
 
 pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<()> {
-    let Arguments { options, log_format, log_calls, record_prompts, temporal, namespace } = arguments;
+    let Arguments { options, log_format, log_calls, record_prompts, task_store } = arguments;
     let settings = options.settings()?;
     let security = ListenerSecurity::from_settings(&settings).map_err(anyhow::Error::msg)?;
-    let temporal = match temporal {
-        Some(address) => Some(TemporalClient::new(connect(address.clone(), namespace).await?, &address, wall_time)),
-        None => None,
-    };
+    let run_store = task_store.open(connect, true).await?;
     let (mut stop, mut hangup) = (StopSignals::catch()?, signal(SignalKind::hangup())?);
     let _log = log::start(log_format);
     let traces = Traces::from_env();
@@ -57,7 +49,7 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
         tracing::warn!("keys and prompts travel unencrypted, unless something in front of the gateway does TLS");
     }
     let monitoring = Options { record_prompts, log_calls, traces: traces.clone() };
-    let gateway = Gateway::with(engine.clone(), security, monitoring, temporal);
+    let gateway = Gateway::with(engine.clone(), security, monitoring, run_store);
 
     let reloading = async {
         while hangup.recv().await.is_some() {

@@ -15,7 +15,7 @@ use parking_lot::RwLock;
 use tidegate_engine::config::Settings;
 use tidegate_engine::{Engine, Io};
 use tidegate_monitor::{Monitor, Options};
-use tidegate_tasks::temporal::TemporalClient;
+use tidegate_tasks::RunStore;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
@@ -56,9 +56,9 @@ impl Gateway {
         engine: Arc<Engine>,
         security: ListenerSecurity,
         options: Options,
-        temporal: Option<TemporalClient>,
+        run_store: Option<RunStore>,
     ) -> Gateway {
-        let state = GatewayState { monitor: Monitor::new(engine.clone(), options), engine, security, temporal };
+        let state = GatewayState { monitor: Monitor::new(engine.clone(), options), engine, security, run_store };
         let (current, draining) = (RwLock::new(Arc::new(state)), watch::Sender::new(false));
         Gateway { shared: Arc::new(Shared { current, draining, histories: Arc::default() }) }
     }
@@ -76,8 +76,8 @@ impl Gateway {
         if old.security.keys().is_some() && security.keys().is_none() {
             return Err("the new settings have no Tidegate keys; running without keys needs a restart".into());
         }
-        let (engine, monitor, temporal) = (old.engine.reloaded(settings)?, old.monitor.clone(), old.temporal.clone());
-        *self.shared.current.write() = Arc::new(GatewayState { engine, security, monitor, temporal });
+        let (engine, monitor, run_store) = (old.engine.reloaded(settings)?, old.monitor.clone(), old.run_store.clone());
+        *self.shared.current.write() = Arc::new(GatewayState { engine, security, monitor, run_store });
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use parking_lot::RwLock;
 use tidegate_engine::keys::{ExpiredKey, Grant};
 use tidegate_engine::{Engine, Refusal};
 use tidegate_monitor::Monitor;
-use tidegate_tasks::temporal::TemporalClient;
+use tidegate_tasks::RunStore;
 use tokio::sync::watch;
 
 use crate::ListenerSecurity;
@@ -33,8 +33,8 @@ pub struct GatewayState {
     pub engine: Arc<Engine>,
     pub security: ListenerSecurity,
     pub monitor: Arc<Monitor>,
-    /// Set if tasks are stored on Temporal rather than in the data directory.
-    pub temporal: Option<TemporalClient>,
+    /// Set if tasks are stored in Postgres or on Temporal, rather than in the data directory.
+    pub run_store: Option<RunStore>,
 }
 
 impl GatewayState {

@@ -47,7 +47,7 @@ pub fn batch_run_id(batch: &str, item: &Json, repeats: &KeyCounter) -> Result<Na
 }
 
 /// Shows on standard error how far a batch has got.
-pub struct Progress {
+pub struct BatchProgress {
     bar: ProgressBar,
     total: Option<u64>,
     done: u64,
@@ -60,14 +60,14 @@ pub struct Progress {
     last_line: Option<Instant>,
 }
 
-impl Progress {
-    pub fn new(total: Option<u64>) -> Progress {
+impl BatchProgress {
+    pub fn new(total: Option<u64>) -> BatchProgress {
         let template = if total.is_some() { "{wide_bar} {msg}" } else { "{spinner} {msg}" };
         let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
         bar.set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
         let now = Instant::now();
         let last_line = (!std::io::stderr().is_terminal()).then_some(now);
-        Progress { bar, total, done: 0, failed: 0, started: now, recent_items: 0.0, last_item: now, last_line }
+        BatchProgress { bar, total, done: 0, failed: 0, started: now, recent_items: 0.0, last_item: now, last_line }
     }
 
     /// Counts one finished item. One that an earlier batch finished does not affect the estimate of the time left.
@@ -96,7 +96,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for BatchProgress {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }

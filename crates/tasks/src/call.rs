@@ -136,9 +136,16 @@ pub struct RunOptions {
     /// How many seconds a person is given to decide each of the run's inbox items.
     #[serde(default, skip_serializing_if = "is_default")]
     pub answer_within: Option<f64>,
+    /// The run was started without its task's definition, so its first worker supplies `need` and `answer_within`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub by_name: bool,
 }
 
 impl RunOptions {
+    pub fn by_name(task: &str) -> Result<RunOptions, Error> {
+        Ok(RunOptions { task: checked_name("task", task)?, by_name: true, ..RunOptions::default() })
+    }
+
     pub fn check(&self) -> Result<(), Error> {
         checked_name("name", &self.task)?;
         let Need { calls, tokens } = self.need.unwrap_or_default();
@@ -163,6 +170,11 @@ pub enum Kind {
         answer: Option<AnswerSchema>,
     },
     Child(Box<RunOptions>),
+    /// Waits for the next event of this name, for at most `within` seconds.
+    Event {
+        name: Name,
+        within: Option<f64>,
+    },
 }
 
 impl Kind {
@@ -170,7 +182,7 @@ impl Kind {
         match self {
             Kind::Step(options) => options.effect != Effect::None,
             Kind::Child(_) => true,
-            Kind::Sleep { .. } | Kind::Question { .. } => false,
+            Kind::Sleep { .. } | Kind::Question { .. } | Kind::Event { .. } => false,
         }
     }
 
@@ -183,7 +195,7 @@ impl Kind {
         match self {
             Kind::Step(options) => Some(&options.function),
             Kind::Child(run_options) => Some(&run_options.task),
-            Kind::Sleep { .. } | Kind::Question { .. } => None,
+            Kind::Sleep { .. } | Kind::Question { .. } | Kind::Event { .. } => None,
         }
     }
 
@@ -194,6 +206,7 @@ impl Kind {
             Kind::Child(run_options) => format!("the task {}", run_options.task),
             Kind::Sleep { .. } => "a sleep".into(),
             Kind::Question { .. } => "a question".into(),
+            Kind::Event { name, .. } => format!("a wait for the event {name}"),
         }
     }
 }
@@ -212,7 +225,7 @@ pub struct Request {
 pub enum Outcome {
     Done(Json),
     Failed(String),
-    /// A question's deadline has passed.
+    /// The deadline of a question or of a wait for an event has passed.
     Unanswered,
 }
 
@@ -288,11 +301,23 @@ pub struct AttemptReport {
     pub is_bug: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub traceback: Option<String>,
+    /// The attempt has stored progress in Temporal, which must be released when the run ends.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub emitted: bool,
 }
 
 impl From<AttemptOutcome> for AttemptReport {
     fn from(outcome: AttemptOutcome) -> AttemptReport {
-        AttemptReport { outcome, calls: 0, cost: None, acted: false, closing: false, is_bug: false, traceback: None }
+        AttemptReport {
+            outcome,
+            calls: 0,
+            cost: None,
+            acted: false,
+            closing: false,
+            is_bug: false,
+            traceback: None,
+            emitted: false,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
 use crate::json::present;
-use crate::{AnswerSchema, Error, Json, Name, Outcome, checked_name};
+use crate::{AnswerSchema, Error, Json, Name, Outcome, checked_name, checked_run_id};
 
 /// How long a sender waits for its command to be applied. The command stays stored after a timeout.
 pub(crate) const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -169,7 +169,23 @@ pub struct Answer {
     pub in_time: bool,
 }
 
+/// An event that a program sends to a run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SentEvent {
+    pub name: Name,
+    /// A second event with the same name and id is ignored.
+    pub id: Option<Name>,
+    pub value: Json,
+    /// An event that was sent before a deadline meets it, even if a worker reads it later.
+    pub sent_at: Time,
+}
+
 impl Command {
+    pub fn send(name: &str, value: Json, id: Option<&str>, now: Time) -> Result<Command, Error> {
+        let id = id.map(checked_run_id).transpose()?;
+        Ok(Command::Send(SentEvent { name: checked_name("name", name)?, id, value, sent_at: now }))
+    }
+
     /// The sender's attribution, if the command cancels or aborts the run.
     pub(crate) fn cancel_attribution(&self) -> Option<&Attribution> {
         match self {
@@ -192,6 +208,7 @@ pub enum Command {
     Cancel(Attribution),
     /// Retries whatever has failed. Steps in doubt are not retried.
     Retry(Attribution),
+    Send(SentEvent),
     ChildEnded {
         step: Name,
         outcome: Outcome,

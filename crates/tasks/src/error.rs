@@ -1,5 +1,10 @@
 //! Errors in managing runs, as opposed to errors in a run's code.
 
+use std::time::Duration;
+
+/// How long callers wait for a database that cannot be reached, before they get its error.
+pub(crate) const OUTAGE_TIMEOUT: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("`{field}`: {problem}")]
@@ -24,5 +29,11 @@ pub enum Error {
 impl Error {
     pub fn invalid(field: &'static str, problem: impl ToString) -> Error {
         Error::Invalid { field, problem: problem.to_string() }
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Error {
+        Error::Damaged(format!("a record cannot be read: {error}"))
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
 use crate::call::is_default;
-use crate::{Attribution, Choice, Delta, Json, Kind, Name, Reason, RunOptions, Undo};
+use crate::{Attribution, Choice, Delta, Json, Kind, Name, Need, Reason, RunOptions, Undo};
 
 /// The state of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -12,7 +12,7 @@ use crate::{Attribution, Choice, Delta, Json, Kind, Name, Reason, RunOptions, Un
 pub enum State {
     /// It is executing, or waits for a worker.
     Running,
-    /// It waits for a time, or for a child.
+    /// It waits for a time, an event or a child.
     Sleeping,
     /// It has an item in the inbox.
     NeedsPerson,
@@ -70,6 +70,11 @@ pub struct ParkCause {
 pub enum Event {
     /// The entry's value is the run's input.
     Created(RunOptions),
+    /// The task's own settings, for a run that was started by name.
+    Configured {
+        need: Option<Need>,
+        answer_within: Option<f64>,
+    },
     /// The entry's value is the call's input, unless this is a step with no effect.
     Called {
         step: Name,
@@ -177,6 +182,11 @@ pub enum Event {
         choice: Choice,
         #[serde(flatten)]
         attribution: Attribution,
+    },
+    /// A program has sent the run an event. The entry's value is the event's.
+    Received {
+        name: Name,
+        id: Option<Name>,
     },
     /// A queued command was refused when it reached the run.
     Ignored {

@@ -1,11 +1,12 @@
 //! The interface between a worker, which owns runs, and its host, which executes task code and steps.
 
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tidegate_policy::Time;
 
-use crate::{Action, AttemptReport, AttemptSpec, Json, Name, Outcome, Run};
+use crate::{Action, AttemptReport, AttemptSpec, Emitted, Error, Json, Name, Outcome, Run};
 
 /// How long an interrupted attempt gets to stop.
 pub(crate) const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -21,6 +22,8 @@ pub enum HostCommand {
         run: Name,
         task: Name,
         input: Json,
+        /// The host must call [`Run::adopt_options`] first.
+        needs_options: bool,
     },
     Resolve {
         slot: Slot,
@@ -52,7 +55,8 @@ impl HostCommand {
         Some(match action {
             Action::Sync => return None,
             Action::Start(input) => {
-                HostCommand::Start { slot, run: run.id().clone(), task: run.run_options().task.clone(), input }
+                let (task, needs_options) = (run.run_options().task.clone(), run.run_options().by_name);
+                HostCommand::Start { slot, run: run.id().clone(), task, input, needs_options }
             }
             Action::Resolve(step, outcome) => HostCommand::Resolve { slot, step, outcome },
             Action::Drop => HostCommand::Drop { slot },
@@ -82,6 +86,8 @@ pub trait WorkerHandle: Send + Sync {
     /// Replies to a [`HostCommand::Probe`]: the task's code is blocked. `probe` is the value from that command.
     fn report_blocked(&self, slot: Slot, probe: u64);
 
+    /// Adds to the progress of the run that an attempt belongs to. Does not block.
+    fn emit(&self, slot: Slot, emitted: Emitted);
     /// Reports how an attempt ended. `entry` is its [`AttemptSpec::entry`].
     fn report_attempt(&self, slot: Slot, entry: u64, report: AttemptReport);
 
@@ -98,5 +104,34 @@ impl dyn WorkerHandle {
         let (mut update, mut value) = (Some(update), None);
         self.with_run(slot, &mut |run, now| value = update.take().map(|update| update(run, now)));
         value
+    }
+}
+
+/// Adds one attempt's values to its run's progress.
+#[derive(Clone)]
+pub struct Emitter {
+    worker: Arc<dyn WorkerHandle>,
+    slot: Slot,
+    step: Name,
+    attempt: u32,
+}
+
+impl Emitter {
+    pub fn new(worker: Arc<dyn WorkerHandle>, slot: Slot, job: &AttemptSpec) -> Emitter {
+        Emitter { worker, slot, step: job.step.clone(), attempt: job.attempt }
+    }
+
+    pub fn emit(&self, value: Json) -> Result<(), Error> {
+        let emitted = Emitted::new(self.step.clone(), self.attempt, value)?;
+        if !self.worker.is_inherited() {
+            self.worker.emit(self.slot, emitted);
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Emitter {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Emitter").finish_non_exhaustive()
     }
 }

@@ -187,6 +187,8 @@ pub struct Receipt {
     pub state: State,
     /// The command answers a question that has not been asked yet. The answer is kept until the run asks.
     pub early: bool,
+    /// The run already had an event with this name and id, so nothing was done.
+    pub duplicate: bool,
     /// The run cannot continue until a worker claims it.
     pub waiting_for_worker: bool,
 }

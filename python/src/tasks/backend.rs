@@ -1,4 +1,4 @@
-//! The store of runs (SQLite or Temporal) as Python sees it. Query results are returned as JSON.
+//! The store of runs (SQLite, Postgres or Temporal) as Python sees it. Query results are returned as JSON.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,8 +6,11 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde::Serialize;
-use tidegate::tasks::binding::{self, Options, SqliteBackend};
-use tidegate_tasks::{Answer, Attribution, Error, Filter, Name, Start, Until, checked_run_id};
+use tidegate::tasks::binding::{self, Options, SqlBackend};
+use tidegate_engine::wall_time;
+use tidegate_tasks::{
+    Answer, Attribution, Error, Filter, Name, ProgressCursor, Schedule, Start, Until, checked_run_id,
+};
 
 use super::{RunOptions, Worker, json, task_exception};
 use crate::errors::invalid;
@@ -24,6 +27,7 @@ pub struct TaskBackend {
 pub(super) fn parse_options(fields: &Fields) -> PyResult<Options> {
     Ok(Options {
         data_dir: fields.get("data_dir", "a path")?,
+        postgres: fields.text("postgres")?,
         webhook: fields.text("webhook")?,
         webhook_secret: fields.text("webhook_secret")?,
         concurrency: fields.count("concurrency")?,
@@ -33,10 +37,10 @@ pub(super) fn parse_options(fields: &Fields) -> PyResult<Options> {
 }
 
 #[pyfunction]
-pub fn open_sqlite(fields: &Bound<PyDict>, tasks: Vec<String>) -> PyResult<Pending> {
+pub fn open_sql(fields: &Bound<PyDict>, tasks: Vec<String>) -> PyResult<Pending> {
     let options = parse_options(&Fields(fields))?;
     Ok(Pending::from_future(async move {
-        let backend = Arc::new(SqliteBackend::open(&options, tasks.into_iter().map(Name::from).collect()).await?);
+        let backend = Arc::new(SqlBackend::open(&options, tasks.into_iter().map(Name::from).collect()).await?);
         let worker = Worker::new(Arc::new(backend.worker.clone()))
             .map_err(|error| tidegate::Error::Engine(error.to_string()))?;
         Ok((TaskBackend::new(backend, options.grace(), false), worker))
@@ -53,6 +57,13 @@ pub struct Command(tidegate_tasks::Command);
 
 #[pymethods]
 impl Command {
+    #[staticmethod]
+    fn send(fields: &Bound<PyDict>, value: String) -> PyResult<Command> {
+        let (name, id) = (Fields(fields).text("name")?.unwrap_or_default(), Fields(fields).text("id")?);
+        let command = tidegate_tasks::Command::send(&name, json("value", value)?, id.as_deref(), wall_time());
+        command.map(Command).map_err(task_exception)
+    }
+
     /// `kind` is `cancel`, `retry` or `answer`.
     #[new]
     fn new(kind: &str, fields: &Bound<PyDict>) -> PyResult<Command> {
@@ -142,6 +153,35 @@ impl TaskBackend {
     fn inbox(&self, filter: &str) -> PyResult<Pending> {
         let filter = serde_json::from_str(filter).map_err(|error| invalid("filter", &error.to_string()))?;
         Ok(self.pending_json(async move |backend| backend.inbox(filter).await))
+    }
+
+    /// Waits for a page of progress, from `cursor` or else from the number `after`. Yields the page, as JSON or as
+    /// server-sent events, and the next page's cursor unless the run has ended.
+    fn progress(&self, id: String, after: u64, cursor: Option<&str>, as_sse: bool) -> Pending {
+        let cursor =
+            cursor.and_then(|cursor| serde_json::from_str(cursor).ok()).unwrap_or(ProgressCursor::after(after));
+        let backend = self.backend.clone();
+        self.pending(async move {
+            let page = backend.progress(id.into(), cursor).await?;
+            let text = if as_sse { page.to_sse() } else { serde_json::to_string(&page.values).map_err(Error::from)? };
+            Ok((text, serde_json::to_string(&page.next).ok().filter(|_| page.ended.is_none())))
+        })
+    }
+
+    fn schedule(&self, fields: &Bound<PyDict>, options: &RunOptions, input: String) -> PyResult<Pending> {
+        let text = |field| Fields(fields).text(field).map(Option::unwrap_or_default);
+        let (name, cron, zone) = (text("name")?, text("cron")?, text("zone")?);
+        let schedule = Schedule::new(&name, options.0.clone(), json("input", input)?, &cron, &zone, wall_time());
+        let schedule = schedule.map_err(task_exception)?;
+        Ok(self.pending_json(async move |backend| backend.schedule(schedule).await))
+    }
+
+    fn unschedule(&self, name: String) -> Pending {
+        self.pending_json(async move |backend| backend.unschedule(name.into()).await)
+    }
+
+    fn schedules(&self) -> Pending {
+        self.pending_json(async move |backend| backend.schedules().await)
     }
 
     fn position(&self) -> i64 {

@@ -57,6 +57,11 @@ impl RunOptions {
         Ok(RunOptions(options))
     }
 
+    #[staticmethod]
+    fn by_name(task: &str) -> PyResult<RunOptions> {
+        tidegate_tasks::RunOptions::by_name(task).map(RunOptions).map_err(task_exception)
+    }
+
     /// Returns a copy with the scope's agent and profile. `profile` is the fallback if the scope has none.
     fn with_scope(&self, scope: &crate::scope::Scope, profile: Option<&str>) -> RunOptions {
         let mut options = scope.0.apply_to(self.0.clone());

@@ -2,8 +2,9 @@
 
 use pyo3::prelude::*;
 use tidegate::tasks::binding::Attempt;
-use tidegate_tasks::{Json, Slot};
+use tidegate_tasks::{Emitter, Json, Slot};
 
+use super::{json, task_exception};
 use crate::retry::RetryClass;
 use crate::scope::Scope;
 
@@ -12,6 +13,7 @@ pub struct Job {
     pub(super) slot: Slot,
     pub(super) job: Box<tidegate_tasks::AttemptSpec>,
     pub(super) attempt: Attempt,
+    pub(super) emitter: Emitter,
 }
 
 #[pymethods]
@@ -20,6 +22,10 @@ impl Job {
     fn call(&self) -> (&str, &str, bool, &str, Scope) {
         let job = &self.job;
         (&job.run_options.task, &job.function, job.reconcile, job.input.as_str(), Scope(self.attempt.scope()))
+    }
+
+    fn emit(&self, value: String) -> PyResult<()> {
+        self.emitter.emit(json("value", value)?).map_err(task_exception)
     }
 
     #[getter]

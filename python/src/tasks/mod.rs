@@ -12,7 +12,7 @@ mod temporal_api;
 mod unawaited;
 mod worker;
 
-pub use backend::{Command, TaskBackend, new_run_id, open_sqlite};
+pub use backend::{Command, TaskBackend, new_run_id, open_sql};
 pub use batch::BatchDriver;
 pub use call::ContextCall;
 pub use definitions::{RunOptions, StepOptions};

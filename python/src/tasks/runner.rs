@@ -243,6 +243,11 @@ impl Runner {
         self.request(py, name, kind, json("question", question)?, None)
     }
 
+    fn event(&self, py: Python, name: &str, event: &str, within: Option<f64>) -> PyResult<()> {
+        let event = checked_name("name", event).map_err(task_exception)?;
+        self.request(py, name, Kind::Event { name: event, within }, Json::default(), None)
+    }
+
     fn cancel_call(&self, py: Python, name: &str) -> PyResult<()> {
         self.update_run(py, |run, now| run.abandon(name, now)).map(drop)
     }

@@ -11,9 +11,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tidegate::binding::fork_count;
 use tidegate::tasks::binding::{Attempt, Reservations};
-use tidegate_tasks::{HostCommand, Slot, WorkerHandle};
+use tidegate_tasks::{Emitter, HostCommand, Slot, WorkerHandle};
 
-use super::{AttemptReport, Job, Runner};
+use super::{AttemptReport, Job, RunOptions, Runner};
 use crate::loop_waker::LoopWaker;
 
 struct CommandWaker {
@@ -53,7 +53,12 @@ impl Worker {
     fn execute(&self, host: &Bound<PyAny>, command: HostCommand) -> PyResult<()> {
         let py = host.py();
         match command {
-            HostCommand::Start { slot, run, task, input } => {
+            HostCommand::Start { slot, run, task, input, needs_options } => {
+                if needs_options {
+                    let task = host.getattr("program")?.call_method1("find_task", (&*task,))?;
+                    let options = task.getattr("_run_options")?.cast_into::<RunOptions>()?;
+                    self.worker.update_run(slot, |run, now| run.adopt_options(&options.get().0, now));
+                }
                 host.call_method1(intern!(py, "start_run"), (slot, &*run, &*task, input.as_str())).map(drop)
             }
             HostCommand::Resolve { slot, step, outcome } => {
@@ -69,8 +74,12 @@ impl Worker {
             }
             HostCommand::Execute { slot, job } => {
                 let attempt = Attempt::begin(&job, slot, &mut self.reservations.lock());
-                host.call_method1(intern!(py, "start_attempt"), ((slot, job.entry), Job { slot, job, attempt }))
-                    .map(drop)
+                let emitter = Emitter::new(self.worker.clone(), slot, &job);
+                host.call_method1(
+                    intern!(py, "start_attempt"),
+                    ((slot, job.entry), Job { slot, job, attempt, emitter }),
+                )
+                .map(drop)
             }
             HostCommand::Interrupt { slot, entry } => {
                 host.call_method1(intern!(py, "interrupt_attempt"), ((slot, entry),)).map(drop)

@@ -89,7 +89,8 @@ async def attempt(program: Program, job: Job) -> AttemptReport:
     key, number, run, name, undone_key, undone = job.info()
     try:
         undone_result = undone and program.result_codec(job.undone_function, task).decode("undone_result", undone)
-        arguments = StepInfo(key, number, run, name, undone_key, undone_result), step._input.decode("input", input)
+        info = StepInfo(key, number, run, name, undone_key, undone_result, job)
+        arguments = info, step._input.decode("input", input)
     except Exception as error:
         return AttemptReport.not_started(describe(error))
     started_ns = time.monotonic_ns()

@@ -1,14 +1,13 @@
-"""The API for starting runs, waiting for their results and answering their inbox items."""
+"""The API for opening a store, starting and scheduling runs, and answering inbox items."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import getpass
 import json
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from .. import _native
 from .._errors import TidegateError, invalid
@@ -20,8 +19,9 @@ from . import signals
 from .batch import Batch, ItemT, ResultT
 from .definitions import Out, P, Program, Step, Task
 from .host import Host
-from .values import PLAIN, encode_any
-from .views import Choice, Item, Reason, RunInfo, State, Transition
+from .run import Run
+from .values import encode_any
+from .views import Choice, Item, Reason, RunInfo, Schedule, State, Transition
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -35,13 +35,6 @@ class _Startable(Protocol[P, Out]):
     def _start_arguments(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
 
 
-def _os_user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return f"user {os.getuid()}"
-
-
 class Tasks:
     """Opens a store of durable runs, and a worker that executes them. Use it with `async with`.
 
@@ -50,8 +43,8 @@ class Tasks:
     unfinished runs are left to the next worker. `webhook` is notified of each new inbox item. If another process is
     unresponsive for `lease` (30 s), its runs are taken over.
 
-    To store runs in Temporal, pass `temporal="host:7233"` instead of `data_dir`. `namespace`, `api_key` and `tls`
-    configure that connection.
+    For workers on several machines, pass `postgres="postgresql://..."` or `temporal="host:7233"` instead of `data_dir`.
+    `namespace`, `api_key` and `tls` configure the connection to Temporal.
     """
 
     def __init__(
@@ -59,6 +52,7 @@ class Tasks:
         tasks: Iterable[Task[Any, Any] | Step[Any, Any]] = (),
         *,
         data_dir: str | os.PathLike[str] | None = None,
+        postgres: str | None = None,
         temporal: str | None = None,
         namespace: str | None = None,
         api_key: str | None = None,
@@ -70,7 +64,12 @@ class Tasks:
         lease: float | timedelta | None = None,
     ) -> None:
         self._program = Program(tasks)
-        self._fields = {"data_dir": data_dir, "webhook": webhook, "webhook_secret": webhook_secret}
+        self._fields = {
+            "data_dir": data_dir,
+            "postgres": postgres,
+            "webhook": webhook,
+            "webhook_secret": webhook_secret,
+        }
         self._limits = {"concurrency": concurrency, "grace": grace, "lease": lease}
         self._temporal, self._connection = temporal, {"namespace": namespace, "api_key": api_key, "tls": tls}
         if temporal is None and (given := [name for name, value in self._connection.items() if value is not None]):
@@ -83,7 +82,7 @@ class Tasks:
         start_log_forwarding()
         fields, tasks = {**self._fields, **self._limits}, list(self._program.tasks)
         if self._temporal is None:
-            backend, worker = await wait(_native.open_sqlite(fields, tasks))
+            backend, worker = await wait(_native.open_sql(fields, tasks))
         else:
             from ..temporal._worker import open_tasks
 
@@ -130,21 +129,48 @@ class Tasks:
         self._program.update_task(task)
         return task._run_options.with_scope(SCOPE.get(), profile)
 
+    def _options_and_input(self, task: Task[Any, Any] | str, input: object) -> tuple[_native.RunOptions, str]:
+        known = self._program.tasks.get(task, task) if isinstance(task, str) else task
+        if isinstance(known, str):
+            return _native.RunOptions.by_name(known).with_scope(SCOPE.get(), None), encode_any("input", input)
+        return self._run_options(known, None), known._input.encode_input(input)
+
+    @overload
+    async def start(self, task: str, input: Any = None, *, id: str | None = None) -> Run[Any]: ...
     @overload
     async def start(self, task: Task[None, Out], *, id: str | None = None) -> Run[Out]: ...
     @overload
     async def start(self, task: _Startable[P, Out], *args: P.args, **kwargs: P.kwargs) -> Run[Out]: ...
     async def start(self, task: Any, input: Any = None, *, id: str | None = None) -> Any:  # type: ignore[misc]
-        """Starts a run of `task`, and returns once it is stored.
+        """Starts a run of `task`, and returns once it is stored. Without the task's code, pass its name.
 
         Reusing an `id` returns the existing run, or raises `ConflictError` if the input differs. The run's model
         calls use the agent and profile of the current `scope`.
         """
-        options = self._run_options(task, None)
-        run = self.run(_native.new_run_id(task.name) if id is None else id)
-        run._task = task
-        await wait(self._backend.start(run.id, options, task._input.encode_input(input)))
+        options, text = self._options_and_input(task, input)
+        run = self.run(_native.new_run_id(task if isinstance(task, str) else task.name) if id is None else id)
+        run._task = None if isinstance(task, str) else task
+        await wait(self._backend.start(run.id, options, text))
         return run
+
+    async def schedule(
+        self, name: str, task: Task[Any, Any] | str, input: Any = None, *, cron: str, zone: str = "UTC"
+    ) -> None:
+        """Starts a run of `task` at each time that `cron` matches in `zone`, such as `"Europe/Paris"`.
+
+        The schedule is stored, in place of any with the same `name`, and any worker that has the task starts its runs.
+        """
+        await wait(
+            self._backend.schedule({"name": name, "cron": cron, "zone": zone}, *self._options_and_input(task, input))
+        )
+
+    async def unschedule(self, name: str) -> bool:
+        """Deletes a schedule, and returns whether there was one. Runs that it has started go on."""
+        return bool(json.loads(await wait(self._backend.unschedule(name))))
+
+    async def schedules(self) -> list[Schedule]:
+        """Lists schedules by name."""
+        return [Schedule(**schedule) for schedule in json.loads(await wait(self._backend.schedules()))]
 
     def run(self, id: str) -> Run[Any]:
         """Returns a handle to the run with this id, without checking that it exists."""
@@ -233,57 +259,3 @@ class Tasks:
         closed = self._backend.closed()
         self._listener.is_serving = True
         await wait(closed)
-
-
-class Run(Generic[Out]):
-    """A handle to a run. The audit trail records each command's `by` and `why`; `by` defaults to the OS user."""
-
-    def __init__(self, tasks: Tasks, id: str) -> None:
-        self.id = id
-        self._tasks = tasks
-        self._task: Task[Any, Any] | None = None
-
-    def __repr__(self) -> str:
-        return f"<run {self.id}>"
-
-    async def result(self) -> Out:
-        """Waits for the run to end, and returns its result. It keeps waiting while the run needs a person.
-
-        Raises `RunFailed` if the run failed or was cancelled.
-        """
-        task_name, text = await wait(self._tasks._backend.result(self.id))
-        task = self._task or self._tasks._program.tasks.get(task_name)
-        result: Out = (task._result if task else PLAIN).decode("result", text)
-        return result
-
-    async def _state(self, until_halted: bool) -> State:
-        state: State = json.loads(await wait(self._tasks._backend.state(self.id, until_halted)))
-        return state
-
-    async def wait(self) -> State:
-        """Waits until the run has ended or needs a person."""
-        return await self._state(until_halted=True)
-
-    async def state(self) -> State:
-        return await self._state(until_halted=False)
-
-    async def show(self) -> dict[str, Any]:
-        """Returns the run's input, result, steps and inbox items, as in `tidegate tasks show --json`."""
-        return dict(json.loads(await wait(self._tasks._backend.show(self.id))))
-
-    async def _command(self, kind: str, by: str | None, why: str | None, **fields: object) -> State:
-        command = _native.Command(kind, fields | {"by": _os_user() if by is None else by, "why": why})
-        state: State = json.loads(await wait(self._tasks._backend.command(self.id, command)))["state"]
-        return state
-
-    async def answer(self, step: str, value: Any, *, by: str | None = None, why: str | None = None) -> State:
-        """Answers the question named `step`, even before it is asked, or gives a failed or in-doubt step its result."""
-        return await self._command("answer", by, why, step=step, choice="answer", value=encode_any("value", value))
-
-    async def cancel(self, *, by: str | None = None, why: str | None = None) -> State:
-        """Cancels the run and undoes its steps."""
-        return await self._command("cancel", by, why)
-
-    async def retry(self, *, by: str | None = None, why: str | None = None) -> State:
-        """Retries the run's failed steps, or the run itself if it has failed and nothing was undone."""
-        return await self._command("retry", by, why)

@@ -1,4 +1,4 @@
-"""`Context`, through which a task's code runs steps, sleeps and asks questions."""
+"""`Context`, through which a task's code runs steps, sleeps, asks questions and waits for events."""
 
 from __future__ import annotations
 
@@ -32,6 +32,17 @@ def _answer_codec(answer: Any) -> Codec:
     return Codec(lambda: answer)
 
 
+class _CheckedCodec(Codec):
+    """Checks even plain JSON against its type. Unlike an answer, an event has not been checked before it is stored."""
+
+    _start_chars = None
+
+
+@functools.lru_cache(maxsize=256)
+def _event_codec(value: Any) -> Codec:
+    return PLAIN if value in (Any, object) else _CheckedCodec(lambda: value)
+
+
 class Context:
     """A task's handle to its own run. Each call to its methods must be awaited, and have a name unique within the run.
 
@@ -43,6 +54,7 @@ class Context:
         self.id = id
         self._execution = execution
         self._program = execution.host.program
+        self._event_waits: dict[str, int] = {}
 
     def _undo_options(self, undo: Step[Any, Any], input: str) -> _native.StepOptions:
         options = self._program.register_step("undo", undo)
@@ -126,3 +138,29 @@ class Context:
             return codec
 
         return ContextCall(self._execution, "ctx.ask", name, sys._getframe(1), request)
+
+    @overload
+    def event(
+        self, name: str, *, value: type[T], timeout: float | timedelta | None = None
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def event(
+        self, name: str, *, value: object = Any, timeout: float | timedelta | None = None
+    ) -> Coroutine[Any, Any, Any]: ...
+    def event(self, name: str, *, value: object = Any, timeout: float | timedelta | None = None) -> Any:
+        """Waits for the next event called `name`, and returns its value. Raises `Unanswered` after `timeout`.
+
+        A program sends the event with `Run.send`, before or during the wait. `value` is the type to decode it to.
+        Unlike other calls, it can use the same name again: the waits are recorded as `name#1`, `name#2` and so on.
+        """
+        count = self._event_waits[name] = self._event_waits.get(name, 0) + 1
+
+        def request() -> Codec:
+            if not isinstance(name, str):
+                raise invalid("name", "must be a string")
+            self._execution.event(
+                f"{name}#{count}", name, None if timeout is None else _native.seconds("timeout", timeout)
+            )
+            return _event_codec(value)
+
+        return ContextCall(self._execution, "ctx.event", f"{name}#{count}", sys._getframe(1), request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
@@ -13,7 +14,7 @@ from .. import _native
 from .._errors import InvalidInputError, invalid
 from .._policy import RetryPolicy, native_policy
 from .annotations import caller_locals, resolve
-from .values import PLAIN, Codec
+from .values import PLAIN, Codec, encode_any
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -45,6 +46,15 @@ class StepInfo:
     """In an undo: the idempotency key of the step being undone."""
     undone_result: Any = None
     """In an undo: the result of the step being undone. `None` if it is unknown whether that step took effect."""
+    _job: _native.Job | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def emit(self, value: Any) -> None:
+        """Adds a value, such as a token or a percentage, to the run's progress, which `Run.events` follows.
+
+        It does not wait for the store, and any thread may call it. The value may have up to 256 KB of JSON.
+        """
+        if self._job:
+            self._job.emit(_native.plain_json(value) or encode_any("value", value))
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,3 +62,29 @@ class Transition:
     task: str
     state: State
     at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A value that a step has emitted."""
+
+    number: int
+    """Its number in the run, from 1. Pass it to `Run.events` as `after` to resume."""
+    step: str
+    attempt: int
+    """A step that runs again emits its values again, with a higher `attempt`."""
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """A schedule in a listing."""
+
+    name: str
+    task: str
+    input: Any
+    cron: str
+    zone: str
+    last_run: str | None
+    """The id of the run that it started last."""
+    next_at: float | None

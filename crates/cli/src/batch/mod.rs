@@ -201,7 +201,7 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
         let errors_path = job.output.errors_path.display();
         eprintln!("tidegate: {failed} failed, as listed in {errors_path}; run this again to retry them");
     } else if is_complete {
-        tidegate_tasks::sqlite::remove_store(&job.state_dir)?;
+        tidegate_tasks::sql::remove_store(&job.state_dir)?;
     }
     Ok(if is_complete { u8::from(failed > 0) } else { 130 })
 }

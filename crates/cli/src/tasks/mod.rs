@@ -2,6 +2,7 @@
 
 mod audit;
 mod inbox;
+mod programs;
 mod runs;
 mod send;
 mod temporal;
@@ -17,23 +18,52 @@ pub use temporal::{Connect, Connecting, connect};
 use tidegate_engine::config::Sources;
 use tidegate_engine::wall_time;
 use tidegate_tasks::RunStore;
-use tidegate_tasks::sqlite::SqliteClient;
+use tidegate_tasks::sql::{Location, PostgresUrl, SqlClient};
 use tidegate_tasks::temporal::TemporalClient;
 
+/// The flags for runs that are not in the data directory.
 #[derive(Args)]
-struct StoreArgs {
-    /// Where the runs are kept [default: the configured one, or `tidegate` in the user's data directory]
-    #[arg(long, value_name = "DIR", global = true)]
-    data_dir: Option<PathBuf>,
-    /// A TOML file that names the data directory
-    #[arg(long, value_name = "FILE", global = true)]
-    config: Option<PathBuf>,
+pub struct ServerArgs {
+    /// Use the runs in this Postgres database. The password can come from PGPASSWORD
+    #[arg(long, value_name = "URL", global = true, conflicts_with = "temporal")]
+    postgres: Option<String>,
     /// Use the runs on Temporal at this address. Credentials come from the TEMPORAL_ environment variables
-    #[arg(long, value_name = "HOST:PORT", global = true, conflicts_with_all = ["data_dir", "config"])]
+    #[arg(long, value_name = "HOST:PORT", global = true)]
     temporal: Option<String>,
     /// Temporal's namespace
     #[arg(long, value_name = "NAME", global = true)]
     namespace: Option<String>,
+}
+
+impl ServerArgs {
+    /// Returns `None` if the flags name no server. `creates` allows a database that has no tables yet.
+    pub async fn open(&self, connect: Connect<'_>, creates: bool) -> anyhow::Result<Option<RunStore>> {
+        anyhow::ensure!(self.temporal.is_some() || self.namespace.is_none(), "--namespace needs --temporal");
+        if let Some(address) = &self.temporal {
+            let api = connect(address.clone(), self.namespace.clone()).await?;
+            return Ok(Some(RunStore::Temporal(TemporalClient::new(api, address, wall_time))));
+        }
+        let Some(url) = self.postgres.as_deref().map(PostgresUrl::parse).transpose()? else { return Ok(None) };
+        let location = Location::Postgres(url.clone());
+        let client = match creates {
+            true => SqlClient::open(&location, wall_time)?,
+            false => SqlClient::open_existing(&location, wall_time)?
+                .with_context(|| format!("no task has been run with {url}"))?,
+        };
+        Ok(Some(RunStore::Sql(client)))
+    }
+}
+
+#[derive(Args)]
+struct StoreArgs {
+    /// Where the runs are kept [default: the configured one, or `tidegate` in the user's data directory]
+    #[arg(long, value_name = "DIR", global = true, conflicts_with_all = ["postgres", "temporal"])]
+    data_dir: Option<PathBuf>,
+    /// A TOML file that names the data directory
+    #[arg(long, value_name = "FILE", global = true, conflicts_with_all = ["postgres", "temporal"])]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    server: ServerArgs,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
@@ -41,14 +71,12 @@ struct StoreArgs {
 
 impl StoreArgs {
     async fn open(&self, connect: Connect<'_>) -> anyhow::Result<RunStore> {
-        anyhow::ensure!(self.temporal.is_some() || self.namespace.is_none(), "--namespace needs --temporal");
-        if let Some(address) = &self.temporal {
-            let api = connect(address.clone(), self.namespace.clone()).await?;
-            return Ok(RunStore::Temporal(TemporalClient::new(api, address, wall_time)));
+        if let Some(store) = self.server.open(connect, false).await? {
+            return Ok(store);
         }
         let sources = Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: None };
         let dir = sources.read_paths()?.data_dir.unwrap_or_default();
-        SqliteClient::open(&dir, wall_time)?.map(RunStore::Sqlite).with_context(|| {
+        SqlClient::open_existing(&Location::Sqlite(dir.clone()), wall_time)?.map(RunStore::Sql).with_context(|| {
             format!("no task has been run with {}; name the program's directory with --data-dir", dir.display())
         })
     }

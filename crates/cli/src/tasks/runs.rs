@@ -4,6 +4,7 @@ use clap::{Args, Subcommand};
 use tidegate_tasks::{Command, Filter, Name, RunDetail, RunStore, RunView, State, StepView};
 
 use super::inbox::{format_item, indent};
+use super::programs::ProgramAction;
 use super::send::{DecisionArgs, Plan, PlannedCommand, send};
 use super::{Connect, StoreArgs};
 use crate::text::{print, relative_time, sanitize, table, truncate};
@@ -62,6 +63,8 @@ enum Action {
     Retry(RunSelection),
     /// Stop a run, and undo the steps that can be undone
     Cancel(RunSelection),
+    #[command(flatten)]
+    Program(ProgramAction),
     /// Delete the journals and results of runs that have ended. Their ids are kept, so they cannot run again
     Prune {
         /// Only runs that ended at least this long ago, such as 30d or 12h
@@ -175,8 +178,9 @@ impl Runs {
             Action::Show { run } => print(as_json, &store.show(&run).await?, format_detail),
             Action::Retry(runs) => runs.send(&store, Command::Retry(runs.decision.signature()?), as_json).await,
             Action::Cancel(runs) => runs.send(&store, Command::Cancel(runs.decision.signature()?), as_json).await,
+            Action::Program(action) => action.run(&store, as_json).await,
             Action::Prune { older_than, decision } => {
-                let RunStore::Sqlite(client) = store else {
+                let RunStore::Sql(client) = store else {
                     anyhow::bail!("Temporal deletes runs itself, after its namespace's retention")
                 };
                 let count = client.prune(older_than, &decision.signature()?)?;

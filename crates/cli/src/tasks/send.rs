@@ -71,7 +71,7 @@ fn confirm(Plan { commands, is_bulk }: &Plan, args: &DecisionArgs) -> anyhow::Re
     Ok(())
 }
 
-fn describe(Receipt { run, state, early, waiting_for_worker }: &Receipt) -> String {
+fn describe(Receipt { run, state, early, waiting_for_worker, .. }: &Receipt) -> String {
     sanitize(&match (early, waiting_for_worker) {
         (true, _) => format!("{run} has not asked that yet. The answer is kept until it does."),
         (_, true) => format!("Recorded. {run} is waiting for a worker."),

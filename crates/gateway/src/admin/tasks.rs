@@ -2,23 +2,34 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
+use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{Method, Request, StatusCode};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tidegate_engine::{Refusal, Reply, wall_time};
+use tidegate_engine::{Engine, Payload, Refusal, Reply, wall_time};
 use tidegate_policy::Class;
-use tidegate_tasks::sqlite::SqliteClient;
-use tidegate_tasks::{Answer, Attribution, Choice, Command, Error, Inbox, Json, Name, RunStore};
+use tidegate_tasks::sql::{Location, SqlClient};
+use tidegate_tasks::{
+    Answer, Attribution, Choice, Command, Error, Inbox, Json, Name, ProgressCursor, RunOptions, RunStore, Start,
+    checked_run_id,
+};
 
 use super::{json_reply, parse_body, parse_query, percent_decode, request_grant};
+use crate::pages::local_reply;
 use crate::state::GatewayState;
 
 const DEFAULT_AUDIT_PAGE_SIZE: u32 = 500;
 
 pub enum Route {
     List,
+    Start,
+    Progress(String),
+    Send(String),
     Show(String),
     Audit(String),
     Cancel(String),
@@ -32,6 +43,9 @@ impl Route {
     pub fn parse(method: &Method, path: &str) -> Option<Route> {
         Some(match (method, &path.split('/').collect::<Vec<_>>()[..]) {
             (&Method::GET, ["tasks"]) => Route::List,
+            (&Method::POST, ["tasks"]) => Route::Start,
+            (&Method::GET, ["tasks", run, "events"]) => Route::Progress(percent_decode(run)),
+            (&Method::POST, ["tasks", run, "send"]) => Route::Send(percent_decode(run)),
             (&Method::GET, ["tasks", run]) => Route::Show(percent_decode(run)),
             (&Method::GET, ["tasks", run, "audit"]) => Route::Audit(percent_decode(run)),
             (&Method::POST, ["tasks", run, "cancel"]) => Route::Cancel(percent_decode(run)),
@@ -69,6 +83,31 @@ struct Decision {
     value: Option<Json>,
     by: Option<String>,
     why: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NewRun {
+    task: String,
+    id: String,
+    #[serde(default)]
+    input: Json,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NewEvent {
+    name: String,
+    id: Option<String>,
+    #[serde(default)]
+    value: Json,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ProgressQuery {
+    #[serde(default)]
+    after: u64,
 }
 
 impl SignatureFields {
@@ -125,11 +164,26 @@ fn to_refusal(error: Error) -> Refusal {
     }
 }
 
+/// Streams a run's progress as server-sent events, until the run ends or the gateway shuts down.
+fn progress_reply(engine: Arc<Engine>, store: RunStore, run: Name, after: u64) -> Reply {
+    let pages = stream::try_unfold(Some(ProgressCursor::after(after)), move |cursor| {
+        let (store, run, cursor) = (store.clone(), run.clone(), cursor.filter(|_| !engine.is_shutting_down()));
+        async move {
+            let Some(cursor) = cursor else { return Ok::<_, Error>(None) };
+            let page = store.progress(&run, cursor).await?;
+            Ok(Some((page.to_sse(), page.ended.is_none().then_some(page.next))))
+        }
+    });
+    // The comment sends the headers at once.
+    let frames = stream::iter([Ok(":\n\n".into())]).chain(pages).map_ok(|text| Frame::data(Bytes::from(text)));
+    local_reply("text/event-stream", "").map(|_| Payload::arriving(StreamBody::new(frames)))
+}
+
 pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request<Bytes>) -> Result<Reply, Refusal> {
     // The SQLite store does not exist until a task has been run with this data directory.
-    let store = match (&state.temporal, &state.engine.settings().data_dir) {
-        (Some(client), _) => Some(RunStore::Temporal(client.clone())),
-        (None, Some(dir)) => SqliteClient::open(dir, wall_time).map_err(to_refusal)?.map(RunStore::Sqlite),
+    let store = match (&state.run_store, state.engine.settings().data_dir.clone().map(Location::Sqlite)) {
+        (Some(store), _) => Some(store.clone()),
+        (None, Some(dir)) => SqlClient::open_existing(&dir, wall_time).map_err(to_refusal)?.map(RunStore::Sql),
         (None, None) => None,
     };
     let store_for = |run: &str| store.as_ref().ok_or_else(|| to_refusal(Error::NoSuchRun(run.into())));
@@ -138,6 +192,27 @@ pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request
             let filter = parse_query(request)?;
             let runs = if let Some(store) = &store { store.list(filter).await } else { Ok(vec![]) };
             return Ok(json_reply(&BTreeMap::from([("runs", runs.map_err(to_refusal)?)])));
+        }
+        Route::Start => {
+            let NewRun { task, id, input } = parse_body(request)?;
+            let no_store = || Error::Conflict("no worker has used this gateway's data directory yet".into());
+            let started = async {
+                let start = Start { id: checked_run_id(&id)?, run_options: RunOptions::by_name(&task)?, input };
+                store.as_ref().ok_or_else(no_store)?.start(start).await
+            };
+            let is_new = started.await.map_err(to_refusal)?;
+            return Ok(json_reply(&serde_json::json!({"run": id, "new": is_new})));
+        }
+        Route::Progress(run) => {
+            // A browser that reconnects repeats its query, and adds this header.
+            let resumed = request.headers().get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
+            let (after, store) = (resumed.unwrap_or(parse_query::<ProgressQuery>(request)?.after), store_for(&run)?);
+            store.show(&run).await.map_err(to_refusal)?;
+            return Ok(progress_reply(state.engine.clone(), store.clone(), run.into(), after));
+        }
+        Route::Send(run) => {
+            let NewEvent { name, id, value } = parse_body(request)?;
+            (run, Command::send(&name, value, id.as_deref(), wall_time()).map_err(to_refusal)?)
         }
         Route::Inbox => {
             let filter = parse_query(request)?;

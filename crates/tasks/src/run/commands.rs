@@ -88,7 +88,8 @@ impl Run {
                 execution.add_outstanding_request();
                 let within = if let Kind::Question { within, .. } = self.calls[index].kind { within } else { None };
                 let reason = self.calls[index].answer_reason.unwrap_or(Reason::Question);
-                self.ask(index, reason, truncate_error(format!("the last answer could not be used: {error}")), within);
+                let what = if let Kind::Event { .. } = self.calls[index].kind { "event" } else { "last answer" };
+                self.ask(index, reason, truncate_error(format!("the {what} could not be used: {error}")), within);
                 self.process_call(index);
             }
             None => {
@@ -117,10 +118,14 @@ impl Run {
     pub fn command(&mut self, command: Command, now: Time) -> Result<(), Error> {
         self.now = now;
         let is_in_time = matches!(command, Command::Answer(Answer { in_time: true, .. }));
+        if let Command::Send(event) = &command {
+            self.now = event.sent_at.min(now);
+        }
         if !is_in_time {
             self.fire_due_timers();
         }
         match command {
+            _ if self.is_duplicate(&command) => Ok(()),
             Command::Retry(attribution) if self.state.is_final() => self.retry_ended_run(attribution),
             Command::ChildEnded { step, outcome } => {
                 self.child_ended(step, outcome);
@@ -128,6 +133,7 @@ impl Run {
             }
             _ if self.state.is_final() => conflict(format!("the run {:?} has ended as {}", self.id, self.state)),
             Command::Answer(answer) => self.answer(answer),
+            Command::Send(event) => self.receive(event),
             Command::Retry(attribution) => self.retry_items(attribution),
             Command::Cancel(attribution) => {
                 let error = format!("cancelled by {}", attribution.describe());

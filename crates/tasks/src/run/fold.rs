@@ -72,10 +72,12 @@ impl Call {
         self.input.take_if(|_| self.requested && self.undo.is_none() && self.answer_reason.is_none());
     }
 
-    fn first_stage(&self) -> Stage {
+    /// The stage in which the call starts, or starts again, at `now`.
+    fn first_stage(&self, now: Time) -> Stage {
         match self.kind {
             Kind::Sleep { seconds } => Stage::Due(self.called_at + seconds),
             Kind::Child(_) => Stage::AwaitingChild { cancel_sent: false },
+            Kind::Event { within, .. } => Stage::AwaitingEvent { deadline: within.map(|seconds| now + seconds) },
             Kind::Step(_) | Kind::Question { .. } => Stage::Due(Time::default()),
         }
     }
@@ -141,6 +143,10 @@ impl Call {
             Event::Completed { .. } => {
                 self.maybe_applied_since = None;
                 self.traceback = None;
+                // If the code cannot read the event's value, a person is shown it. It may also go back to the queue.
+                if let Kind::Event { .. } = self.kind {
+                    (self.input, self.answer_reason) = (entry.value.clone(), Some(Reason::Failed));
+                }
                 self.release_input();
                 Stage::Finished(Outcome::Done(entry.value.clone().unwrap_or_default()))
             }
@@ -150,7 +156,7 @@ impl Call {
             Event::Recalled { .. } => Stage::AwaitingChild { cancel_sent: true },
             Event::Revived { .. } => {
                 self.counts = RetryCounts::default();
-                self.first_stage()
+                self.first_stage(entry.at)
             }
             Event::Asked { reason, deadline, .. } => {
                 if *reason == Reason::InDoubt {
@@ -163,7 +169,7 @@ impl Call {
                 self.maybe_applied_since.take_if(|_| (reason, *choice) == (Reason::InDoubt, Choice::Retry));
                 self.answer_reason = (*choice != Choice::Retry).then_some(reason);
                 self.counts = RetryCounts::default();
-                due
+                if *choice == Choice::Retry { self.first_stage(entry.at) } else { due }
             }
             _ => return None,
         })
@@ -179,7 +185,12 @@ impl Run {
         if !matches!(entry.event, Event::Recovered | Event::Entered { .. } | Event::Parked(_)) {
             self.recoveries_in_a_row = 0;
         }
+        self.events.fold(entry, index.map(|index| &self.calls[index]));
         match &entry.event {
+            Event::Configured { need, answer_within } => {
+                let options = Arc::make_mut(&mut self.run_options);
+                (options.need, options.answer_within, options.by_name) = (*need, *answer_within, false);
+            }
             Event::Created(run_options) => {
                 self.run_options = Arc::new(run_options.clone());
                 self.input = entry.value.clone().unwrap_or_default();
@@ -245,7 +256,7 @@ impl Run {
     }
 
     fn add_call(&mut self, call: Call) {
-        let (index, stage) = (self.calls.len(), call.first_stage());
+        let (index, stage) = (self.calls.len(), call.first_stage(call.called_at));
         self.by_name.insert(call.name.clone(), index);
         self.calls.push(call);
         self.set_stage(index, stage);
@@ -258,18 +269,23 @@ impl Run {
             let count = |count: &mut usize| *count = count.wrapping_add_signed(change);
             match stage {
                 Stage::Asking { .. } => count(&mut stage_counts.asking),
-                Stage::AwaitingChild { .. } => count(&mut stage_counts.children),
+                Stage::AwaitingChild { .. } | Stage::AwaitingEvent { deadline: None } => {
+                    count(&mut stage_counts.untimed_waits)
+                }
                 _ => {}
             }
             if stage.is_open() {
                 count(&mut stage_counts.open);
             }
         }
-        if let Stage::Attempting { entry, .. } = old {
-            self.in_flight.remove(&entry);
+        match old {
+            Stage::Attempting { entry, .. } => drop(self.in_flight.remove(&entry)),
+            Stage::AwaitingEvent { .. } => drop(self.events.waits.remove(&index)),
+            _ => {}
         }
         match (&call.stage, &mut self.execution) {
             (Stage::Attempting { entry, .. }, _) => drop(self.in_flight.insert(*entry, index)),
+            (Stage::AwaitingEvent { .. }, _) => drop(self.events.waits.insert(index)),
             (Stage::Finished(_), Some(execution)) => execution.note_outcome(index, call),
             _ => {}
         }

@@ -9,6 +9,7 @@
 mod attempts;
 mod closing;
 mod commands;
+mod events;
 mod fold;
 mod parking;
 mod replay;
@@ -18,6 +19,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use closing::Closing;
+use events::EventQueues;
 use parking::Parking;
 use replay::ExecutionState;
 use serde::{Deserialize, Serialize};
@@ -50,7 +52,7 @@ pub enum Action {
     Interrupt(u64),
 }
 
-/// A message to another run. SQLite sends it in the commit's transaction, and Temporal at least once.
+/// A message to another run. The SQL backend sends it in the commit's transaction, and Temporal at least once.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunMessage {
@@ -114,6 +116,9 @@ enum Stage {
     AwaitingChild {
         cancel_sent: bool,
     },
+    AwaitingEvent {
+        deadline: Option<Time>,
+    },
     /// Nothing waits for the call any more, so it is not attempted again unless the code requests it again.
     Withdrawn,
     Finished(Outcome),
@@ -136,7 +141,7 @@ struct RetryCounts {
     first_postponed: Option<Time>,
 }
 
-/// A step, a sleep, a question or a child.
+/// A step, a sleep, a question, a wait for an event, or a child.
 struct Call {
     name: Name,
     kind: Kind,
@@ -182,7 +187,8 @@ impl Call {
 struct StageCounts {
     open: usize,
     asking: usize,
-    children: usize,
+    /// The waits for a child, and the waits for an event that have no deadline.
+    untimed_waits: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -206,6 +212,7 @@ pub struct Run {
     /// The calls that are being attempted, by the number of the journal entry that started each attempt.
     in_flight: BTreeMap<u64, usize>,
     early_answers: HashMap<Name, Json>,
+    events: EventQueues,
     closed_items: Vec<ClosedItem>,
     parking: Option<Parking>,
     /// Another worker's code may match the journal, so a mismatch is kept in `declined` and does not park the run.
@@ -269,6 +276,7 @@ impl Run {
             stage_counts: StageCounts::default(),
             in_flight: BTreeMap::new(),
             early_answers: HashMap::new(),
+            events: EventQueues::default(),
             closed_items: Vec::new(),
             parking: None,
             has_other_workers: false,
@@ -329,6 +337,14 @@ impl Run {
         self.make_progress();
     }
 
+    /// Gives a run that was started by name the settings of its task.
+    pub fn adopt_options(&mut self, task: &RunOptions, now: Time) {
+        self.now = now;
+        if self.run_options.by_name && self.execution.is_some() {
+            self.record(Event::Configured { need: task.need, answer_within: task.answer_within });
+        }
+    }
+
     /// Stops the code and starts no more attempts, because the worker is about to release the run.
     pub fn wind_down(&mut self) {
         self.mode = WorkerMode::Draining;
@@ -362,12 +378,14 @@ impl Run {
     }
 
     fn current_state(&self) -> State {
-        let StageCounts { open, asking, children } = self.stage_counts;
+        let StageCounts { open, asking, untimed_waits } = self.stage_counts;
         match &self.closing {
             _ if self.state.is_final() => self.state,
             _ if asking > 0 || self.parking.is_some() => State::NeedsPerson,
             Some(closing) if closing.verdict != State::Completed => State::Compensating,
-            _ if open > 0 && !self.has_running_attempts() && open == self.timers.len() + children => State::Sleeping,
+            _ if open > 0 && !self.has_running_attempts() && open == self.timers.len() + untimed_waits => {
+                State::Sleeping
+            }
             _ => State::Running,
         }
     }
@@ -413,7 +431,7 @@ impl Run {
         self.timers.first().map(|(due, _)| *due)
     }
 
-    /// Whether the run can be unloaded: it only waits for a time, a person or a child, or for its code to start.
+    /// Whether the run can be unloaded: it only waits for a time, a person, an event or a child, or for its code to start.
     pub fn is_idle(&self) -> bool {
         !self.has_running_attempts() && self.execution.as_ref().is_none_or(ExecutionState::is_waiting)
     }
@@ -488,7 +506,10 @@ impl Run {
         let can_start = call.undoes.is_some() || (call.requested && self.execution.is_some() && self.parking.is_none());
         match (&call.stage, &call.kind) {
             (Stage::Asking { reason: Reason::InDoubt, deadline, .. }, _) => return self.expire_item(index, *deadline),
-            (Stage::Due(_) | Stage::Asking { .. }, _) if unwanted => self.record(Event::Withdrawn { step }),
+            (Stage::Due(_) | Stage::Asking { .. } | Stage::AwaitingEvent { .. }, _) if unwanted => {
+                self.record(Event::Withdrawn { step })
+            }
+            (Stage::AwaitingEvent { deadline }, _) => return self.advance_event_wait(index, *deadline),
             (Stage::Asking { deadline, .. }, _) => return self.expire_item(index, *deadline),
             (Stage::Due(due) | Stage::Doubted(due), _) if *due > self.now => return Some(*due),
             (Stage::Due(_), Kind::Sleep { .. }) => self.record(Event::Completed { step }),

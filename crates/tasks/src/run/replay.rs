@@ -291,8 +291,12 @@ impl Run {
             let call = &mut self.calls[index];
             let is_undelivered =
                 !matches!(call.stage, Stage::Finished(_)) || execution.undelivered.remove(&call.stage_entry).is_some();
-            if !is_undelivered || !call.requested || std::mem::replace(&mut call.abandoned, true) {
+            if !call.requested || std::mem::replace(&mut call.abandoned, true) {
                 return;
+            }
+            self.return_unseen_event(index);
+            if !is_undelivered {
+                return self.make_progress();
             }
             self.process_call(index);
         } else {
@@ -367,7 +371,8 @@ impl Run {
         } else if self.parking.is_none() && !std::mem::replace(&mut execution.withdrew_removed_calls, true) {
             for index in execution.first_unrequested..self.calls.len() {
                 let call = &self.calls[index];
-                let is_pending = matches!(call.stage, Stage::Due(_) | Stage::Asking { .. });
+                let is_pending =
+                    matches!(call.stage, Stage::Due(_) | Stage::Asking { .. } | Stage::AwaitingEvent { .. });
                 if is_pending && !call.requested && !call.kind.has_effect() {
                     self.record(Event::Withdrawn { step: call.name.clone() });
                     self.process_call(index);

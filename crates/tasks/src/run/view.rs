@@ -6,13 +6,13 @@ use tidegate_policy::Time;
 use super::{Call, Closing, Run, Stage};
 use crate::{Effect, Entry, Event, Json, Kind, Name, Outcome, Reason};
 
-/// A step, a sleep, a question, a child or an undo.
+/// A step, a sleep, a question, a wait for an event, a child or an undo.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepView {
     /// Its name in the run.
     pub step: Name,
-    /// `step`, `sleep`, `question`, `child` or `undo`.
+    /// `step`, `sleep`, `question`, `event`, `child` or `undo`.
     pub kind: String,
     /// The step's function, or the child's task.
     pub function: Option<Name>,
@@ -74,6 +74,7 @@ impl Call {
             Kind::Child(_) => "child",
             Kind::Sleep { .. } => "sleep",
             Kind::Question { .. } => "question",
+            Kind::Event { .. } => "event",
         };
         let (mut result, mut error) = (None, self.last_failure.as_ref().map(|(_, error)| error.clone()));
         let (status, due) = match &self.stage {
@@ -83,6 +84,7 @@ impl Call {
             Stage::Attempting { reconciling: true, .. } => ("in_doubt", None),
             Stage::Attempting { .. } | Stage::AwaitingChild { .. } => ("running", None),
             Stage::Asking { deadline, .. } => ("needs_person", *deadline),
+            Stage::AwaitingEvent { deadline } => ("waiting", *deadline),
             Stage::Withdrawn => ("withdrawn", None),
             Stage::Finished(Outcome::Unanswered) => ("unanswered", None),
             Stage::Finished(Outcome::Failed(last)) => {

@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::TemporalWorker;
 use super::blob_store::{BlobStore, MAX_CONCURRENT_REQUESTS, PAGE_BYTES};
 use super::messages::{ActivityInput, ActivityWork, BlobRef, to_json};
+use super::progress::PROGRESS;
 use crate::host::INTERRUPT_TIMEOUT;
-use crate::{AttemptOutcome, AttemptReport, AttemptSpec, Error, HostCommand, Item, Name, RunMessage};
+use crate::{AttemptOutcome, AttemptReport, AttemptSpec, Emitted, Error, HostCommand, Item, Name, RunMessage};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
@@ -76,7 +77,12 @@ impl TemporalWorker {
                 Ok::<_, Error>((!needs_claim || self.claim(&delivery).await).then_some(job))
             };
             match tokio::select! { biased; job = prepare => job?, () = &mut stop => None } {
-                Some(job) => self.attempt(job, stop).await,
+                Some(job) => {
+                    let (sender, emitted) = mpsc::unbounded_channel();
+                    let (report, emitted) =
+                        tokio::join!(self.attempt(job, sender, stop), blobs.store_progress(emitted));
+                    AttemptReport { emitted, ..report }
+                }
                 None => AttemptOutcome::NotStarted("its worker was closed".into()).into(),
             }
         };
@@ -110,11 +116,17 @@ impl TemporalWorker {
         }
     }
 
-    async fn attempt(&self, job: AttemptSpec, stop: impl Future<Output = ()>) -> AttemptReport {
+    async fn attempt(
+        &self,
+        job: AttemptSpec,
+        progress: mpsc::UnboundedSender<Emitted>,
+        stop: impl Future<Output = ()>,
+    ) -> AttemptReport {
         let ((sender, mut report), entry, timeout_secs) = (oneshot::channel(), job.entry, job.timeout);
         let slot = self.with_cache(|cache| {
             let slot = cache.new_slot();
             cache.attempts.insert(slot, sender);
+            cache.progress.insert(slot, progress.downgrade());
             cache
                 .commands
                 .push(HostCommand::Execute { slot, job: Box::new(AttemptSpec { may_change_worker: true, ..job }) });
@@ -160,6 +172,9 @@ impl TemporalWorker {
             (ActivityWork::Release(pages), _) => {
                 let pages: Vec<String> = blobs.unpack(&pages).await?;
                 blobs.release(&pages).await?;
+                if pages.iter().any(|page| page == PROGRESS) {
+                    blobs.release_progress().await?;
+                }
                 blobs.release(&blobs.new_pages).await?;
             }
             (ActivityWork::Move, _) => self.client.offer(run).await?,

@@ -20,6 +20,7 @@ use crate::{Command, Error, Name};
 
 pub(super) const PAGE_BYTES: usize = 128 << 10;
 pub(super) const MAX_CONCURRENT_REQUESTS: usize = 8;
+pub(super) const PAGE_WORKFLOW: &str = "tidegate.page";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const CENTURY_SECS: u64 = 100 * 365 * 86_400;
 
@@ -45,6 +46,27 @@ impl Server {
         self.with_timeout(0.0, call).await
     }
 
+    /// Keeps `json` as the input of a workflow that never executes. Returns `false` if `id` is in use.
+    pub async fn put(&self, id: String, workflow: &'static str, summary: &str, json: String) -> Result<bool, Error> {
+        let launch = StartWorkflow {
+            id,
+            workflow,
+            task_queue: "tidegate-pages".into(),
+            input: json,
+            memo: None,
+            summary: summary.into(),
+            replaces: true,
+            delay: Some(CENTURY_SECS),
+        };
+        self.request(self.api.launch(launch)).await
+    }
+
+    /// What `put` has kept under `id`, even if its workflow has been terminated since.
+    pub async fn get(&self, id: &str) -> Result<Option<String>, Error> {
+        let first = self.request(self.api.history(id, false)).await?.unwrap_or_default().into_iter().next();
+        Ok(if let Some(Record::Input(json)) = first { Some(json) } else { None })
+    }
+
     pub fn blobs(&self, run: &Name) -> BlobStore {
         BlobStore { server: self.clone(), run: run.clone(), known: BTreeSet::new(), new_pages: Vec::new() }
     }
@@ -52,7 +74,7 @@ impl Server {
 
 /// One run's pages.
 pub(super) struct BlobStore {
-    server: Server,
+    pub server: Server,
     run: Name,
     pub known: BTreeSet<String>,
     /// The pages added to `known` that the journal does not list yet.
@@ -60,11 +82,11 @@ pub(super) struct BlobStore {
 }
 
 impl BlobStore {
-    fn id(&self, page: &str) -> String {
+    pub fn id(&self, page: &str) -> String {
         format!("tidegate.page/{:.16}/{page}", sha256(&[&self.run]))
     }
 
-    fn track_pages(&mut self, pages: &[String]) {
+    pub fn track_pages(&mut self, pages: &[String]) {
         self.new_pages.extend(pages.iter().filter(|page| self.known.insert((*page).clone())).cloned());
     }
 
@@ -78,32 +100,22 @@ impl BlobStore {
         while rest.len() > inline {
             let (part, after) = rest.split_at(rest.floor_char_boundary(PAGE_BYTES));
             let page = format!("{:.32}", sha256(&[part]));
-            launches.extend((!self.known.contains(&page)).then(|| StartWorkflow {
-                id: self.id(&page),
-                workflow: "tidegate.page",
-                task_queue: "tidegate-pages".into(),
-                input: to_json(&part),
-                memo: None,
-                summary: "Part of a large value".into(),
-                replaces: true,
-                delay: Some(CENTURY_SECS),
-            }));
+            launches.extend((!self.known.contains(&page)).then(|| (self.id(&page), to_json(&part))));
             pages.push(page);
             rest = after;
         }
         let server = &self.server;
-        let launches: Vec<_> = launches.into_iter().map(|launch| server.request(server.api.launch(launch))).collect();
+        let launches: Vec<_> = launches
+            .into_iter()
+            .map(|(id, json)| server.put(id, PAGE_WORKFLOW, "Part of a large value", json))
+            .collect();
         stream::iter(launches).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<Vec<_>>().await?;
         self.track_pages(&pages);
         Ok(BlobRef::Paged { pages, tail: rest.into() })
     }
 
     async fn read_page(&self, page: &str) -> Result<String, Error> {
-        let records = self.server.request(self.server.api.history(&self.id(page), false)).await?;
-        let part = match records.as_deref() {
-            Some([Record::Input(input), ..]) => serde_json::from_str::<String>(input).ok(),
-            _ => None,
-        };
+        let part = self.server.get(&self.id(page)).await?.and_then(|json| serde_json::from_str::<String>(&json).ok());
         let missing =
             || Error::Damaged(format!("the page {} of the run {:?} is missing or altered", self.id(page), self.run));
         part.filter(|part| sha256(&[part]).starts_with(page)).ok_or_else(missing)

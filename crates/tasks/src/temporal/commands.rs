@@ -33,6 +33,17 @@ impl TemporalClient {
         }
         let history = self.read(id).await?;
         let (mut run, items) = self.project(id, &history).await?;
+        if run.is_duplicate(&command) {
+            return Ok(Receipt {
+                run: id.clone(),
+                state: run.state(),
+                early: false,
+                duplicate: true,
+                waiting_for_worker: false,
+            });
+        }
+        // The sender of an event only needs to know that it is stored.
+        let waits_for_worker = !matches!(command, Command::Send(_));
         let (had_ended, early_before) = (run.state().is_final(), run.early_answer_count());
         run.command(command.clone(), (self.clock)())?;
         let early = run.early_answer_count() > early_before;
@@ -50,7 +61,7 @@ impl TemporalClient {
         }
         let deadline = Instant::now() + DELIVERY_TIMEOUT;
         let (mut pause, mut is_applied) = (Duration::from_millis(25), false);
-        while Instant::now() < deadline {
+        while waits_for_worker && Instant::now() < deadline {
             sleep(pause).await;
             // The command is stored, so an error here must not look like a refusal.
             let Ok(history) = self.read(id).await else { break };
@@ -66,7 +77,13 @@ impl TemporalClient {
             pause = (pause * 2).min(DELIVERY_TIMEOUT / 4);
         }
         run.take_commit();
-        Ok(Receipt { run: id.clone(), state: run.state(), early, waiting_for_worker: !is_applied })
+        Ok(Receipt {
+            run: id.clone(),
+            state: run.state(),
+            early,
+            duplicate: false,
+            waiting_for_worker: waits_for_worker && !is_applied,
+        })
     }
 
     /// Restarts an ended run in a new execution. Its blob pages have been released, so the whole journal is stored

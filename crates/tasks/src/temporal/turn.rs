@@ -7,6 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::blob_store::BlobStore;
 use super::messages::{JournalSegment, Mail, TurnInput, TurnOutput, WorkflowInput, to_json};
+use super::progress::PROGRESS;
 use super::turn_output::TurnDecision;
 use super::worker::{BetweenTurns, CachedRun, TemporalWorker};
 use crate::{
@@ -106,11 +107,14 @@ impl TemporalWorker {
         mail.extend(turn_input.mail.iter().filter_map(|signal| serde_json::from_str(signal).ok()));
         let (mut reports, mut commands) = (Vec::<(u64, AttemptReport)>::new(), Vec::new());
         for (id, report) in &turn_input.ended {
-            let report = match report.as_deref().map(serde_json::from_str) {
+            let report: AttemptReport = match report.as_deref().map(serde_json::from_str) {
                 Some(Ok(report)) => blobs.unpack(&report).await?,
                 // A dead worker cannot be told apart from one that is disconnected and still running.
-                _ => AttemptOutcome::Interrupted { lingering: true }.into(),
+                _ => AttemptReport { emitted: true, ..AttemptOutcome::Interrupted { lingering: true }.into() },
             };
+            if report.emitted {
+                blobs.track_pages(&[PROGRESS.into()]);
+            }
             reports.extend(id.parse().ok().map(|entry| (entry, report)));
         }
         for mail in mail {
@@ -123,12 +127,13 @@ impl TemporalWorker {
         let processed_mail = self.with_cached(slot, |cached| {
             let run = &mut cached.run;
             run.limit_attempts(if turn_input.draining { 0 } else { MAX_CONCURRENT_ATTEMPTS });
-            // Apply answers before timers fire, since a deadline may have passed while the answers waited for a
+            // Apply answers and events before timers fire, since a deadline may have passed while they waited for a
             // worker. Cancels keep their order among the answers, since a later answer may be for an item that a
             // cancel opens.
-            let last_answer = commands.iter().rposition(|(_, command)| matches!(command, Command::Answer(_)));
+            let last_answer =
+                commands.iter().rposition(|(_, command)| matches!(command, Command::Answer(_) | Command::Send(_)));
             let answers = commands.extract_if(..last_answer.map_or(0, |last| last + 1), |(_, command)| {
-                matches!(command, Command::Answer(_) | Command::Cancel(_))
+                matches!(command, Command::Answer(_) | Command::Send(_) | Command::Cancel(_))
             });
             let mut processed_mail: Vec<_> = answers.map(|(id, answer)| (id, run.deliver(answer, now))).collect();
             if !run.is_resumed() {

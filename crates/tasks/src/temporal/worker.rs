@@ -8,13 +8,15 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tidegate_policy::Time;
-use tokio::sync::{Notify, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 use super::TemporalClient;
 use super::blob_store::BlobStore;
 use crate::chain::Head;
-use crate::{Action, AttemptReport, AttemptSpec, Error, HostCommand, Item, Name, Run, Slot, Transition, WorkerHandle};
+use crate::{
+    Action, AttemptReport, AttemptSpec, Emitted, Error, HostCommand, Item, Name, Run, Slot, Transition, WorkerHandle,
+};
 
 /// How many transitions are kept for subscribers. One that falls further behind gets an error.
 const MAX_TRANSITIONS: usize = 100_000;
@@ -69,6 +71,8 @@ pub(super) struct TurnCache {
     pub commands: Vec<HostCommand>,
     /// The attempts that this worker is executing. Their runs may be on any worker.
     pub attempts: HashMap<Slot, oneshot::Sender<AttemptReport>>,
+    /// Where each attempt emits. Its activity stops listening when it gives the attempt up.
+    pub progress: HashMap<Slot, mpsc::WeakUnboundedSender<Emitted>>,
     pub transitions: VecDeque<Transition>,
     host_waker: Option<Waker>,
 }
@@ -174,16 +178,21 @@ impl TemporalWorker {
         })
     }
 
+    /// Completes when the worker starts to close.
+    pub fn closing(&self) -> impl Future<Output = ()> + use<> {
+        let mut closing = self.closing.subscribe();
+        async move { drop(closing.wait_for(Option::is_some).await) }
+    }
+
     /// Waits until the worker starts to close, and meanwhile wakes parked runs. The adapter runs this beside its SDK's
     /// workers, and shuts them down when it returns.
     pub async fn until_closing(&self) {
-        let mut closing = self.closing.subscribe();
         let wake_parked = async {
             // This worker may have the code that parked runs wait for. If waking fails, a person can retry them.
             let _ = self.client.wake_parked(&self.settings.tasks).await;
             std::future::pending().await
         };
-        tokio::select! { _ = closing.wait_for(Option::is_some) => {}, () = wake_parked => {} }
+        tokio::select! { () = self.closing() => {}, () = wake_parked => {} }
     }
 
     /// Reports that the adapter's workers have stopped.
@@ -238,7 +247,12 @@ impl WorkerHandle for TemporalWorker {
     }
 
     fn report_attempt(&self, slot: Slot, _: u64, report: AttemptReport) {
-        self.with_cache(|cache| cache.attempts.remove(&slot)).map(|attempt| attempt.send(report));
+        self.with_cache(|cache| cache.progress.remove(&slot).and(cache.attempts.remove(&slot)))
+            .map(|attempt| attempt.send(report));
+    }
+
+    fn emit(&self, slot: Slot, emitted: Emitted) {
+        self.cache.lock().progress.get(&slot).and_then(|sender| sender.upgrade()).map(|sender| sender.send(emitted));
     }
 
     fn close(&self, grace: Duration) {

@@ -298,7 +298,7 @@ impl fmt::Display for Error {
                 write!(f, "the step {step:?} failed: {message}")
             }
             Error::StepFailed(failure) => f.write_str(&failure.message),
-            Error::Unanswered(step) => write!(f, "the question {step:?} was not answered in time"),
+            Error::Unanswered(step) => write!(f, "{step:?} was not answered in time"),
             Error::RunFailed(RunFailed { id, state, message }) if message.is_empty() => {
                 write!(f, "the run {id:?} is `{state}`")
             }

@@ -1,22 +1,28 @@
-//! The interface to the system that stores and schedules runs: SQLite or Temporal.
+//! The interface to the system that stores and schedules runs: SQLite, Postgres or Temporal.
 
 use std::time::Duration;
 
 use async_trait::async_trait;
+use tidegate_engine::wall_time;
 use tidegate_tasks::{
-    Command, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunStore, RunView, RunWithResult, Start,
-    Transition, Until,
+    Command, Error, Filter, Item, ItemFilter, Name, ProgressCursor, ProgressPage, Receipt, RunDetail, RunStore,
+    RunView, RunWithResult, Schedule, ScheduleView, Start, Transition, Until,
 };
 use tokio::runtime::Handle;
 
-use super::sqlite::blocking;
+use super::scheduler::Scheduler;
+use super::sql::blocking;
+use crate::runtime;
 
-/// Runs `work` on `store`. SQLite's methods block, so they run on the blocking pool.
-async fn with_store<T: Send + 'static, F>(store: RunStore, work: impl FnOnce(RunStore) -> F) -> Result<T, Error>
+/// Runs `work` on `store`. A database's methods block, so they run on the blocking pool.
+pub(super) async fn with_store<T: Send + 'static, F>(
+    store: RunStore,
+    work: impl FnOnce(RunStore) -> F,
+) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>> + Send + 'static,
 {
-    let is_blocking = matches!(store, RunStore::Sqlite(_));
+    let is_blocking = matches!(store, RunStore::Sql(_));
     let work = work(store);
     if is_blocking { blocking(|| Handle::current().block_on(work)).await } else { work.await }
 }
@@ -51,6 +57,34 @@ pub trait TaskBackend: Send + Sync {
     /// Lists inbox items, oldest first.
     async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error> {
         with_store(self.run_store(), async move |store| Ok(store.inbox(&filter).await?.items)).await
+    }
+
+    /// Waits for the run's next page of progress, or for its end. The page may be empty.
+    async fn progress(&self, id: Name, cursor: ProgressCursor) -> Result<ProgressPage, Error> {
+        let store = self.run_store();
+        let page = async { runtime::spawn(async move { Ok(store.progress(&id, cursor).await) })?.await };
+        page.await.unwrap_or_else(|error| Err(Error::Store(error.to_string())))
+    }
+
+    /// Starts the scheduled runs of this worker's tasks.
+    fn scheduler(&self) -> &Scheduler;
+
+    /// Stores a schedule, in place of any with the same name.
+    async fn schedule(&self, schedule: Schedule) -> Result<(), Error> {
+        let name = schedule.name.clone();
+        with_store(self.run_store(), async move |store| store.put_schedule(schedule).await).await?;
+        self.scheduler().reload(name);
+        Ok(())
+    }
+
+    /// Deletes a schedule, and returns whether there was one.
+    async fn unschedule(&self, name: Name) -> Result<bool, Error> {
+        with_store(self.run_store(), async move |store| store.delete_schedule(&name).await).await
+    }
+
+    /// Lists schedules by name.
+    async fn schedules(&self) -> Result<Vec<ScheduleView>, Error> {
+        with_store(self.run_store(), async move |store| store.schedule_views(wall_time()).await).await
     }
 
     /// The current end of the log of state transitions. Pass it to `transitions` to get only later ones.

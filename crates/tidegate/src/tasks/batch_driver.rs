@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use tidegate_tasks::{
-    Attribution, Command, Json, KeyCounter, Name, Progress, RunOptions, RunWithResult, Start, State, Until,
+    Attribution, BatchProgress, Command, Json, KeyCounter, Name, RunOptions, RunWithResult, Start, State, Until,
     batch_run_id, checked_name,
 };
 use tokio::task::JoinSet;
@@ -45,7 +45,7 @@ pub struct BatchDriver {
     backend: Arc<dyn TaskBackend>,
     options: BatchOptions,
     key_counter: KeyCounter,
-    progress: Option<Progress>,
+    progress: Option<BatchProgress>,
     running: JoinSet<(u64, Option<Name>, ItemOutcome)>,
 }
 
@@ -74,7 +74,7 @@ impl BatchDriver {
     /// Checks the options, and shows the progress bar.
     pub fn new(backend: Arc<dyn TaskBackend>, options: BatchOptions) -> Result<BatchDriver, Error> {
         checked_name("id", &options.id).and(options.run_options.check())?;
-        let progress = options.shows_progress.then(|| Progress::new(options.total));
+        let progress = options.shows_progress.then(|| BatchProgress::new(options.total));
         Ok(BatchDriver { backend, options, key_counter: KeyCounter::new()?, progress, running: JoinSet::new() })
     }
 

@@ -1,32 +1,32 @@
-//! The API for starting runs, waiting for their results and answering their inbox items.
+//! The API for opening a store, starting and scheduling runs, and answering inbox items.
 
 use std::collections::VecDeque;
-use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tidegate_engine::config::Webhook;
+use tidegate_engine::wall_time;
 use tidegate_tasks::{
-    Answer, Attribution, Choice, Command, Filter, Item, ItemFilter, Json, Name, Receipt, RunDetail, RunView,
-    RunWithResult, Start, State, Transition, Until, checked_run_id,
+    Answer, Choice, Command, Filter, Item, ItemFilter, Json, Receipt, RunOptions, RunView, Schedule, ScheduleView,
+    Start, Transition, checked_run_id,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::backend::TaskBackend;
 use super::definitions::Program;
 use super::host::host;
-use super::sqlite::SqliteBackend;
-use super::{Step, Task, TasksError};
-use crate::{Error, Hub, RunFailed, Scope, runtime};
+use super::sql::SqlBackend;
+use super::{Decision, Run, Step, Task, TasksError};
+use crate::{Error, Hub, Scope, runtime};
 
 /// A worker's settings. `None` selects the default.
 #[derive(Clone, Default)]
 #[allow(missing_docs)]
 pub struct Options {
     pub data_dir: Option<PathBuf>,
+    pub postgres: Option<String>,
     pub webhook: Option<String>,
     pub webhook_secret: Option<String>,
     pub concurrency: Option<usize>,
@@ -36,6 +36,15 @@ pub struct Options {
 
 #[allow(missing_docs)]
 impl Options {
+    pub fn check_one_store(&self, uses_temporal: bool) -> Result<(), TasksError> {
+        let problem = "runs are kept in one place, so give only one of `data_dir`, `postgres` and `temporal`";
+        match (&self.data_dir, &self.postgres, uses_temporal) {
+            (Some(_), Some(_), _) | (Some(_), _, true) => Err(TasksError::invalid("data_dir", problem)),
+            (_, Some(_), true) => Err(TasksError::invalid("postgres", problem)),
+            _ => Ok(()),
+        }
+    }
+
     pub fn webhook(&self) -> Result<Option<Webhook>, TasksError> {
         let webhook = self.webhook.as_ref().map(|url| Webhook::new(url, self.webhook_secret.as_deref()));
         match webhook.transpose().map_err(|problem| TasksError::invalid("webhook", problem))? {
@@ -68,6 +77,10 @@ pub fn new_run_id(task: &str) -> String {
     format!("{task}-{:032x}", fastrand::u128(..))
 }
 
+fn input_json(input: &impl Serialize) -> Result<Json, Error> {
+    Json::of(input).map_err(|problem| Error::invalid("input", problem))
+}
+
 /// Configures [`Tasks`].
 #[derive(Default)]
 pub struct TasksBuilder {
@@ -92,6 +105,12 @@ impl TasksBuilder {
     /// Sets the directory that stores runs. Defaults to the configured directory, or else the gateway's default.
     pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
         self.options.data_dir = Some(path.into());
+        self
+    }
+
+    /// Stores runs in the Postgres database at `url`, so that workers on several machines can share them.
+    pub fn postgres(mut self, url: &str) -> Self {
+        self.options.postgres = Some(url.into());
         self
     }
 
@@ -123,7 +142,7 @@ impl TasksBuilder {
     pub async fn open(self) -> Result<Tasks, Error> {
         let (options, program) = self.into_parts()?;
         let runtime = tokio::runtime::Handle::try_current().map_err(|error| Error::Engine(error.to_string()))?;
-        let backend = SqliteBackend::open(&options, program.tasks()).await?;
+        let backend = SqlBackend::open(&options, program.tasks()).await?;
         host(Arc::new(backend.worker.clone()), program, runtime)?;
         Ok(Tasks::from_backend(Arc::new(backend), options.grace()))
     }
@@ -131,29 +150,6 @@ impl TasksBuilder {
     #[doc(hidden)]
     pub fn into_parts(self) -> Result<(Options, Arc<Program>), Error> {
         self.setup_error.map_or(Ok((self.options, Arc::new(self.program))), |setup_error| Err(setup_error.into()))
-    }
-}
-
-/// Who made a decision about an inbox item or a run, and why. It is recorded in the audit trail.
-#[derive(Clone, Debug)]
-pub struct Decision {
-    by: String,
-    why: Option<String>,
-}
-
-impl Decision {
-    /// Names the person who decided.
-    pub fn by(name: &str) -> Decision {
-        Decision { by: name.into(), why: None }
-    }
-
-    /// Adds the reason for the decision.
-    pub fn why(self, why: &str) -> Decision {
-        Decision { why: Some(why.into()), ..self }
-    }
-
-    fn attribution(self) -> Result<Attribution, TasksError> {
-        Attribution::new(&self.by, self.why)
     }
 }
 
@@ -179,16 +175,50 @@ impl Tasks {
     /// differs. The run's model calls use the agent and profile of the current [`Scope`].
     pub async fn start<I: Serialize, O>(&self, task: &Task<I, O>, input: &I, id: &str) -> Result<Run<O>, Error> {
         task.options.check()?;
-        let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
-        let id = checked_run_id(id)?;
+        self.start_with(task.options.clone(), input, id).await
+    }
+
+    /// Like [`start`](Tasks::start), for a program that does not have the task's code. The input is not checked here.
+    pub async fn start_by_name<O>(&self, task: &str, input: &impl Serialize, id: &str) -> Result<Run<O>, Error> {
+        self.start_with(RunOptions::by_name(task)?, input, id).await
+    }
+
+    async fn start_with<O>(&self, options: RunOptions, input: &impl Serialize, id: &str) -> Result<Run<O>, Error> {
+        let (run_options, input) = (Scope::current().apply_to(options), input_json(input)?);
+        self.backend.start(Start { id: checked_run_id(id)?, run_options, input }).await?;
+        Ok(self.run(id))
+    }
+
+    /// Starts a run of `task` at each time that `cron` matches in `zone`, such as `Europe/Paris` or `UTC`. The schedule
+    /// is stored, in place of any with the same `name`, and any worker that has the task starts its runs.
+    pub async fn schedule<I: Serialize, O>(
+        &self,
+        name: &str,
+        task: &Task<I, O>,
+        input: &I,
+        cron: &str,
+        zone: &str,
+    ) -> Result<(), Error> {
         let run_options = Scope::current().apply_to(task.options.clone());
-        self.backend.start(Start { id: id.clone(), run_options, input }).await?;
-        Ok(self.run(&id))
+        Ok(self
+            .backend
+            .schedule(Schedule::new(name, run_options, input_json(input)?, cron, zone, wall_time())?)
+            .await?)
+    }
+
+    /// Deletes a schedule, and returns whether there was one. Runs that it has started go on.
+    pub async fn unschedule(&self, name: &str) -> Result<bool, Error> {
+        Ok(self.backend.unschedule(name.into()).await?)
+    }
+
+    /// Lists schedules by name.
+    pub async fn schedules(&self) -> Result<Vec<ScheduleView>, Error> {
+        Ok(self.backend.schedules().await?)
     }
 
     /// Returns a handle to the run with this id, without checking that it exists.
     pub fn run<O>(&self, id: &str) -> Run<O> {
-        Run { tasks: self.clone(), id: id.into(), result: PhantomData }
+        Run::new(self.backend.clone(), id)
     }
 
     /// Lists runs, newest first.
@@ -255,82 +285,5 @@ impl Transitions {
             let (page, position) = self.backend.transitions(self.position).await?;
             (self.ready, self.position) = (page.into(), position);
         }
-    }
-}
-
-/// A handle to a run. Dropping it does not stop the run.
-pub struct Run<O> {
-    tasks: Tasks,
-    id: Name,
-    result: PhantomData<fn() -> O>,
-}
-
-impl Error {
-    /// A run's result, or why it has none.
-    #[doc(hidden)]
-    pub fn result_of_run((view, result): RunWithResult) -> Result<Json, Error> {
-        let RunView { id, state, error, .. } = view;
-        match result {
-            Some(result) => Ok(result),
-            None if state == State::Completed => {
-                Err(TasksError::Conflict(format!("the run {id:?} completed, and has been pruned")).into())
-            }
-            None => Err(Error::RunFailed(RunFailed { id, state, message: error.unwrap_or_default() })),
-        }
-    }
-}
-
-impl<O> Run<O> {
-    /// The run's id.
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    /// Waits for the run to end and returns its result, or [`Error::RunFailed`] if it failed or was cancelled. Unlike
-    /// [`wait`](Run::wait), it keeps waiting while the run needs a person.
-    pub async fn result(&self) -> Result<O, Error>
-    where
-        O: DeserializeOwned,
-    {
-        let ended = self.tasks.backend.watch(self.id.clone(), Until::Ended).await?;
-        Error::result_of_run(ended)?.read().map_err(|error| Error::invalid("result", error))
-    }
-
-    /// Waits until the run has ended or needs a person.
-    pub async fn wait(&self) -> Result<State, Error> {
-        Ok(self.tasks.backend.watch(self.id.clone(), Until::Halted).await?.0.state)
-    }
-
-    /// The run's current state.
-    pub async fn state(&self) -> Result<State, Error> {
-        Ok(self.tasks.backend.watch(self.id.clone(), Until::Now).await?.0.state)
-    }
-
-    /// The run's details, including its steps and inbox items.
-    pub async fn show(&self) -> Result<RunDetail, Error> {
-        Ok(self.tasks.backend.show(self.id.clone()).await?)
-    }
-
-    async fn command(&self, command: Command) -> Result<Receipt, Error> {
-        Ok(self.tasks.backend.command(self.id.clone(), command).await?)
-    }
-
-    /// Answers the question named `step`, even before it is asked. Also supplies the result of a step that has failed
-    /// or is in doubt (it may or may not have taken effect).
-    pub async fn answer(&self, step: &str, value: &impl Serialize, decision: Decision) -> Result<Receipt, Error> {
-        let value = Some(Json::of(value).map_err(|problem| Error::invalid("value", problem))?);
-        let (step, attribution) = (Some(step.into()), decision.attribution()?);
-        let answer = Answer { in_time: false, step, entry: None, choice: Choice::Answer, value, attribution };
-        self.command(Command::Answer(answer)).await
-    }
-
-    /// Cancels the run and undoes its steps.
-    pub async fn cancel(&self, decision: Decision) -> Result<Receipt, Error> {
-        self.command(Command::Cancel(decision.attribution()?)).await
-    }
-
-    /// Retries the run's failed steps, or the run itself if it has failed and nothing was undone.
-    pub async fn retry(&self, decision: Decision) -> Result<Receipt, Error> {
-        self.command(Command::Retry(decision.attribution()?)).await
     }
 }

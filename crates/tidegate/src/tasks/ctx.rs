@@ -1,4 +1,4 @@
-//! [`Ctx`], through which a task's code runs steps, sleeps and asks questions.
+//! [`Ctx`], through which a task's code runs steps, sleeps, asks questions and waits for events.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -28,6 +28,8 @@ pub(super) struct Execution {
     pub run: Name,
     pub program: Arc<Program>,
     waiters: RefCell<HashMap<Name, oneshot::Sender<Outcome>>>,
+    /// How many waits there have been for each event.
+    event_waits: RefCell<HashMap<Name, u32>>,
     /// How many calls have failed or been cancelled. Either can make the code skip awaiting a call that it has built.
     failed_or_cancelled: Cell<u64>,
     /// The source location of a call that was dropped without being awaited.
@@ -36,8 +38,8 @@ pub(super) struct Execution {
 
 impl Execution {
     pub fn new(worker: Arc<dyn WorkerHandle>, slot: Slot, run: Name, program: Arc<Program>) -> Execution {
-        let (waiters, failed_or_cancelled, unawaited) = Default::default();
-        Execution { worker, slot, run, program, waiters, failed_or_cancelled, unawaited }
+        let (waiters, event_waits, failed_or_cancelled, unawaited) = Default::default();
+        Execution { worker, slot, run, program, waiters, event_waits, failed_or_cancelled, unawaited }
     }
 
     pub fn resolve(&self, step: &str, outcome: Outcome) {
@@ -92,7 +94,7 @@ fn schema_of<O: DeserializeOwned>() -> AnswerSchema {
 #[derive(Clone)]
 pub struct Ctx(pub(super) Rc<Execution>);
 
-/// A step, child run, sleep or question from [`Ctx`]. It starts when it is awaited.
+/// A step, child run, sleep, question or wait for an event from [`Ctx`]. It starts when it is awaited.
 #[must_use = "it does nothing unless it is awaited"]
 pub struct Pending<I, O> {
     guard: UnawaitedGuard,
@@ -168,6 +170,26 @@ impl Ctx {
         time: Duration,
     ) -> Pending<(), O> {
         self.call(name, Ok(Kind::Question { within: Some(seconds(time)), answer: Some(schema_of::<O>()) }), question)
+    }
+
+    /// Waits for the next event called `name`, which a program sends with [`Run::send`](super::Run::send). Unlike other
+    /// calls, it can use the same name again: the waits are recorded as `name#1`, `name#2` and so on.
+    #[track_caller]
+    pub fn event<O: DeserializeOwned>(&self, name: &str) -> Pending<(), O> {
+        self.wait_for_event(name, None)
+    }
+
+    /// Like [`event`](Ctx::event), but fails with [`Error::Unanswered`] once `time` has passed.
+    #[track_caller]
+    pub fn event_within<O: DeserializeOwned>(&self, name: &str, time: Duration) -> Pending<(), O> {
+        self.wait_for_event(name, Some(seconds(time)))
+    }
+
+    #[track_caller]
+    fn wait_for_event<O>(&self, name: &str, within: Option<f64>) -> Pending<(), O> {
+        let count = *self.0.event_waits.borrow_mut().entry(name.into()).and_modify(|count| *count += 1).or_insert(1);
+        let kind = checked_name("name", name).map(|name| Kind::Event { name, within });
+        self.call(&format!("{name}#{count}"), kind.map_err(Error::from), &())
     }
 }
 

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidegate_tasks::{AttemptOutcome, AttemptReport, AttemptSpec, Effect, Json, Name, RunOptions, StepOptions};
+use tidegate_tasks::{
+    AttemptOutcome, AttemptReport, AttemptSpec, Effect, Emitter, Json, Name, RunOptions, StepOptions,
+};
 
 use super::panics::{self, Bug};
 use super::{Ctx, TasksError};
@@ -17,7 +19,7 @@ use crate::hub::FOREVER;
 use crate::retry_class::FinalMarker;
 use crate::{Error, Need, RetryPolicy};
 
-type StepFn = Arc<dyn Fn(&AttemptSpec) -> Pin<Box<dyn Future<Output = AttemptReport> + Send>> + Send + Sync>;
+type StepFn = Arc<dyn Fn(&AttemptSpec, Emitter) -> Pin<Box<dyn Future<Output = AttemptReport> + Send>> + Send + Sync>;
 type TaskFn = Arc<dyn Fn(Ctx, Json) -> Pin<Box<dyn Future<Output = TaskOutcome>>> + Send + Sync>;
 
 /// What a task's code returned. The inner `Err` fails the run. The outer is a bug, which parks it with nothing undone.
@@ -43,6 +45,16 @@ pub struct StepInfo {
     pub undone_key: Option<String>,
     /// In an undo: the result of the step being undone. `None` if it is unknown whether that step took effect.
     pub undone_result: Option<Json>,
+    emitter: Emitter,
+}
+
+impl StepInfo {
+    /// Adds a value, such as a token or a percentage, to the run's progress. It does not wait for the store. Any
+    /// process can follow the values with [`Run::events`](super::Run::events). Fails if the value is not JSON of at
+    /// most 256 KB.
+    pub fn emit(&self, value: &(impl Serialize + ?Sized)) -> Result<(), Error> {
+        Ok(self.emitter.emit(Json::of(value).map_err(|problem| Error::invalid("value", problem))?)?)
+    }
 }
 
 /// Whether a step took effect, as found by its [`Step::reconcile`] function. One that cannot tell returns an error.
@@ -102,7 +114,7 @@ fn erase_types<
     function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
     report: fn(T) -> AttemptReport,
 ) -> StepFn {
-    Arc::new(move |job| {
+    Arc::new(move |job, emitter| {
         let info = StepInfo {
             idempotency_key: job.idempotency_key.clone(),
             attempt: job.attempt,
@@ -110,6 +122,7 @@ fn erase_types<
             name: job.step.clone(),
             undone_key: job.undone.as_ref().map(|undone| undone.idempotency_key.clone()),
             undone_result: job.undone.as_ref().and_then(|undone| undone.result.clone()),
+            emitter,
         };
         let started = job.input.read().map(|input| function(info, input));
         Box::pin(async move {
@@ -241,7 +254,7 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> 
 /// The tasks and steps that a worker can run.
 #[derive(Default)]
 pub struct Program {
-    pub(super) tasks: HashMap<Name, TaskFn>,
+    pub(super) tasks: HashMap<Name, (TaskFn, RunOptions)>,
     steps: HashMap<Name, (StepFn, Option<StepFn>)>,
 }
 
@@ -256,8 +269,8 @@ fn check_unique<F: ?Sized>(name: &str, previous: Option<&Arc<F>>, function: &Arc
 impl Program {
     pub(super) fn add_task<I, O>(&mut self, task: &Task<I, O>) -> Result<(), TasksError> {
         task.options.check()?;
-        let previous = self.tasks.insert(task.options.task.clone(), task.code.clone());
-        check_unique(&task.options.task, previous.as_ref(), &task.code)
+        let previous = self.tasks.insert(task.options.task.clone(), (task.code.clone(), task.options.clone()));
+        check_unique(&task.options.task, previous.as_ref().map(|(code, _)| code), &task.code)
     }
 
     pub(super) fn add_step<I, O>(&mut self, step: &Step<I, O>) -> Result<(), TasksError> {
@@ -280,10 +293,10 @@ impl Program {
     }
 
     /// Runs one attempt at a step, or at its `reconcile` function.
-    pub async fn execute(&self, job: &AttemptSpec) -> AttemptReport {
+    pub async fn execute(&self, job: &AttemptSpec, emitter: Emitter) -> AttemptReport {
         let functions = self.steps.get(&job.function);
         match functions.and_then(|(step, reconcile)| if job.reconcile { reconcile.as_ref() } else { Some(step) }) {
-            Some(function) => panics::catch("it", async { function(job).await })
+            Some(function) => panics::catch("it", async { function(job, emitter).await })
                 .await
                 .unwrap_or_else(|bug| AttemptReport::from_bug(bug.message, bug.traceback)),
             None => {

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tidegate_tasks::{
-    AttemptOutcome, AttemptReport, AttemptSpec, HostCommand, Json, Name, Outcome, Slot, SpinWait, WorkerHandle,
+    AttemptOutcome, AttemptReport, AttemptSpec, Emitter, HostCommand, Json, Name, Outcome, Slot, SpinWait, WorkerHandle,
 };
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
@@ -73,7 +73,10 @@ impl Host {
     fn handle_command(&mut self, command: HostCommand) {
         let send = |slot, message| self.run_senders.get(&slot).map(|sender| sender.send(message));
         match command {
-            HostCommand::Start { slot, run, task, input } => {
+            HostCommand::Start { slot, run, task, input, needs_options } => {
+                if let Some((_, options)) = self.program.tasks.get(&task).filter(|_| needs_options) {
+                    self.worker.update_run(slot, |run, now| run.adopt_options(options, now));
+                }
                 let (worker, program, (sender, messages)) =
                     (self.worker.clone(), self.program.clone(), mpsc::unbounded_channel());
                 self.run_senders.insert(slot, sender);
@@ -102,7 +105,7 @@ impl Host {
         }
         self.runtime.spawn(async move {
             let mut guard = guard;
-            let work = guard.attempt.scope().run(program.execute(&job));
+            let work = guard.attempt.scope().run(program.execute(&job, Emitter::new(guard.worker.clone(), slot, &job)));
             guard.report = Some(tokio::select! {
                 biased;
                 report = work => report,
@@ -152,7 +155,7 @@ impl Wake for FlagWaker {
 async fn run_code(execution: Rc<Execution>, task: Name, input: Json, mut messages: mpsc::UnboundedReceiver<Message>) {
     let mut code = pin!(unconstrained(async {
         let end = match execution.program.tasks.get(&task) {
-            Some(task_fn) => task_fn(Ctx(execution.clone()), input).await,
+            Some((task_fn, _)) => task_fn(Ctx(execution.clone()), input).await,
             None => Err(format!("this worker has no task {task:?}").into()),
         };
         execution.finish(end);

@@ -20,6 +20,7 @@ mod attempt;
 mod backend;
 mod batch;
 mod batch_driver;
+mod blocking;
 mod client;
 mod ctx;
 mod definitions;
@@ -27,16 +28,20 @@ mod host;
 mod model;
 mod notify;
 mod panics;
-mod sqlite;
+mod run;
+mod scheduler;
+mod sql;
 mod temporal;
 
 pub use batch::{Batch, Finished, Summary};
-pub use client::{Decision, Run, Tasks, TasksBuilder, Transitions};
+pub use blocking::{BlockingClient, BlockingRun};
+pub use client::{Tasks, TasksBuilder, Transitions};
 pub use ctx::{Ctx, Pending};
 pub use definitions::{Finding, Step, StepInfo, Task};
+pub use run::{Decision, Events, Run};
 pub use tidegate_tasks::{
-    Choice, ClosedItem, Effect, Error as TasksError, Filter, Item, Json, Reason, Receipt, RunDetail, RunView, State,
-    StepView, Transition,
+    Choice, ClosedItem, Effect, Error as TasksError, Filter, Item, Json, Progress, Reason, Receipt, RunDetail, RunView,
+    ScheduleView, State, StepView, Transition,
 };
 
 /// Internals for language bindings and other task backends. Not a stable API.
@@ -48,6 +53,6 @@ pub mod binding {
     pub use super::client::{Options, new_run_id};
     pub use super::definitions::Program;
     pub use super::host::host;
-    pub use super::sqlite::SqliteBackend;
+    pub use super::sql::SqlBackend;
     pub use super::temporal::TemporalBackend;
 }

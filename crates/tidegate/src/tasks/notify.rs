@@ -6,11 +6,11 @@ use std::time::Duration;
 use tidegate_engine::config::Webhook;
 use tidegate_engine::{ClaimedMessage, Network, Outbox, WebhookClient, WebhookMessage, wall_time};
 use tidegate_tasks::chain::sha256;
-use tidegate_tasks::sqlite::{PendingNotification, SqliteClient, Worker};
+use tidegate_tasks::sql::{PendingNotification, SqlClient, Worker};
 use tidegate_tasks::{Error, Item, Name};
 use tokio::time::{sleep, timeout};
 
-use super::sqlite::blocking;
+use super::sql::blocking;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long closing waits for the webhook.
@@ -28,7 +28,7 @@ pub(super) async fn send_notification(webhook_client: &WebhookClient, item: &Ite
 
 /// The inbox items of `tasks` that the webhook has not accepted yet.
 struct ItemOutbox {
-    client: Arc<SqliteClient>,
+    client: Arc<SqlClient>,
     tasks: Vec<Name>,
 }
 
@@ -56,7 +56,7 @@ impl Outbox for ItemOutbox {
 /// Delivers notifications until the worker closes. Undelivered ones stay in the store.
 pub(super) async fn run(
     webhook: Webhook,
-    client: Arc<SqliteClient>,
+    client: Arc<SqlClient>,
     worker: Worker,
     tasks: Vec<Name>,
     _dropped_when_done: tokio::sync::watch::Sender<()>,

@@ -11,11 +11,13 @@ use tidegate_tasks::{Error, Name, RunStore, RunWithResult, Start, Transition, Un
 use super::backend::TaskBackend;
 use super::client::Options;
 use super::notify::send_notification;
+use super::scheduler::Scheduler;
 
 /// Stores runs in Temporal. Its futures need Tokio.
 pub struct TemporalBackend(
     /// The worker. It gets Temporal's activities from the SDK adapter, and tells Rust or Python which code to run.
     pub Arc<TemporalWorker>,
+    Scheduler,
 );
 
 impl TemporalBackend {
@@ -26,9 +28,7 @@ impl TemporalBackend {
         api: Arc<dyn TemporalApi>,
         address: &str,
     ) -> Result<TemporalBackend, Error> {
-        if options.data_dir.is_some() {
-            return Err(Error::invalid("data_dir", "runs are kept either there or in Temporal; give one of the two"));
-        }
+        options.check_one_store(true)?;
         let notify = options.webhook()?.map(|webhook| -> NotifyFn {
             let webhook_client = Arc::new(WebhookClient::new(webhook, Arc::new(Network::from_env())));
             Arc::new(move |item| {
@@ -37,7 +37,10 @@ impl TemporalBackend {
             })
         });
         let settings = Settings { tasks, concurrency: options.concurrency()?, lease: options.lease()?, notify };
-        Ok(TemporalBackend(Arc::new(TemporalWorker::new(TemporalClient::new(api, address, wall_time), settings))))
+        let worker = Arc::new(TemporalWorker::new(TemporalClient::new(api, address, wall_time), settings));
+        let (store, tasks) = (RunStore::Temporal(worker.client.clone()), worker.settings.tasks.clone());
+        let scheduler = Scheduler::start(store, tasks, worker.closing());
+        Ok(TemporalBackend(worker, scheduler))
     }
 }
 
@@ -59,6 +62,10 @@ impl TaskBackend for TemporalBackend {
 
     fn run_store(&self) -> RunStore {
         RunStore::Temporal(self.0.client.clone())
+    }
+
+    fn scheduler(&self) -> &Scheduler {
+        &self.1
     }
 
     fn position(&self) -> i64 {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::{FutureExt, LocalBoxFuture, select_all, try_join_all};
 use serde_json::{Value, json};
-use tidegate::tasks::{Ctx, Effect, Finding, Step, StepInfo, Task, Tasks, TasksBuilder};
+use tidegate::tasks::{Ctx, Effect, Events, Finding, Step, StepInfo, Task, Tasks, TasksBuilder};
 use tidegate::{Error, Message, Need, OpenAIBackend, Reply, Request, RetryPolicy};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::sleep;
@@ -42,6 +42,7 @@ async fn act(step: StepInfo, op: Value) -> anyhow::Result<Value> {
         .unwrap_or(vec![json!("ok")]);
     let turn = if plan.len() > 1 { count(&step, "begin").min(plan.len() - 1) } else { 0 };
     let (what, pause) = (plan[turn].as_str().unwrap(), seconds(&op["pause"]).unwrap_or_default());
+    op["emit"].as_array().into_iter().flatten().try_for_each(|value| step.emit(value))?;
     note(&step, "begin");
     match what {
         "fail" => anyhow::bail!("as planned"),
@@ -79,8 +80,11 @@ static MODEL: LazyLock<Step<Request, Reply>> = LazyLock::new(|| {
     OpenAIBackend::builder("gpt-4o-mini").base_url(setting("provider").unwrap()).build().unwrap().step("model")
 });
 static SCRIPT: LazyLock<Task<Value, Value>> = LazyLock::new(|| Task::new("script", script));
-static RESERVING: LazyLock<Task<Value, Value>> =
-    LazyLock::new(|| Task::new("reserving", script).reserve(Need { calls: Some(4), tokens: None }));
+static RESERVING: LazyLock<Task<Value, Value>> = LazyLock::new(|| {
+    Task::new("reserving", script)
+        .reserve(Need { calls: Some(4), tokens: None })
+        .answer_within(Duration::from_secs(3600))
+});
 
 fn named(name: &Value) -> Option<&'static Step<Value, Value>> {
     STEPS.iter().find(|(known, _)| name == known).map(|(_, step)| step)
@@ -123,6 +127,10 @@ fn perform<'a>(ctx: &'a Ctx, op: &'a Value) -> LocalBoxFuture<'a, anyhow::Result
                     .map_or_else(|| ctx.ask(name, &op["question"]), |time| ctx.ask_within(name, &op["question"], time))
                     .await
             }
+            "event" if op["boolean"] == true => ctx.event::<bool>(name).await.map(Value::from),
+            "event" => {
+                seconds(&op["timeout"]).map_or_else(|| ctx.event(name), |time| ctx.event_within(name, time)).await
+            }
             "child" => with_undo(ctx.child(name, &SCRIPT, op)).await,
             "model" => converse(ctx, name, op).await,
             _ => with_undo(ctx.step(name, named(&op["do"]).unwrap(), op)).await,
@@ -163,6 +171,14 @@ pub async fn builder() -> TasksBuilder {
         .grace(seconds(&SETTINGS["grace"]).unwrap_or(Duration::from_secs(2)))
 }
 
+async fn all_events(mut events: Events) -> Result<Value, Error> {
+    let mut all = Vec::new();
+    while let Some(event) = events.next().await? {
+        all.push(json!(event));
+    }
+    Ok(all.into())
+}
+
 pub async fn serve(tasks: Tasks) -> anyhow::Result<()> {
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     println!("\"ready\"");
@@ -173,8 +189,18 @@ pub async fn serve(tasks: Tasks) -> anyhow::Result<()> {
         let order: Value = serde_json::from_str(&line)?;
         let (id, task) =
             (order["id"].as_str().unwrap(), if order["task"] == "reserving" { &RESERVING } else { &SCRIPT });
+        let text = |field: &str| order[field].as_str().unwrap();
         let reply = match order["do"].as_str().unwrap() {
             "start" => tasks.start(task, &order["input"], id).await.map(|run| json!(run.id())),
+            "schedule" => {
+                tasks.schedule(id, task, &order["input"], text("cron"), text("zone")).await.map(|()| Value::Null)
+            }
+            "send" => tasks
+                .run::<Value>(id)
+                .send(text("name"), &order["value"], order["event_id"].as_str())
+                .await
+                .map(Value::from),
+            "events" => all_events(tasks.run::<Value>(id).events(order["after"].as_u64().unwrap())).await,
             "wait" => tasks.run::<Value>(id).wait().await.map(|state| json!(state)),
             _ => tasks.run(id).result().await,
         };

@@ -31,32 +31,46 @@ pub(super) struct Watchers {
     /// The last row of the `entries` table that has been checked for transitions.
     pub position: i64,
     runs: HashMap<Name, Vec<(Until, Reply<RunWithResult>)>>,
-    /// Runs in `NeedsPerson` that have mail. They are polled, since applying a command may cause no transition.
-    with_mail: HashSet<Name>,
+    /// Runs to read at the next catch-up. A run in `NeedsPerson` stays here while it has mail, since applying a command
+    /// may cause no transition.
+    unchecked: HashSet<Name>,
     subscribers: Vec<(i64, Reply<TransitionPage>)>,
 }
 
 impl Watchers {
-    pub fn add(&mut self, journal: &Journal, request: WatchRequest) {
+    pub fn add(&mut self, request: WatchRequest) {
         match request {
             WatchRequest::Run(id, until, reply) => {
                 self.runs.entry(id.clone()).or_default().push((until, reply));
-                self.reply_if_ready(journal, &id);
+                self.unchecked.insert(id);
             }
             WatchRequest::Transitions(after, reply) => self.subscribers.push((after, reply)),
         }
     }
 
-    fn reply_if_ready(&mut self, journal: &Journal, id: &Name) {
-        let Some(mut waiting) = self.runs.remove(id) else { return };
-        // Check the mail before the state, since another process may apply the mail between the two reads.
-        let has_mail = waiting.iter().any(|(until, _)| *until == Until::Halted) && journal.has_mail(id);
+    /// Whether a watcher may get its reply without any new transition.
+    pub fn needs_catch_up(&self) -> bool {
+        !self.unchecked.is_empty() || self.subscribers.iter().any(|(after, _)| *after < self.position)
+    }
+
+    /// If the store fails, the run's watchers keep waiting.
+    fn reply_if_ready(&mut self, journal: &Journal, id: &Name) -> Result<(), Error> {
+        let Some(waiting) = self.runs.get_mut(id) else {
+            self.unchecked.remove(id);
+            return Ok(());
+        };
+        let has_mail = waiting.iter().any(|(until, _)| *until == Until::Halted) && journal.has_mail(id)?;
         let found = journal.get(id).and_then(|row| match &row.view.error {
             Some(error) if row.is_marked_damaged() => Err(Error::Damaged(error.clone())),
             _ => journal.with_result(row),
         });
+        if let Err(error @ Error::Store(_)) = found {
+            return Err(error);
+        }
         let may_be_answered = has_mail && found.as_ref().is_ok_and(|(view, _)| view.state == State::NeedsPerson);
-        self.with_mail.extend(may_be_answered.then(|| id.clone()));
+        if !may_be_answered {
+            self.unchecked.remove(id);
+        }
         let is_met = |until: Until| match until {
             Until::Halted if may_be_answered => false,
             _ => found.as_ref().map_or(true, |(view, _)| until.is_met_by(view.state)),
@@ -64,9 +78,10 @@ impl Watchers {
         for (_, reply) in waiting.extract_if(.., |(until, reply)| is_met(*until) || reply.is_closed()) {
             let _ = reply.send(found.clone());
         }
-        if !waiting.is_empty() {
-            self.runs.insert(id.clone(), waiting);
+        if waiting.is_empty() {
+            self.runs.remove(id);
         }
+        Ok(())
     }
 
     /// Replies to the watchers that are affected by the entries stored since the last call.
@@ -74,17 +89,17 @@ impl Watchers {
         let last = journal.last_position()?;
         while self.position < last && !self.runs.is_empty() {
             let (page, position) = journal.transitions(self.position, last)?;
-            for transition in page.iter().filter(|transition| Until::Halted.is_met_by(transition.state)) {
-                self.reply_if_ready(journal, &transition.run);
-            }
+            let halted = page.into_iter().filter(|transition| Until::Halted.is_met_by(transition.state));
+            self.unchecked.extend(halted.map(|transition| transition.run).filter(|id| self.runs.contains_key(id)));
             self.position = position;
         }
         self.position = last;
-        std::mem::take(&mut self.with_mail).iter().for_each(|id| self.reply_if_ready(journal, id));
-        for (after, reply) in std::mem::take(&mut self.subscribers) {
-            match journal.transitions(after, last) {
-                Ok((page, position)) if page.is_empty() => self.subscribers.push((position, reply)),
-                found => drop(reply.send(found)),
+        self.unchecked.clone().iter().try_for_each(|id| self.reply_if_ready(journal, id))?;
+        for index in (0..self.subscribers.len()).rev() {
+            match journal.transitions(self.subscribers[index].0, last) {
+                Ok((page, position)) if page.is_empty() => self.subscribers[index].0 = position,
+                Err(error @ Error::Store(_)) => return Err(error),
+                found => drop(self.subscribers.swap_remove(index).1.send(found)),
             }
         }
         Ok(())

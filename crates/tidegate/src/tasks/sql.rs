@@ -1,4 +1,4 @@
-//! The SQLite task backend, for one machine.
+//! The task backend for SQLite and Postgres.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,20 +6,22 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tidegate_engine::config::Sources;
 use tidegate_engine::wall_time;
-use tidegate_tasks::sqlite::{Settings, SqliteClient, Worker};
+use tidegate_tasks::sql::{Location, PostgresUrl, Settings, SqlClient, Worker};
 use tidegate_tasks::{Error, Name, RunStore, RunWithResult, Start, Transition, Until, WorkerHandle};
 use tokio::sync::watch;
 
 use super::backend::TaskBackend;
 use super::client::Options;
 use super::notify;
+use super::scheduler::Scheduler;
 use crate::{Hub, runtime};
 
-/// Stores runs in SQLite.
-pub struct SqliteBackend {
+/// Stores runs in SQLite or Postgres.
+pub struct SqlBackend {
     /// Schedules the runs. The host (the Rust or Python runtime) executes their code when the worker tells it to.
     pub worker: Worker,
-    client: Arc<SqliteClient>,
+    client: Arc<SqlClient>,
+    scheduler: Scheduler,
     /// The sender is dropped when webhook delivery has stopped.
     notifier_done: watch::Receiver<()>,
 }
@@ -32,22 +34,34 @@ pub(super) async fn blocking<T: Send + 'static>(
     runtime.spawn_blocking(work).await.unwrap_or_else(|error| Err(Error::Store(error.to_string())))
 }
 
-impl SqliteBackend {
+fn location(options: &Options) -> Result<Location, Error> {
+    if let Some(url) = &options.postgres {
+        return PostgresUrl::parse(url).map(Location::Postgres);
+    }
+    let configured = options.data_dir.clone().or_else(|| Hub::global().state().settings().data_dir.clone());
+    let resolved = Sources { data_dir: configured, ..Sources::default() }.read();
+    Ok(Location::Sqlite(resolved.map_err(|error| Error::invalid("data_dir", error))?.data_dir.unwrap_or_default()))
+}
+
+impl SqlBackend {
     /// Opens the store, with a worker that executes the runs of `tasks`.
-    pub async fn open(options: &Options, tasks: Vec<Name>) -> Result<SqliteBackend, Error> {
+    pub async fn open(options: &Options, tasks: Vec<Name>) -> Result<SqlBackend, Error> {
         let (webhook, concurrency) = (options.webhook()?, options.concurrency()?);
-        let configured = options.data_dir.clone().or_else(|| Hub::global().state().settings().data_dir.clone());
-        let resolved = Sources { data_dir: configured, ..Sources::default() }.read();
-        let data_dir = resolved.map_err(|error| Error::invalid("data_dir", error))?.data_dir.unwrap_or_default();
-        let settings =
-            Settings { data_dir, tasks: tasks.clone(), concurrency, lease: options.lease()?, clock: wall_time };
+        options.check_one_store(false)?;
+        let settings = Settings {
+            location: location(options)?,
+            tasks: tasks.clone(),
+            concurrency,
+            lease: options.lease()?,
+            clock: wall_time,
+        };
         let (done_sender, notifier_done) = watch::channel(());
         let opening = blocking(move || {
-            let worker = Worker::open(settings.clone())?;
-            let client = SqliteClient::open(&settings.data_dir, wall_time)
-                .and_then(|client| client.ok_or(Error::Store("the store has vanished".into())));
-            let client = client.inspect_err(|_| worker.close(Duration::ZERO))?;
-            Ok(SqliteBackend { worker, client: Arc::new(client), notifier_done })
+            let (client, worker) = (SqlClient::open(&settings.location, wall_time)?, Worker::open(settings.clone())?);
+            let closing = worker.clone();
+            let scheduler =
+                Scheduler::start(RunStore::Sql(client.clone()), settings.tasks, async move { closing.closed().await });
+            Ok(SqlBackend { worker, client: Arc::new(client), scheduler, notifier_done })
         });
         let backend = opening.await?;
         if let Some((webhook, runtime)) = webhook.zip(runtime::handle().ok()) {
@@ -57,14 +71,14 @@ impl SqliteBackend {
     }
 }
 
-impl Drop for SqliteBackend {
+impl Drop for SqlBackend {
     fn drop(&mut self) {
         self.worker.close(Duration::ZERO);
     }
 }
 
 #[async_trait]
-impl TaskBackend for SqliteBackend {
+impl TaskBackend for SqlBackend {
     async fn start(&self, start: Start) -> Result<bool, Error> {
         self.worker.start(start).await
     }
@@ -74,7 +88,11 @@ impl TaskBackend for SqliteBackend {
     }
 
     fn run_store(&self) -> RunStore {
-        RunStore::Sqlite(SqliteClient::clone(&self.client))
+        RunStore::Sql(SqlClient::clone(&self.client))
+    }
+
+    fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
     }
 
     fn position(&self) -> i64 {

@@ -1,10 +1,12 @@
 //! The runs that a worker has in memory, with their pending host commands and uncommitted changes.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use tidegate_policy::Time;
 
 use super::journal::{Change, deliver_mail};
+use crate::progress::Emitted;
 use crate::{Action, AttemptOutcome, Command, HostCommand, Run, Slot, WorkerLoss};
 
 /// How long an idle run stays in memory. A run with more entries stays longer, since replaying it costs more.
@@ -15,6 +17,10 @@ const MIN_WAIT_TO_UNLOAD_SECS: f64 = 0.25;
 /// A run with more entries is not unloaded to make room. Otherwise a large parent would be replayed every time one of
 /// its children ends.
 const MAX_ENTRIES_TO_UNLOAD: u64 = 300;
+/// How long a step's result is held, so that it can share a commit with the start of the next step.
+const RESULT_FLUSH_DELAY: Duration = Duration::from_millis(2);
+/// How long emitted values are collected, so that a stream of tokens does not cost a commit for each.
+const PROGRESS_FLUSH_DELAY: Duration = Duration::from_millis(25);
 
 struct CachedRun {
     /// The run's key in the `runs` table.
@@ -26,6 +32,7 @@ struct CachedRun {
     awaiting_blocked_report: bool,
     mail_position: i64,
     dirty: bool,
+    progress: Vec<Emitted>,
     /// The run's code is not started or resumed until `commits_stored` reaches this number.
     held_until_commit: u64,
     /// The run is released as soon as no attempt is running.
@@ -42,6 +49,8 @@ pub(super) struct RunCache {
     last_slot: Slot,
     timers: BTreeSet<(Time, Slot)>,
     dirty: Vec<Slot>,
+    /// The runs with emitted values to store.
+    emitting: Vec<Slot>,
     /// Host commands that wait for the next commit.
     after_commit: Vec<HostCommand>,
     /// How many commits have been handed to the committer, and how many of them it has stored.
@@ -59,8 +68,18 @@ impl RunCache {
         self.cached_runs.len()
     }
 
-    pub fn is_dirty(&self) -> bool {
-        !self.dirty.is_empty()
+    /// How long the uncommitted changes may wait, if there are any.
+    pub fn flush_delay(&self) -> Option<Duration> {
+        (!self.dirty.is_empty())
+            .then_some(RESULT_FLUSH_DELAY)
+            .or((!self.emitting.is_empty()).then_some(PROGRESS_FLUSH_DELAY))
+    }
+
+    pub fn emit(&mut self, slot: Slot, emitted: Emitted) {
+        if let Some(cached) = self.cached_runs.get_mut(&slot) {
+            self.emitting.extend(cached.progress.is_empty().then_some(slot));
+            cached.progress.push(emitted);
+        }
     }
 
     pub fn next_timer(&self) -> Option<Time> {
@@ -83,6 +102,7 @@ impl RunCache {
             awaiting_blocked_report: false,
             mail_position,
             dirty: false,
+            progress: Vec::new(),
             // Commit the loss of the previous worker before the code starts, so that the loss is counted even if the
             // code crashes this worker too.
             held_until_commit: if loss == WorkerLoss::None { 0 } else { self.commits_taken + 1 },
@@ -224,11 +244,14 @@ impl RunCache {
     /// Takes the changes to store, and the host commands that wait for them.
     pub fn take_changes(&mut self) -> (Vec<Change>, Vec<HostCommand>) {
         (self.urgent, self.commits_taken) = (false, self.commits_taken + 1);
+        let is_clean = |slot: &Slot| self.cached_runs.get(slot).is_some_and(|cached| !cached.dirty);
+        self.dirty.extend(self.emitting.drain(..).filter(is_clean));
         let mut changes = Vec::with_capacity(self.dirty.len());
         for slot in std::mem::take(&mut self.dirty) {
             let Some(cached) = self.cached_runs.get_mut(&slot) else { continue };
             let mut change = Change::take(cached.run_number, &mut cached.run);
             (cached.dirty, change.mail_position) = (false, std::mem::take(&mut cached.mail_position));
+            change.progress = std::mem::take(&mut cached.progress);
             if cached.unloading && !cached.run.has_running_attempts() {
                 change.release =
                     Some(cached.wake.filter(|_| !cached.run.state().is_final()).unwrap_or(cached.run.wake_at()));

@@ -1,6 +1,7 @@
 //! The thread that commits the changes of all of a worker's runs in batches, and claims the runs that are due.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -8,25 +9,30 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 use tidegate_policy::Time;
 
-use super::journal::{Change, DueRun, Journal, Store};
+use super::driver::Driver;
+use super::journal::{Change, DueRun, Journal};
 use super::membership::{LostWorker, Membership};
 use super::watchers::{Reply, Watchers};
 use super::worker::{CLOSED, Settings, WorkerInner, WorkerState};
 use crate::chain::Head;
+use crate::error::OUTAGE_TIMEOUT;
 use crate::host::INTERRUPT_TIMEOUT;
-use crate::{Error, HostCommand, Item, Run, SpinWait, Start, WorkerLoss};
+use crate::{Error, HostCommand, Item, SpinWait, Start, WorkerLoss};
 
-/// How often the store is polled for changes by other processes.
+/// How often SQLite is polled for changes by other processes.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// How long a step's result is held, so that it can share a commit with the start of the next step.
-const FLUSH_DELAY: Duration = Duration::from_millis(2);
-/// How long to retry a failing store before the worker stops. Results are kept in memory meanwhile.
+/// Postgres announces changes. It is polled only to find lost workers, and in case a pooler drops the notices.
+const POSTGRES_POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// The least time between polls, however many notices arrive.
+const MIN_POLL_GAP: Duration = Duration::from_millis(5);
+/// How long to retry a failing SQLite file before the worker stops. Postgres is retried for as long as it takes.
+/// Results are kept in memory meanwhile.
 const STORE_RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 const MAX_CLAIM_BATCH: usize = 200;
 
 pub(super) struct Committer {
-    store: Store,
+    store: Driver,
     state: CommitState,
 }
 
@@ -42,7 +48,9 @@ struct CommitState {
     after_commit: Vec<HostCommand>,
     starts: Vec<(Start, Reply<bool>)>,
     claimed: Vec<DueRun>,
+    last_poll: Instant,
     next_poll: Instant,
+    failing_since: Option<Instant>,
     /// More runs were due than there was capacity for.
     over_capacity: bool,
     has_interrupted_attempts: bool,
@@ -51,10 +59,11 @@ struct CommitState {
 
 impl Committer {
     pub fn open(settings: Settings, inner: Arc<WorkerInner>) -> Result<Committer, Error> {
-        let (store, mut watchers) = (Store::open(&settings.data_dir)?, Watchers::default());
+        let listener = inner.clone();
+        let store =
+            Driver::open(&settings.location, settings.lease / 3, Arc::new(move |notice| listener.receive(notice)))?;
+        let mut watchers = Watchers::default();
         let membership = store.with_journal(|journal| {
-            // This worker may have the code that a parked run has been waiting for.
-            settings.tasks.iter().try_for_each(|task| journal.wake_parked(task))?;
             watchers.position = journal.last_position()?;
             Membership::join(journal, &settings)
         })?;
@@ -69,7 +78,9 @@ impl Committer {
             after_commit: Vec::new(),
             starts: Vec::new(),
             claimed: Vec::new(),
+            last_poll: Instant::now(),
             next_poll: Instant::now(),
+            failing_since: None,
             over_capacity: false,
             has_interrupted_attempts: false,
             spin_wait: SpinWait::default(),
@@ -78,29 +89,23 @@ impl Committer {
     }
 
     pub fn run(mut self) {
-        let mut failing_since = None;
         let result = loop {
-            let is_drained = self.state.wait_for_work(failing_since.is_some());
+            let is_drained = self.state.wait_for_work();
             match self.store.with_journal(|journal| self.state.run_cycle(journal)) {
                 Ok(()) if is_drained && self.state.is_empty() => {
                     break self.store.with_journal(|journal| self.state.leave(journal));
                 }
-                Ok(()) => failing_since = None,
-                Err(error) => {
-                    let is_first_failure = failing_since.is_none();
-                    let has_timed_out = failing_since.get_or_insert_with(Instant::now).elapsed() > STORE_RETRY_TIMEOUT;
-                    let must_stop = has_timed_out || self.state.has_interrupted_attempts || is_drained;
-                    if must_stop || !matches!(error, Error::Store(_)) {
-                        break Err(error);
-                    }
-                    self.state.fail_waiters(&error, is_first_failure);
-                    std::thread::sleep(RETRY_DELAY);
+                Ok(()) => self.state.failing_since = None,
+                Err(error @ Error::Store(_)) if !is_drained && !self.state.must_give_up() => {
+                    self.state.wait_to_retry(&error);
                 }
+                Err(error) => break Err(error),
             }
         };
         let inner = self.state.inner.clone();
         inner.state.lock().stopped = Some(result.clone().err().unwrap_or(CLOSED));
-        self.state.fail_waiters(result.as_ref().err().unwrap_or(&CLOSED), result.is_err());
+        result.as_ref().err().into_iter().for_each(|error| self.state.warn_of_failure(error));
+        self.state.fail_waiters(result.as_ref().err().unwrap_or(&CLOSED));
         // While an attempt may be running, keep the file lock, so that this worker is not treated as dead.
         if inner.state.lock().runs.running_attempts().is_empty() {
             drop(self)
@@ -137,18 +142,27 @@ impl CommitState {
     }
 
     /// Waits for work and collects it. Returns whether the worker is closing and has no runs left.
-    fn wait_for_work(&mut self, skip_wait: bool) -> bool {
+    fn wait_for_work(&mut self) -> bool {
         let inner = self.inner.clone();
         self.spin_wait.begin_wait();
         let (mut shared, mut dirty_since) = (inner.state.lock(), None);
-        while !(skip_wait || shared.runs.urgent || std::mem::take(&mut shared.wake_requested))
-            && shared.starts.is_empty()
-            && shared.watch_requests.is_empty()
-        {
+        loop {
+            if std::mem::take(&mut shared.has_work) {
+                self.next_poll = self.next_poll.min(self.last_poll + MIN_POLL_GAP);
+            }
+            let is_urgent = self.failing_since.is_some() || shared.runs.urgent || shared.has_transitions;
+            let has_requests = !shared.starts.is_empty() || !shared.watch_requests.is_empty();
+            if is_urgent || has_requests || std::mem::take(&mut shared.wake_requested) {
+                break;
+            }
             let (now, wall) = (Instant::now(), self.now());
             let timer = shared.runs.next_timer().map(|due| now + Duration::from_secs_f64(due.since(wall).min(1.0)));
-            let flush = shared.runs.is_dirty().then(|| *dirty_since.get_or_insert(now) + FLUSH_DELAY);
-            let due = timer.into_iter().chain(flush).fold(self.next_poll, Instant::min);
+            let flush = shared.runs.flush_delay().map(|delay| *dirty_since.get_or_insert(now) + delay);
+            let due = timer
+                .into_iter()
+                .chain(flush)
+                .chain(shared.closing.filter(|deadline| *deadline > now))
+                .fold(self.next_poll, Instant::min);
             if due <= now {
                 break;
             }
@@ -174,14 +188,31 @@ impl CommitState {
         shared.closing.is_some() && shared.runs.len() == 0
     }
 
+    fn must_give_up(&self) -> bool {
+        let has_timed_out = self.failing_since.is_some_and(|since| since.elapsed() > STORE_RETRY_TIMEOUT);
+        self.has_interrupted_attempts || (has_timed_out && !self.settings.location.is_postgres())
+    }
+
+    fn warn_of_failure(&self, error: &Error) {
+        self.with_state(|shared| shared.runs.warn(format!("no step can start, because the store fails: {error}")));
+    }
+
+    /// Callers wait through a restart of Postgres. A failure of SQLite, such as a full disk, is reported at once.
+    fn wait_to_retry(&mut self, error: &Error) {
+        if self.failing_since.is_none() {
+            self.warn_of_failure(error);
+        }
+        let outage = self.failing_since.get_or_insert_with(Instant::now).elapsed();
+        if outage > OUTAGE_TIMEOUT || !self.settings.location.is_postgres() {
+            self.fail_waiters(error);
+        }
+        std::thread::sleep(RETRY_DELAY);
+    }
+
     /// Fails every waiting caller with `error`. The runs' uncommitted changes are kept for a retry.
-    fn fail_waiters(&mut self, error: &Error, should_warn: bool) {
-        let (starts, watch_requests) = self.with_state(|shared| {
-            if should_warn {
-                shared.runs.warn(format!("no step can start, because the store fails: {error}"));
-            }
-            (std::mem::take(&mut shared.starts), std::mem::take(&mut shared.watch_requests))
-        });
+    fn fail_waiters(&mut self, error: &Error) {
+        let (starts, watch_requests) =
+            self.with_state(|shared| (std::mem::take(&mut shared.starts), std::mem::take(&mut shared.watch_requests)));
         self.starts.drain(..).chain(starts).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
         watch_requests.into_iter().for_each(|request| request.fail(error));
         self.watchers.fail_all(error);
@@ -190,7 +221,7 @@ impl CommitState {
     fn run_cycle(&mut self, journal: &Journal) -> Result<(), Error> {
         let frees_capacity = self.over_capacity && self.changes.iter().any(|change| change.release.is_some());
         let sends_messages = self.changes.iter().any(|change| !change.commit.messages.is_empty());
-        let should_poll = Instant::now() >= self.next_poll || frees_capacity || sends_messages;
+        let (should_poll, now) = (Instant::now() >= self.next_poll || frees_capacity || sends_messages, self.now());
         let lost = if should_poll { self.membership.find_lost_workers(journal)? } else { Vec::new() };
         let must_write = !self.changes.is_empty()
             || !self.starts.is_empty()
@@ -202,18 +233,35 @@ impl CommitState {
         let after_commit = std::mem::take(&mut self.after_commit);
         self.with_state(|shared| shared.runs.mark_commit_stored(after_commit));
         if should_poll {
-            self.next_poll =
-                Instant::now() + if self.claimed.len() == MAX_CLAIM_BATCH { Duration::ZERO } else { POLL_INTERVAL };
             self.read_mail(journal)?;
+            self.watchers.drop_abandoned();
+            self.last_poll = Instant::now();
+            self.next_poll = self.last_poll + self.poll_interval(journal, now)?;
         }
         self.load_claimed(journal)?;
-        // In one transaction, all the reads share one lock on the file.
-        let snapshot = journal.begin_read()?;
-        let watch_requests = self.with_state(|shared| std::mem::take(&mut shared.watch_requests));
-        watch_requests.into_iter().for_each(|request| self.watchers.add(&snapshot, request));
-        self.watchers.catch_up(&snapshot)?;
-        self.with_state(|shared| shared.position = self.watchers.position);
+        let (watch_requests, has_transitions) = self.with_state(|shared| {
+            (std::mem::take(&mut shared.watch_requests), std::mem::take(&mut shared.has_transitions))
+        });
+        watch_requests.into_iter().for_each(|request| self.watchers.add(request));
+        if should_poll || has_transitions || self.watchers.needs_catch_up() || !self.settings.location.is_postgres() {
+            self.watchers.catch_up(&*journal.begin_read()?)?;
+            self.with_state(|shared| shared.position = self.watchers.position);
+        }
         Ok(())
+    }
+
+    /// The time until the next poll. The runs that were due by `polled_at` have been seen.
+    fn poll_interval(&self, journal: &Journal, polled_at: Time) -> Result<Duration, Error> {
+        if self.claimed.len() == MAX_CLAIM_BATCH {
+            return Ok(Duration::ZERO);
+        }
+        let is_closing = self.with_state(|shared| shared.closing.is_some());
+        if !self.settings.location.is_postgres() || self.over_capacity || is_closing || self.watchers.needs_catch_up() {
+            return Ok(POLL_INTERVAL);
+        }
+        let interval = POSTGRES_POLL_INTERVAL.min(self.membership.heartbeat_interval());
+        let until_wake = journal.next_wake(&self.settings.tasks, polled_at)?.map(|wake| wake.since(self.now()));
+        Ok(Duration::from_secs_f64(interval.as_secs_f64().min(until_wake.unwrap_or(f64::MAX))).max(MIN_POLL_GAP))
     }
 
     fn free_capacity(&self) -> usize {
@@ -240,14 +288,10 @@ impl CommitState {
         let (tx, now) = (journal.begin_write()?, self.now());
         // Restore the cached heads only if the commit succeeds: after a rollback, they would be ahead of the store.
         let mut heads = std::mem::take(&mut self.heads);
-        if !tx.has_worker(self.membership.id)? {
+        let Some(beat) = self.membership.check_in(&tx)? else {
             drop(tx);
             return self.rejoin(journal);
-        }
-        if self.membership.is_heartbeat_due() {
-            self.membership.beat(&tx)?;
-            self.watchers.drop_abandoned();
-        }
+        };
         lost.iter().try_for_each(|(id, beat, loss)| tx.remove_worker(*id, Some(*beat), *loss))?;
         for change in &self.changes {
             let mut head = heads.remove(&change.number).map_or_else(|| tx.head(change.number), Ok)?;
@@ -267,21 +311,30 @@ impl CommitState {
         } else {
             self.free_capacity().saturating_sub(claimed.len())
         };
-        let (mut replies, mut created) = (Vec::new(), Vec::new());
+        let (mut replies, mut created, mut has_other_workers) = (Vec::new(), Vec::new(), HashMap::new());
         for (start, _) in &self.starts {
-            let runs_here = created.len() < free_capacity && self.settings.tasks.contains(&start.run_options.task);
-            replies.push(match tx.find(&start.id)? {
-                Some(row) => row.check_matches(start).map(|()| false),
-                None => {
-                    let (number, run) = tx.create(start, runs_here.then_some(self.membership.id), now)?;
-                    if runs_here {
-                        created.push((number, self.note_other_workers(&tx, number, run)?));
-                    }
+            let task = &start.run_options.task;
+            let runs_here = created.len() < free_capacity && self.settings.tasks.contains(task);
+            replies.push(match tx.create(start, runs_here.then_some(self.membership.id), now)? {
+                None => tx.get(&start.id)?.check_matches(start).map(|()| false),
+                Some((number, mut run)) if runs_here => {
+                    // Nobody has declined a new run, so the answer is the same for all new runs of a task.
+                    run.set_other_workers(match has_other_workers.entry(task) {
+                        Entry::Occupied(known) => *known.get(),
+                        Entry::Vacant(new) => *new.insert(tx.has_untried_worker(number, self.membership.id)?),
+                    });
+                    created.push((number, run));
                     Ok(true)
                 }
+                Some(_) => Ok(true),
             });
         }
-        tx.commit()?;
+        match tx.commit() {
+            Err(error @ Error::Store(_)) if self.settings.location.is_postgres() => {
+                self.confirm_commit(journal, beat, error)?
+            }
+            committed => committed?,
+        }
         self.heads = heads;
         for (id, ..) in lost.iter().filter(|(.., loss)| *loss == WorkerLoss::Died) {
             self.membership.remove_lock_file(*id);
@@ -298,14 +351,30 @@ impl CommitState {
         Ok(())
     }
 
-    fn note_other_workers(&self, journal: &Journal, number: i64, mut run: Run) -> Result<Run, Error> {
-        run.set_other_workers(journal.has_untried_worker(number, self.membership.id)?);
-        Ok(run)
+    /// Finds out whether a commit that ended in `error` was stored all the same, as when the connection is lost after
+    /// the server has it. That commit set the heartbeat counter to `beat`. Returns `error` if it was not stored.
+    fn confirm_commit(&mut self, journal: &Journal, beat: i64, error: Error) -> Result<(), Error> {
+        // These callers keep waiting, since their runs may exist.
+        let starts = std::mem::take(&mut self.starts);
+        let stored_beat = loop {
+            // Taking the write lock waits until the server has ended the lost transaction.
+            match journal.begin_write().and_then(|tx| tx.heartbeat(self.membership.id)) {
+                Ok(stored_beat) => break stored_beat,
+                Err(_)
+                    if self.with_state(|shared| shared.closing.is_some_and(|deadline| deadline <= Instant::now())) =>
+                {
+                    self.has_interrupted_attempts = true;
+                    break None;
+                }
+                Err(error) => self.wait_to_retry(&error),
+            }
+        };
+        self.starts = starts;
+        if stored_beat == Some(beat) { Ok(()) } else { Err(error) }
     }
 
     fn warn_about(&mut self, item: &Item) {
-        self.after_commit
-            .extend(HostCommand::warning_for(item, &format!("--data-dir {}", self.settings.data_dir.display())));
+        self.after_commit.extend(HostCommand::warning_for(item, &self.settings.location.flag()));
     }
 
     /// Joins again after another worker has declared this one lost. Everything uncommitted is discarded.
@@ -313,7 +382,7 @@ impl CommitState {
         (self.changes, self.after_commit, self.claimed) = (Vec::new(), Vec::new(), Vec::new());
         self.with_state(|shared| {
             shared.runs.clear();
-            shared.runs.warn("this worker stood still for so long that another has taken its runs".into());
+            shared.runs.warn("this worker was frozen or cut off for so long that another has taken its runs".into());
             shared.wake_requested = true;
         });
         self.membership.remove_lock_file(self.membership.id);
@@ -334,8 +403,9 @@ impl CommitState {
         self.claimed.reverse();
         while let Some(DueRun { number, id, loss, .. }) = self.claimed.last().cloned() {
             match journal.load(number, &id).and_then(|run| Ok((run, journal.mail(number)?))) {
-                Ok((run, mail)) => {
-                    let (row, run) = (journal.get(&id)?, self.note_other_workers(journal, number, run)?);
+                Ok((mut run, mail)) => {
+                    run.set_other_workers(journal.has_untried_worker(number, self.membership.id)?);
+                    let row = journal.get(&id)?;
                     if row.is_marked_damaged() {
                         journal.clear_damaged_mark(&row, &run)?;
                     }
@@ -344,7 +414,9 @@ impl CommitState {
                 // One damaged run must not stop the others.
                 Err(Error::Damaged(cause)) => {
                     let tx = journal.begin_write()?;
-                    let item = tx.mark_damaged(&tx.get(&id)?, &cause, self.now())?;
+                    // If another worker has taken the run, its journal only grew while it was being read.
+                    let row = Some(tx.get(&id)?).filter(|row| row.owner == Some(self.membership.id));
+                    let item = row.map_or(Ok(None), |row| tx.mark_damaged(&row, &cause, self.now()))?;
                     tx.commit()?;
                     if let Some(item) = item {
                         self.warn_about(&item);

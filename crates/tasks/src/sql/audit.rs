@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::SqliteClient;
+use super::SqlClient;
 use super::journal::{Journal, Row};
 use crate::chain::{Head, Line};
 use crate::{AuditReport, Error, Event, Name, audit};
@@ -44,7 +44,7 @@ fn is_intact(journal: &Journal, row: Row, exported: &Head) -> Result<bool, Error
     })
 }
 
-impl SqliteClient {
+impl SqlClient {
     /// Writes the entries of one run or of all, as lines of JSON.
     pub fn export(&self, run: Option<&str>, output: &mut dyn Write) -> Result<(), Error> {
         self.store.read(|journal| {
@@ -67,8 +67,7 @@ impl SqliteClient {
     /// Verifies each run's hash chain, and checks that the store still contains each chain head in `exported`.
     pub fn verify(&self, exported: &[(Name, Head)], report: &mut AuditReport) -> Result<(), Error> {
         self.store.read(|journal| {
-            let quick_check_result = journal.quick_check()?;
-            report.require(quick_check_result == "ok", || quick_check_result.clone());
+            journal.file_damage()?.into_iter().for_each(|damage| report.require(false, || damage));
             let mut last = 0;
             journal.each_run(|row| {
                 let gap = row.number - std::mem::replace(&mut last, row.number) - 1;

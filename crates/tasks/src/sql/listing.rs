@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use tidegate_policy::Time;
 
 use super::journal::{Journal, Row, deliver_mail};
-use super::{SqliteClient, membership};
+use super::{SqlClient, membership};
 use crate::{Error, Filter, Inbox, Item, ItemFilter, Name, Run, RunDetail, RunView, State};
 
 /// The live workers, with their tasks.
@@ -45,10 +45,10 @@ fn is_waiting_for_worker(row: &Row, has_mail: bool, workers: &Workers, now: Time
     is_due && !row.view.state.is_final() && !workers.values().any(|tasks| tasks.contains(&row.view.task))
 }
 
-impl SqliteClient {
+impl SqlClient {
     fn view(&self, journal: &Journal, row: &Row, workers: &Workers) -> Result<RunView, Error> {
         let (now, mut view) = ((self.clock)(), row.view.clone());
-        let has_mail = !view.state.is_final() && journal.has_mail(&view.id);
+        let has_mail = !view.state.is_final() && journal.has_mail(&view.id)?;
         view.waiting_for_worker = is_waiting_for_worker(row, has_mail, workers, now);
         if has_mail && let Some(ProjectedRun { run, .. }) = project_if_intact(journal, row, now)? {
             (view.state, view.error) = (run.state(), run.error());
@@ -57,13 +57,13 @@ impl SqliteClient {
     }
 
     pub(super) fn view_of(&self, journal: &Journal, id: &str) -> Result<RunView, Error> {
-        self.view(journal, &journal.get(id)?, &membership::live_workers(journal, &self.data_dir)?)
+        self.view(journal, &journal.get(id)?, &membership::live_workers(journal, &self.location)?)
     }
 
     pub fn list(&self, filter: &Filter) -> Result<Vec<RunView>, Error> {
         self.store.read(|journal| {
             let rows = journal.list(filter)?;
-            let workers = membership::live_workers(journal, &self.data_dir)?;
+            let workers = membership::live_workers(journal, &self.location)?;
             rows.iter().map(|row| self.view(journal, row, &workers)).collect()
         })
     }
@@ -76,7 +76,7 @@ impl SqliteClient {
             }
             match project(journal, &row, (self.clock)()) {
                 Ok(ProjectedRun { run, items }) => {
-                    let workers = membership::live_workers(journal, &self.data_dir)?;
+                    let workers = membership::live_workers(journal, &self.location)?;
                     let mut detail = RunDetail::new(view, Some(&run), items);
                     if row.owner.is_none_or(|owner| !workers.contains_key(&owner)) {
                         let interrupted =

@@ -1,8 +1,7 @@
-//! The SQLite worker's API, for the language runtime that runs task code (the host) and for the application that starts
+//! The SQL worker's API, for the language runtime that runs task code (the host) and for the application that starts
 //! and watches runs.
 
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -12,15 +11,17 @@ use tidegate_policy::Time;
 use tokio::sync::{oneshot, watch};
 
 use super::committer::Committer;
+use super::driver::{Location, Notice};
 use super::run_cache::RunCache;
 use super::watchers::{Reply, TransitionPage, WatchRequest};
+use crate::progress::Emitted;
 use crate::{AttemptReport, Error, HostCommand, Name, Run, RunWithResult, Slot, Start, Until, WorkerHandle};
 
 pub(super) const CLOSED: Error = Error::Closed("these tasks have been closed");
 
 #[derive(Clone)]
 pub struct Settings {
-    pub data_dir: PathBuf,
+    pub location: Location,
     /// The worker claims only runs of these tasks.
     pub tasks: Vec<Name>,
     /// The most runs to keep in memory.
@@ -38,6 +39,10 @@ pub(super) struct WorkerState {
     pub watch_requests: Vec<WatchRequest>,
     /// Wakes the committer at once.
     pub wake_requested: bool,
+    /// Postgres has announced that a run has mail or needs a worker.
+    pub has_work: bool,
+    /// Postgres has announced that a run has entered a state.
+    pub has_transitions: bool,
     /// Set once the worker is closing, to the time at which attempts are interrupted.
     pub closing: Option<Instant>,
     /// Why the worker accepts no more requests.
@@ -52,15 +57,30 @@ pub(super) struct WorkerInner {
     pub state: Mutex<WorkerState>,
     /// Set when the committer has stopped, with its error if it had one.
     pub exit_result: watch::Sender<Option<Result<(), Error>>>,
+    /// It waits with `park`. A thread that waits in `parking_lot` stays in that library's global table, which a forked
+    /// child inherits and can then deadlock on.
+    committer: OnceLock<Thread>,
+}
+
+impl WorkerInner {
+    fn wake_committer(&self) {
+        self.committer.get().into_iter().for_each(Thread::unpark);
+    }
+
+    pub fn receive(&self, notice: Notice) {
+        match notice {
+            Notice::Work => self.state.lock().has_work = true,
+            Notice::Transition(_) => self.state.lock().has_transitions = true,
+            Notice::Progress(_) => return,
+        }
+        self.wake_committer();
+    }
 }
 
 /// A handle to a worker. Cloning it is cheap.
 #[derive(Clone)]
 pub struct Worker {
     inner: Arc<WorkerInner>,
-    /// It waits with `park`. A thread that waits in `parking_lot` stays in that library's global table, which a forked
-    /// child inherits and can then deadlock on.
-    committer: Thread,
     clock: fn() -> Time,
     process_id: u32,
 }
@@ -72,20 +92,21 @@ impl Worker {
         let (clock, committer) = (settings.clock, Committer::open(settings, inner.clone())?);
         let thread = std::thread::Builder::new().name("tidegate-store".into()).spawn(|| committer.run());
         let thread = thread.map_err(|error| Error::Store(format!("cannot start the store's thread: {error}")))?;
-        Ok(Worker { inner, committer: thread.thread().clone(), clock, process_id: std::process::id() })
+        inner.committer.get_or_init(|| thread.thread().clone()).unpark();
+        Ok(Worker { inner, clock, process_id: std::process::id() })
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut RunCache, Time) -> T) -> T {
         let mut shared = self.inner.state.lock();
         let runs = &mut shared.runs;
-        let wake_state = |runs: &RunCache| (runs.urgent, runs.is_dirty(), runs.next_timer());
+        let wake_state = |runs: &RunCache| (runs.urgent, runs.flush_delay(), runs.next_timer());
         let before = wake_state(runs);
         let value = change(runs, (self.clock)());
         let (wakes_committer, has_commands) = (wake_state(runs) != before, !runs.ready.is_empty());
         let host_waker = shared.host_waker.take_if(|_| has_commands);
         drop(shared);
         if wakes_committer {
-            self.committer.unpark();
+            self.inner.wake_committer();
         }
         host_waker.into_iter().for_each(Waker::wake);
         value
@@ -103,7 +124,7 @@ impl Worker {
                 return Err(error.clone());
             }
             enqueue(&mut shared, reply);
-            self.committer.unpark();
+            self.inner.wake_committer();
         }
         receiver.await.unwrap_or(Err(CLOSED))
     }
@@ -164,12 +185,16 @@ impl WorkerHandle for Worker {
             (shared.closing, shared.wake_requested) = (shared.closing.into_iter().chain([deadline]).min(), true);
             drop(shared);
             self.change(RunCache::wind_down);
-            self.committer.unpark();
+            self.inner.wake_committer();
         }
     }
 
     fn with_run(&self, slot: Slot, change: &mut dyn FnMut(&mut Run, Time)) {
         self.change(|runs, now| runs.with_run(slot, now, |run| change(run, now)));
+    }
+
+    fn emit(&self, slot: Slot, emitted: Emitted) {
+        self.change(|runs, _| runs.emit(slot, emitted));
     }
 
     fn report_attempt(&self, slot: Slot, entry: u64, report: AttemptReport) {

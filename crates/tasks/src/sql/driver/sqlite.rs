@@ -1,14 +1,13 @@
-//! The tables, and opening the file that holds them.
+//! The tables in SQLite, and the file that holds them.
 
 use std::path::Path;
-use std::sync::Arc;
 
-use rusqlite::ErrorCode;
-use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
+use rusqlite::types::{Assign, ToSql};
+use rusqlite::{ErrorCode, params_from_iter};
 use tidegate_store::{Database, Schema};
 
-use super::Journal;
-use crate::{Error, State};
+use super::{Access, Cells, Connection, Notice, Value, Visit, unexpected_writer};
+use crate::Error;
 
 const FILE_NAME: &str = "tasks.db";
 
@@ -52,41 +51,22 @@ const MIGRATIONS: &[&str] = &["
     CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
     -- A damaged run gets its item when a worker next fails to load it.
     UPDATE runs SET wake = 0 WHERE state = 'needs_person' AND error IS NOT NULL;
+", "
+    ALTER TABLE items ADD COLUMN entry INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE items ADD COLUMN reason TEXT NOT NULL DEFAULT '';
+    UPDATE items SET entry = coalesce(item ->> 'entry', 0), reason = coalesce(item ->> 'reason', '') WHERE json_valid(item);
+    -- `through` is the number of the batch's last value.
+    CREATE TABLE progress (run INTEGER NOT NULL, through INTEGER NOT NULL, batch TEXT NOT NULL, PRIMARY KEY (run, through));
+    CREATE TABLE schedules (name TEXT PRIMARY KEY, definition TEXT NOT NULL, fired REAL);
 "];
 
-/// The file that holds the tables.
-#[derive(Clone)]
-pub struct Store(Arc<Database>);
+pub fn exists(data_dir: &Path) -> Result<bool, Error> {
+    data_dir.join(FILE_NAME).try_exists().map_err(|error| Error::Store(format!("{}: {error}", data_dir.display())))
+}
 
-impl Store {
-    pub fn exists(data_dir: &Path) -> Result<bool, Error> {
-        data_dir.join(FILE_NAME).try_exists().map_err(|error| Error::Store(format!("{}: {error}", data_dir.display())))
-    }
-
-    pub fn open(data_dir: &Path) -> Result<Store, Error> {
-        let schema = Schema { migrations: MIGRATIONS, synced: true };
-        let database =
-            Database::open(Some(data_dir), FILE_NAME, schema).map_err(|error| Error::Store(error.message))?;
-        Ok(Store(Arc::new(database)))
-    }
-
-    pub fn with_journal<T>(&self, work: impl FnOnce(&Journal) -> Result<T, Error>) -> Result<T, Error> {
-        self.with(|connection| work(&Journal(connection)))
-    }
-
-    /// Runs `work` on one snapshot of the journal.
-    pub fn read<T>(&self, work: impl FnOnce(&Journal) -> Result<T, Error>) -> Result<T, Error> {
-        self.with_journal(|journal| work(&*journal.begin_read()?))
-    }
-
-    /// Runs `work` on the connection, and adds the file's name to its errors.
-    pub(super) fn with<T>(&self, work: impl FnOnce(&mut rusqlite::Connection) -> Result<T, Error>) -> Result<T, Error> {
-        self.0.with(work).map_err(|error| Error::Store(error.message))?.map_err(|error| match error {
-            Error::Store(cause) => Error::Store(format!("{}: {cause}", self.0.name())),
-            Error::Damaged(cause) => Error::Damaged(format!("{} is damaged: {cause}", self.0.name())),
-            other => other,
-        })
-    }
+pub fn open(data_dir: &Path) -> Result<Database, Error> {
+    let schema = Schema { migrations: MIGRATIONS, synced: true };
+    Database::open(Some(data_dir), FILE_NAME, schema).map_err(|error| Error::Store(error.message))
 }
 
 /// Deletes a store that no worker has open, and its directory unless that holds anything else.
@@ -108,20 +88,62 @@ impl From<rusqlite::Error> for Error {
     }
 }
 
-impl From<serde_json::Error> for Error {
-    fn from(error: serde_json::Error) -> Error {
-        Error::Damaged(format!("a record cannot be read: {error}"))
-    }
-}
-
-impl ToSql for State {
+impl ToSql for Value<'_> {
     fn to_sql(&self, assign: Assign) -> rusqlite::Result<()> {
-        self.to_string().as_str().to_sql(assign)
+        match self {
+            Value::Integer(value) => value.to_sql(assign),
+            Value::Real(value) => value.to_sql(assign),
+            Value::Text(value) => value.as_deref().to_sql(assign),
+        }
     }
 }
 
-impl FromSql for State {
-    fn column_result(value: ValueRef) -> FromSqlResult<State> {
-        value.as_str()?.parse().map_err(FromSqlError::other)
+impl Cells for rusqlite::Row<'_> {
+    fn integer(&self, column: usize) -> Result<Option<i64>, Error> {
+        Ok(self.get(column)?)
     }
+
+    fn real(&self, column: usize) -> Result<Option<f64>, Error> {
+        Ok(self.get(column)?)
+    }
+
+    fn text(&self, column: usize) -> Result<Option<&str>, Error> {
+        Ok(self.get_ref(column)?.as_str_or_null().map_err(rusqlite::Error::from)?)
+    }
+}
+
+impl Connection for rusqlite::Connection {
+    fn is_postgres(&self) -> bool {
+        false
+    }
+
+    fn begin(&self, access: Access) -> Result<(), Error> {
+        Connection::execute(self, if access == Access::Write { "BEGIN IMMEDIATE" } else { "BEGIN" }, &[])
+    }
+
+    fn commit(&self) -> Result<(), Error> {
+        Connection::execute(self, "COMMIT", &[])
+    }
+
+    fn rollback(&self) {
+        if !self.is_autocommit() {
+            let _ = Connection::execute(self, "ROLLBACK", &[]);
+        }
+    }
+
+    fn execute(&self, sql: &str, values: &[Value]) -> Result<(), Error> {
+        self.prepare_cached(sql)?.execute(params_from_iter(values))?;
+        Ok(())
+    }
+
+    fn execute_expecting_change(&self, sql: &str, values: &[Value]) -> Result<(), Error> {
+        Connection::execute(self, sql, values)?;
+        if self.changes() == 0 { Err(unexpected_writer()) } else { Ok(()) }
+    }
+
+    fn query(&self, sql: &str, values: &[Value], visit: Visit) -> Result<(), Error> {
+        self.prepare_cached(sql)?.query_and_then(params_from_iter(values), |row| visit(row))?.collect()
+    }
+
+    fn notify(&self, _: Notice) {}
 }

@@ -1,10 +1,10 @@
 //! Finds, creates, updates and prunes runs.
 
-use rusqlite::{OptionalExtension, named_params, params};
 use tidegate_policy::Time;
 
-use super::Journal;
+use super::{Cells, FromRow, Journal, Notice, values};
 use crate::chain::Head;
+use crate::progress::Emitted;
 use crate::view::DEFAULT_PAGE_SIZE;
 use crate::{
     Attribution, Command, Commit, Entry, Error, Event, Filter, Name, Outcome, Run, RunMessage, RunView, Start, State,
@@ -13,6 +13,7 @@ use crate::{
 const COLUMNS: &str = "number, id, task, state, parent, created, updated, error, pruned, digest, owner, wake";
 /// Runs pruned per transaction, so that workers can write in between.
 const PRUNE_BATCH: u32 = 200;
+const RUNS_PER_READ: u32 = 1000;
 
 /// What the store knows of a run without reading its entries.
 pub struct Row {
@@ -38,6 +39,7 @@ pub struct Change {
     /// The worker's code has a bug or does not match the run's journal.
     pub code_cannot_continue: bool,
     pub has_ended: bool,
+    pub progress: Vec<Emitted>,
 }
 
 impl Change {
@@ -54,6 +56,7 @@ impl Change {
             mail_position: 0,
             code_cannot_continue,
             has_ended,
+            progress: Vec::new(),
         }
     }
 
@@ -62,23 +65,24 @@ impl Change {
     }
 }
 
-impl Row {
-    fn read(row: &rusqlite::Row) -> rusqlite::Result<Row> {
+impl FromRow for Row {
+    fn from_row(row: &dyn Cells) -> Result<Row, Error> {
         let view = RunView {
             id: row.get(1)?,
             task: row.get(2)?,
             state: row.get(3)?,
             parent: row.get(4)?,
-            created_at: Time(row.get(5)?),
-            updated_at: Time(row.get(6)?),
+            created_at: row.get(5)?,
+            updated_at: row.get(6)?,
             error: row.get(7)?,
             pruned: row.get(8)?,
             waiting_for_worker: false,
         };
-        let wake = row.get::<_, Option<f64>>(11)?.map(Time);
-        Ok(Row { number: row.get(0)?, view, input_digest: row.get(9)?, owner: row.get(10)?, wake })
+        Ok(Row { number: row.get(0)?, view, input_digest: row.get(9)?, owner: row.get(10)?, wake: row.get(11)? })
     }
+}
 
+impl Row {
     /// Whether the run's journal was found to be unreadable. The mark is an error on a run that has not ended.
     pub fn is_marked_damaged(&self) -> bool {
         self.view.error.is_some() && !self.view.state.is_final()
@@ -91,8 +95,7 @@ impl Row {
 
 impl Journal<'_> {
     pub fn find(&self, id: &str) -> Result<Option<Row>, Error> {
-        let mut select = self.0.prepare_cached(&format!("SELECT {COLUMNS} FROM runs WHERE id = ?1"))?;
-        Ok(select.query_row([id], Row::read).optional()?)
+        self.first(&format!("SELECT {COLUMNS} FROM runs WHERE id = ?1"), values![id])
     }
 
     pub fn get(&self, id: &str) -> Result<Row, Error> {
@@ -101,77 +104,87 @@ impl Journal<'_> {
 
     /// Visits every run, oldest first.
     pub fn each_run(&self, mut visit: impl FnMut(Row) -> Result<(), Error>) -> Result<(), Error> {
-        let mut select = self.0.prepare(&format!("SELECT {COLUMNS} FROM runs ORDER BY number"))?;
-        select.query_map([], Row::read)?.try_for_each(|row| visit(row?))
+        let select = format!("SELECT {COLUMNS} FROM runs WHERE number > ?1 ORDER BY number LIMIT {RUNS_PER_READ}");
+        let mut after = i64::MIN;
+        loop {
+            let rows: Vec<Row> = self.all(&select, values![after])?;
+            let Some(last) = rows.last() else { return Ok(()) };
+            after = last.number;
+            rows.into_iter().try_for_each(&mut visit)?;
+        }
     }
 
     /// The page of runs that `filter` selects, newest first.
     pub fn list(&self, filter: &Filter) -> Result<Vec<Row>, Error> {
         let before = filter.after.as_ref().map_or(Ok(i64::MAX), |id| self.get(id).map(|row| row.number))?;
-        // Use different SQL when a filter is unset, since SQLite would not use an index for `:x IS NULL OR x = :x`.
-        let state = if filter.state.is_some() { "state = :state" } else { ":state IS NULL" };
-        let parent = if filter.parent.is_some() { "parent = :parent" } else { ":parent IS NULL" };
-        let task = match (&filter.task, filter.state) {
-            (None, _) => ":task IS NULL",
-            (Some(_), None | Some(State::Completed)) => "task = :task",
+        // Use different SQL when a filter is unset, since `?2 IS NULL OR state = ?2` would not use an index.
+        let state = if filter.state.is_some() { "state = ?2" } else { "?2 IS NULL" };
+        let parent = if filter.parent.is_some() { "parent = ?3" } else { "?3 IS NULL" };
+        let (hint, task) = match (&filter.task, filter.state) {
+            (None, _) => ("", "?4 IS NULL"),
+            (Some(_), None | Some(State::Completed)) => ("", "task = ?4"),
             // Few runs are in any other state, so the `+` keeps SQLite from choosing the task index.
-            (Some(_), Some(_)) => "+task = :task",
+            (Some(_), Some(_)) => (self.hint("+"), "task = ?4"),
         };
-        let mut select = self.0.prepare_cached(&format!(
-            "SELECT {COLUMNS} FROM runs WHERE number < :before AND {state} AND {task} AND {parent}
-             AND (:search IS NULL OR instr(id, :search)) ORDER BY number DESC LIMIT :limit"
-        ))?;
-        let values = named_params! {
-            ":before": before, ":state": filter.state, ":task": filter.task, ":parent": filter.parent,
-            ":search": filter.search, ":limit": filter.limit.unwrap_or(DEFAULT_PAGE_SIZE),
-        };
-        Ok(select.query_map(values, Row::read)?.collect::<Result<_, _>>()?)
+        let select = format!(
+            "SELECT {COLUMNS} FROM runs WHERE number < ?1 AND {state} AND {parent} AND {hint}{task}
+             AND (?5 IS NULL OR instr(id, ?5) > 0) ORDER BY number DESC LIMIT ?6"
+        );
+        let Filter { state, parent, task, search, limit, .. } = filter;
+        let limit = limit.unwrap_or(DEFAULT_PAGE_SIZE);
+        self.all(&select, values![before, *state, parent.as_ref(), task.as_ref(), search.as_deref(), limit])
     }
 
     pub fn runs_with_mail_and_items(&self) -> Result<Vec<Row>, Error> {
-        let mut select = self.0.prepare_cached(&format!(
-            "SELECT {COLUMNS} FROM runs WHERE number IN (SELECT run FROM mail) AND number IN (SELECT run FROM items)"
-        ))?;
-        Ok(select.query_map([], Row::read)?.collect::<Result<_, _>>()?)
+        let condition = "number IN (SELECT run FROM mail) AND number IN (SELECT run FROM items)";
+        self.all(&format!("SELECT {COLUMNS} FROM runs WHERE {condition}"), &[])
     }
 
-    /// Creates a run. With no `owner`, any worker that has the task may claim it.
-    pub fn create(&self, start: &Start, owner: Option<i64>, now: Time) -> Result<(i64, Run), Error> {
-        let insert = "INSERT INTO runs (id, task, digest, parent, state, created, updated, owner, wake)
-                      VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8)";
+    /// Creates a run, or returns `None` if its id is taken. With no `owner`, any worker that has the task may claim it.
+    pub fn create(&self, start: &Start, owner: Option<i64>, now: Time) -> Result<Option<(i64, Run)>, Error> {
+        // A sequence would leave gaps, which the audit reports as missing runs.
+        let insert = "INSERT INTO runs (number, id, task, digest, parent, state, created, updated, owner, wake)
+                      VALUES ((SELECT coalesce(max(number), 0) + 1 FROM runs), ?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8)
+                      ON CONFLICT (id) DO NOTHING RETURNING number";
         let Start { id, run_options, input } = start;
-        let (parent, wake) = (run_options.parent.as_ref().map(|parent| &parent.run), owner.is_none().then_some(now.0));
-        let row = params![id, run_options.task, input.digest(), parent, State::Running, now.0, owner, wake];
-        let number = self.0.prepare_cached(insert)?.insert(row)?;
+        let (parent, wake) = (run_options.parent.as_ref().map(|parent| &parent.run), owner.is_none().then_some(now));
+        let row = values![id, &run_options.task, input.digest(), parent, State::Running, now, owner, wake];
+        let Some(number) = self.first(insert, row)? else { return Ok(None) };
         let mut run = Run::create(id.clone(), run_options.clone(), input.clone(), fastrand::u64(..), now);
-        self.write(&Change::take(number, &mut run), &mut Head::default(), now)?;
-        Ok((number, run))
+        self.append(number, id, &mut Head::default(), &run.take_commit().entries)?;
+        if owner.is_none() {
+            self.0.notify(Notice::Work);
+        }
+        Ok(Some((number, run)))
     }
 
     /// Stores the changes of a run that no worker owns, and keeps the record of how its last worker was lost.
     pub fn write_keeping_worker_loss(&self, change: &Change, now: Time) -> Result<(), Error> {
         let number = change.number;
-        let loss: u8 = self.0.query_row("SELECT loss FROM runs WHERE number = ?1", [number], |row| row.get(0))?;
+        let loss: i64 = self.one("SELECT loss FROM runs WHERE number = ?1", values![number])?;
         self.write(change, &mut self.head(number)?, now)?;
-        self.0.execute("UPDATE runs SET loss = ?2 WHERE number = ?1", params![number, loss])?;
-        Ok(())
+        self.execute("UPDATE runs SET loss = ?2 WHERE number = ?1", values![number, loss])
     }
 
     /// Stores a run's changes after `head`, and advances `head`.
     pub fn write(&self, change: &Change, head: &mut Head, now: Time) -> Result<(), Error> {
-        let Change { number, id, commit, error, release, mail_position, .. } = change;
+        let Change { number, id, commit, error, release, mail_position, progress, .. } = change;
+        self.append_progress(*number, id, progress)?;
         if let Some(state) = self.append(*number, id, head, &commit.entries)? {
             let update = "UPDATE runs SET state = ?2, error = ?3 WHERE number = ?1";
-            self.execute_cached(update, params![number, state, error])?;
+            self.execute(update, values![*number, state, error.as_deref()])?;
         }
         commit.items.iter().try_for_each(|(step, item)| self.set_item(*number, step, item.as_ref()))?;
         if *mail_position > 0 {
-            self.execute_cached("DELETE FROM mail WHERE run = ?1 AND position <= ?2", [number, mail_position])?;
+            self.execute("DELETE FROM mail WHERE run = ?1 AND position <= ?2", values![*number, *mail_position])?;
         }
         if let Some(wake) = release {
-            let update = "UPDATE runs SET owner = NULL, wake = iif(EXISTS (SELECT 1 FROM mail WHERE run = ?1), 0, ?2)
-                          WHERE number = ?1";
-            self.execute_cached(update, params![number, wake.map(|wake| wake.0)])?;
+            let update = "UPDATE runs SET owner = NULL,
+                wake = CASE WHEN EXISTS (SELECT 1 FROM mail WHERE run = ?1) THEN 0 ELSE ?2 END WHERE number = ?1";
+            self.execute(update, values![*number, *wake])?;
+            if wake.is_some() || !change.has_ended {
+                self.0.notify(Notice::Work);
+            }
         }
         commit.messages.iter().try_for_each(|message| self.send(message, now))
     }
@@ -181,7 +194,10 @@ impl Journal<'_> {
             RunMessage::Tell { id, command } => return self.post_if_active(&id, &command),
             RunMessage::Start { id, run_options, input, .. } => Start { id, run_options, input },
         };
-        let Some(row) = self.find(&start.id)? else { return self.create(&start, None, now).map(drop) };
+        if self.create(&start, None, now)?.is_some() {
+            return Ok(());
+        }
+        let row = self.get(&start.id)?;
         let outcome = match row.check_matches(&start).and_then(|()| self.restart_child(row, now)) {
             Ok(outcome) => outcome,
             Err(error @ Error::Store(_)) => return Err(error),
@@ -215,16 +231,19 @@ impl Journal<'_> {
         attribution: &Attribution,
         now: Time,
     ) -> Result<Vec<Row>, Error> {
-        self.0.pragma_update(None, "secure_delete", true)?;
+        if !self.0.is_postgres() {
+            self.exists("PRAGMA secure_delete = 1", &[])?;
+        }
         let tx = self.begin_write()?;
         let select = format!(
-            "SELECT {COLUMNS} FROM runs AS run NOT INDEXED
-             WHERE number > ?1 AND NOT pruned AND owner IS NULL AND updated <= ?2 AND state IN (?3, ?4, ?5)
+            "SELECT {COLUMNS} FROM runs AS run {}
+             WHERE number > ?1 AND pruned = 0 AND owner IS NULL AND updated <= ?2 AND state IN (?3, ?4, ?5)
              AND NOT EXISTS (SELECT 1 FROM runs WHERE id = run.parent AND state NOT IN (?3, ?4, ?5))
-             ORDER BY number LIMIT {PRUNE_BATCH}"
+             ORDER BY number LIMIT {PRUNE_BATCH}",
+            self.hint("NOT INDEXED")
         );
-        let values = params![after, cutoff.0, State::Completed, State::Failed, State::Cancelled];
-        let rows: Vec<Row> = tx.0.prepare(&select)?.query_map(values, Row::read)?.collect::<Result<_, _>>()?;
+        let rows: Vec<Row> =
+            tx.all(&select, values![after, cutoff, State::Completed, State::Failed, State::Cancelled])?;
         rows.iter().try_for_each(|row| tx.prune(row, attribution, now))?;
         tx.commit()?;
         Ok(rows)
@@ -241,8 +260,9 @@ impl Journal<'_> {
             "DELETE FROM entries WHERE run = ?1 AND position < (SELECT max(position) FROM entries WHERE run = ?1)",
             "DELETE FROM stored WHERE run = ?1",
             "DELETE FROM mail WHERE run = ?1",
+            "DELETE FROM progress WHERE run = ?1",
         ] {
-            self.execute_cached(statement, [number])?;
+            self.execute(statement, values![*number])?;
         }
         Ok(())
     }

@@ -1,9 +1,8 @@
 //! The entries of each run, and the state transitions among them.
 
-use rusqlite::{OptionalExtension, params};
 use tidegate_policy::Time;
 
-use super::{Journal, Row};
+use super::{Journal, Notice, Row, values};
 use crate::chain::{Head, Line, damaged};
 use crate::{Entry, Error, Event, Name, Run, RunWithResult, State, Transition};
 
@@ -17,14 +16,12 @@ type StoredEntry = (String, String);
 
 impl Journal<'_> {
     pub fn head(&self, run_number: i64) -> Result<Head, Error> {
-        let mut select = self.0.prepare_cached("SELECT entries, head FROM runs WHERE number = ?1")?;
-        Ok(select
-            .query_row([run_number], |row| Ok(Head { entries: row.get::<_, u32>(0)?.into(), hash: row.get(1)? }))?)
+        let (entries, hash) = self.one("SELECT entries, head FROM runs WHERE number = ?1", values![run_number])?;
+        Ok(Head { entries, hash })
     }
 
     pub fn stored_value(&self, run_number: i64, sha256: &str) -> Result<Option<String>, Error> {
-        let mut select = self.0.prepare_cached("SELECT value FROM stored WHERE run = ?1 AND sha256 = ?2")?;
-        Ok(select.query_row(params![run_number, sha256], |row| row.get(0)).optional()?)
+        self.first("SELECT value FROM stored WHERE run = ?1 AND sha256 = ?2", values![run_number, sha256])
     }
 
     /// Passes a run's stored entries to `read`, without verifying them.
@@ -34,20 +31,30 @@ impl Journal<'_> {
         newest_first: bool,
         read: impl FnOnce(&mut dyn Iterator<Item = Result<StoredEntry, Error>>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let mut select = self.0.prepare_cached(match newest_first {
-            true => "SELECT line, hash FROM entries WHERE run = ?1 ORDER BY position DESC",
-            false => "SELECT line, hash FROM entries WHERE run = ?1 ORDER BY position",
-        })?;
-        let rows = select.query_map([run_number], |row| {
-            let hashes = row.get_ref(1)?.as_str()?.split('\n').chain(std::iter::repeat(""));
-            let entries = row.get_ref(0)?.as_str()?.split('\n').zip(hashes);
-            let mut entries: Vec<_> = entries.map(|(line, hash)| Ok((line.to_owned(), hash.to_owned()))).collect();
-            if newest_first {
-                entries.reverse();
+        // A reader that starts at the end usually needs only the last few entries.
+        let (comparison, order, page_size) = if newest_first { ("<", "DESC", 4) } else { (">", "ASC", 500) };
+        let select = format!(
+            "SELECT position, line, hash FROM entries WHERE run = ?1 AND position {comparison} ?2
+             ORDER BY position {order} LIMIT {page_size}"
+        );
+        let mut cursor = Some(if newest_first { i64::MAX } else { 0 });
+        let pages = std::iter::from_fn(|| {
+            let rows = match self.all::<(i64, String, String)>(&select, values![run_number, cursor.take()?]) {
+                Ok(rows) => rows,
+                Err(error) => return Some(vec![Err(error)]),
+            };
+            cursor = rows.last().filter(|_| rows.len() == page_size).map(|(position, ..)| *position);
+            let mut entries = Vec::new();
+            for (_, lines, hashes) in &rows {
+                let (start, hashes) = (entries.len(), hashes.split('\n').chain(std::iter::repeat("")));
+                entries.extend(lines.split('\n').zip(hashes).map(|(line, hash)| Ok((line.into(), hash.into()))));
+                if newest_first {
+                    entries[start..].reverse();
+                }
             }
-            Ok(entries)
-        })?;
-        read(&mut rows.flat_map(|row| row.unwrap_or_else(|error| vec![Err(error.into())])))
+            Some(entries)
+        });
+        read(&mut pages.flatten())
     }
 
     /// Passes a run's entries to `read`. Verifies each entry's hash, and that the chain ends at the run's stored head.
@@ -104,8 +111,7 @@ impl Journal<'_> {
     ) -> Result<Option<State>, Error> {
         let Some(last) = entries.last() else { return Ok(None) };
         let (before, mut entered) = (last.number - entries.len() as u64, None);
-        let mut insert =
-            self.0.prepare_cached("INSERT INTO entries (run, state, hash, line) VALUES (?1, ?2, ?3, ?4)")?;
+        let insert = "INSERT INTO entries (run, state, hash, line) VALUES (?1, ?2, ?3, ?4)";
         let state_of = |entry: &Entry| if let Event::Entered { state } = entry.event { Some(state) } else { None };
         for row in
             entries.split_inclusive(|entry| state_of(entry).is_some()).flat_map(|row| row.chunks(MAX_ROW_ENTRIES))
@@ -114,49 +120,52 @@ impl Journal<'_> {
             for entry in row {
                 let (line, stored) = head.append(id, entry);
                 if let Some((sha256, value)) = stored.zip(entry.value.as_ref()) {
-                    let insert = "INSERT OR IGNORE INTO stored VALUES (?1, ?2, ?3)";
-                    self.execute_cached(insert, params![run_number, sha256, value.as_str()])?;
+                    let insert = "INSERT INTO stored VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING";
+                    self.execute(insert, values![run_number, sha256, value.as_str()])?;
                 }
                 lines.push(line);
                 hashes.push(head.hash.clone());
             }
             let state = row.last().and_then(state_of);
-            insert.execute(params![run_number, state, hashes.join("\n"), lines.join("\n")])?;
+            self.execute(insert, values![run_number, state, hashes.join("\n"), lines.join("\n")])?;
             entered = state.or(entered);
         }
         // `loss` records that the run's last worker died or froze. A new entry clears it.
         let update =
             "UPDATE runs SET entries = ?2, head = ?3, updated = ?4, loss = 0 WHERE number = ?1 AND entries = ?5";
-        let values = params![run_number, head.entries as i64, head.hash, last.at.0, before as i64];
-        match self.0.prepare_cached(update)?.execute(values)? {
-            0 => Err(damaged(id, before + 1, "was not written by the worker that has the run")),
-            _ => Ok(entered),
+        self.0.execute_expecting_change(update, values![run_number, head.entries, &*head.hash, last.at, before])?;
+        if entered.is_some() {
+            self.0.notify(Notice::Transition(id.clone()));
         }
+        Ok(entered)
     }
 
+    /// A position in the `entries` table that no stored transition comes after.
     pub fn last_position(&self) -> Result<i64, Error> {
-        Ok(self.0.prepare_cached("SELECT coalesce(max(position), 0) FROM entries")?.query_row([], |row| row.get(0))?)
+        let select = match self.0.is_postgres() {
+            true => "SELECT coalesce(max(position), 0) FROM entries WHERE state IS NOT NULL",
+            false => "SELECT coalesce(max(position), 0) FROM entries",
+        };
+        self.one(select, &[])
     }
 
     /// A page of the transitions in rows `after + 1..=last` of `entries`, and the `after` for the next page.
     pub fn transitions(&self, after: i64, last: i64) -> Result<(Vec<Transition>, i64), Error> {
-        let mut select = self.0.prepare_cached(
-            "SELECT position, id, task, entries.state, line FROM entries CROSS JOIN runs ON number = run
-         WHERE position > ?1 AND position <= ?2 AND entries.state IS NOT NULL ORDER BY position",
-        )?;
-        let (mut rows, mut page) = (select.query([after, last])?, Vec::new());
-        while let Some(row) = rows.next()? {
-            let line = serde_json::from_str::<Line>(row.get::<_, String>(4)?.lines().next_back().unwrap_or_default());
-            let at = line.map_or(Time::default(), |line| line.at);
-            page.push(Transition { run: row.get(1)?, task: row.get(2)?, state: row.get(3)?, at });
-            if page.len() == TRANSITIONS_PER_PAGE {
-                return Ok((page, row.get(0)?));
-            }
-        }
-        Ok((page, last))
+        let select = format!(
+            "SELECT position, id, task, entries.state, line FROM entries CROSS JOIN runs
+             WHERE number = run AND position > ?1 AND position <= ?2 AND entries.state IS NOT NULL
+             ORDER BY position LIMIT {TRANSITIONS_PER_PAGE}"
+        );
+        let rows: Vec<(i64, Name, Name, State, String)> = self.all(&select, values![after, last])?;
+        let next = rows.get(TRANSITIONS_PER_PAGE - 1).map_or(last, |(position, ..)| *position);
+        let page = rows.into_iter().map(|(_, run, task, state, lines)| {
+            let line = serde_json::from_str::<Line>(lines.lines().next_back().unwrap_or_default());
+            Transition { run, task, state, at: line.map_or(Time::default(), |line| line.at) }
+        });
+        Ok((page.collect(), next))
     }
 
     pub fn has_entries_of_later_runs(&self, run_number: i64) -> Result<bool, Error> {
-        Ok(self.0.prepare("SELECT 1 FROM entries WHERE run > ?1")?.exists([run_number])?)
+        self.exists("SELECT 1 FROM entries WHERE run > ?1 LIMIT 1", values![run_number])
     }
 }
