@@ -10,6 +10,7 @@ mod keys;
 mod log;
 mod options;
 mod reset;
+mod resume;
 mod run;
 mod running;
 mod serve;
@@ -45,6 +46,8 @@ enum Command {
     Serve(serve::Arguments),
     /// Run a command with its SDKs pointed at a private gateway
     Run(run::Arguments),
+    /// List and remove the answers that `run --resume` has stored
+    Resume(resume::Arguments),
     /// Check the configuration, and print the effective settings or the line with an error
     Check(ServeOptions),
     /// Show a running gateway's limits, bottlenecks, top agents, budgets and inbox
@@ -74,6 +77,7 @@ async fn execute(command: Command, connect: Connect<'_>) -> anyhow::Result<u8> {
         Command::Demo(arguments) => demo::run(arguments).await?,
         Command::Serve(arguments) => serve::run(arguments, connect).await?,
         Command::Run(arguments) => return run::run(&arguments).await,
+        Command::Resume(arguments) => resume::run(arguments)?,
         Command::Check(options) => write!(std::io::stdout(), "{}", options.check()?)?,
         Command::Status(arguments) => status::run(arguments).await?,
         Command::Usage(arguments) => usage::run(arguments).await?,

@@ -8,7 +8,7 @@ use tidegate_engine::Event;
 use tidegate_monitor::PromptCacheUse;
 use tidegate_policy::{Charge, Class, Limit, Period, Resource};
 
-use crate::text::{join_present, sanitize};
+use crate::text::{counted, join_present, sanitize};
 
 const MAX_LINES_PER_LIST: usize = 20;
 
@@ -27,6 +27,8 @@ pub struct RunSummary {
     limits: BTreeMap<(String, Resource, Period), Limit>,
     /// Repeated requests with an idempotency key that got the stored result.
     replayed: u64,
+    /// Calls that `--resume` answered. The engine never sees them.
+    pub served_again: u64,
     alerts: Vec<String>,
 }
 
@@ -64,14 +66,15 @@ impl RunSummary {
 impl Display for RunSummary {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let failed: u64 = self.failed_by_class.values().sum();
-        let calls = self.answered + failed + self.abandoned + self.replayed;
+        let calls = self.answered + failed + self.abandoned + self.replayed + self.served_again;
         if calls == 0 {
             let hint = "a base URL set in the program's code bypasses the gateway";
             return writeln!(f, "tidegate: no model calls came through; {hint}");
         }
-        let plural = if calls == 1 { "" } else { "s" };
-        write!(f, "tidegate: {calls} call{plural}: {} answered, {failed} failed", self.answered)?;
-        for (count, label) in [(self.replayed, "replayed"), (self.abandoned, "abandoned")] {
+        write!(f, "tidegate: {}: {} answered, {failed} failed", counted(calls, "call"), self.answered)?;
+        for (count, label) in
+            [(self.served_again, "served again"), (self.replayed, "replayed"), (self.abandoned, "abandoned")]
+        {
             if count > 0 {
                 write!(f, ", {count} {label}")?;
             }

@@ -19,6 +19,11 @@ pub fn truncate(text: &str, max_chars: usize) -> String {
     text.char_indices().nth(max_chars).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
+/// Such as `1 call` or `2 calls`.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Joins the parts that are not `None`.
 pub fn join_present<S: Borrow<str>>(parts: impl IntoIterator<Item = Option<S>>, separator: &str) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(separator)

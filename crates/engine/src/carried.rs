@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, StreamExt, stream};
@@ -14,6 +13,7 @@ use tidegate_store::CappedTable;
 use tidegate_wire::{Api, Carried, stored_messages, translated_answers};
 use tokio::time::{sleep, timeout};
 
+use crate::Cipher;
 use crate::records::Records;
 
 const TABLE: CappedTable = CappedTable { name: "carried", max_bytes: 128 << 20 };
@@ -48,35 +48,28 @@ impl CarriedStore {
         CarriedStore { table: HISTORIES, ..CarriedStore::new(records, tenant, "history") }
     }
 
-    /// The store's key for `id`, and the key that encrypts its value.
-    fn keys(&self, id: &str) -> Option<(String, RandomizedNonceKey)> {
-        let material = [&self.prefix, id.as_bytes()].concat();
-        let name = const_hex::encode(&blake3::derive_key("tidegate carried name", &material)[..16]);
-        let cipher = RandomizedNonceKey::new(&AES_256_GCM, &blake3::derive_key("tidegate carried value", &material));
-        Some((name, cipher.ok()?))
+    fn cipher(&self, id: &str) -> Option<Cipher> {
+        Cipher::derive(&[&self.prefix, id.as_bytes()].concat())
     }
 
     async fn get(&self, id: &str) -> Option<String> {
-        let (name, cipher) = self.keys(id)?;
+        let cipher = self.cipher(id)?;
         for store in [self.records.shared(), self.records.fallback_if_open()].into_iter().flatten() {
-            let Ok(Some(mut stored)) = store.get_capped(self.table, &name).await else { continue };
-            let (sealed, nonce) = stored.split_last_chunk_mut::<NONCE_LEN>()?;
-            let value = cipher.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed).ok()?;
-            return String::from_utf8(value.to_vec()).ok();
+            let Ok(Some(mut stored)) = store.get_capped(self.table, &cipher.name).await else { continue };
+            return String::from_utf8(cipher.decrypt(&mut stored)?.to_vec()).ok();
         }
         None
     }
 
     async fn put(&self, id: String, value: String) -> Option<()> {
-        let ((name, cipher), mut sealed) = (self.keys(&id)?, value.into_bytes());
-        let nonce = cipher.seal_in_place_append_tag(Aad::empty(), &mut sealed).ok()?;
-        sealed.extend_from_slice(nonce.as_ref());
+        let cipher = self.cipher(&id)?;
+        let sealed = cipher.encrypt(value.into_bytes())?;
         if let Some(shared) = self.records.shared()
-            && shared.put_capped(self.table, &name, &sealed, TTL).await.is_ok()
+            && shared.put_capped(self.table, &cipher.name, &sealed, TTL).await.is_ok()
         {
             return Some(());
         }
-        self.records.fallback()?.put_capped(self.table, &name, &sealed, TTL).await.ok()
+        self.records.fallback()?.put_capped(self.table, &cipher.name, &sealed, TTL).await.ok()
     }
 
     /// The values that are stored for `ids`. Any that cannot be read in time is left out.

@@ -103,7 +103,11 @@ impl Router {
     }
 
     /// The provider for `model`, and the model's name there.
-    fn choose_provider<'m>(&'m self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
+    pub(crate) fn choose_provider<'m>(
+        &'m self,
+        endpoint: &Endpoint,
+        model: &'m str,
+    ) -> Result<(usize, &'m str), Refusal> {
         let providers = &self.settings.providers;
         if self.settings.sole_provider {
             return Ok((0, model));

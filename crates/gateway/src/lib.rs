@@ -8,6 +8,7 @@ mod admin;
 mod body;
 mod histories;
 mod pages;
+pub mod resume;
 mod routes;
 mod security;
 mod server;

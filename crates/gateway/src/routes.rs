@@ -39,7 +39,7 @@ pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
     // A `Governed` call is queued and retried. A `Counted` one is forwarded, and only has its cost recorded.
     let is_billable = matches!(endpoint.operation, Operation::Governed(_) | Operation::Counted(_));
     let recorder = is_billable.then(|| state.monitor.record_call(&mut head));
-    let proxied = proxy(engine, &endpoint, Request::from_parts(head, body)).await;
+    let proxied = proxy(&shared, engine, &endpoint, Request::from_parts(head, body)).await;
     let mut reply = proxied.unwrap_or_else(|refusal| engine.refuse(&refusal, endpoint.dialect));
     if let Some(recorder) = recorder {
         reply.extensions().get().inspect(|refusal| recorder.record_refusal(grant.as_deref(), refusal));
@@ -101,7 +101,12 @@ fn unknown_route(head: &Parts) -> Refusal {
     Refusal::new(Class::NotFound, format!("unknown route {} {path}; {hint}", head.method))
 }
 
-async fn proxy(engine: &Arc<Engine>, endpoint: &Endpoint, request: Request<Incoming>) -> Result<Reply, Refusal> {
+async fn proxy(
+    shared: &Shared,
+    engine: &Arc<Engine>,
+    endpoint: &Endpoint,
+    request: Request<Incoming>,
+) -> Result<Reply, Refusal> {
     // The rare paths are boxed, so that they do not enlarge the future that every queued call holds.
     let (Operation::Governed(api) | Operation::CountTokens(api)) = endpoint.operation else {
         return Box::pin(forward(engine, endpoint, request)).await;
@@ -109,7 +114,7 @@ async fn proxy(engine: &Arc<Engine>, endpoint: &Endpoint, request: Request<Incom
     let request = body::read(engine, request, engine.settings().max_body_bytes).await?;
     Ok(match endpoint.operation {
         Operation::CountTokens(_) => Box::pin(engine.count(endpoint, api, request)).await,
-        _ => engine.call(endpoint, api, request).await,
+        _ => shared.call(engine, endpoint, api, request).await,
     })
 }
 

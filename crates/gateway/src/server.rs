@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hyper::server::conn::http1;
@@ -20,6 +20,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
+use crate::resume::AnswerStore;
 use crate::socket::{Phase, Socket};
 use crate::state::{GatewayState, Shared};
 use crate::{ListenerSecurity, routes};
@@ -60,7 +61,12 @@ impl Gateway {
     ) -> Gateway {
         let state = GatewayState { monitor: Monitor::new(engine.clone(), options), engine, security, temporal };
         let (current, draining) = (RwLock::new(Arc::new(state)), watch::Sender::new(false));
-        Gateway { shared: Arc::new(Shared { current, draining, histories: Arc::default() }) }
+        Gateway { shared: Arc::new(Shared { current, draining, histories: Arc::default(), answers: OnceLock::new() }) }
+    }
+
+    /// Serves the answers in `store` again, and adds new ones to it. A gateway keeps the first store that it is given.
+    pub fn resume_from(&self, store: Arc<AnswerStore>) {
+        let _ = self.shared.answers.set(store);
     }
 
     fn state(&self) -> Arc<GatewayState> {

@@ -1,18 +1,23 @@
 //! The state that request handlers share.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
+use futures_util::future::Either;
+use http::Request;
 use http::request::Parts;
 use parking_lot::RwLock;
 use tidegate_engine::keys::{ExpiredKey, Grant};
-use tidegate_engine::{Engine, Refusal};
+use tidegate_engine::{Engine, Refusal, Reply};
 use tidegate_monitor::Monitor;
 use tidegate_tasks::temporal::TemporalClient;
+use tidegate_wire::{Api, Endpoint};
 use tokio::sync::watch;
 
 use crate::ListenerSecurity;
 use crate::access::{self, Permission};
 use crate::histories::Histories;
+use crate::resume::{self, AnswerStore};
 
 /// What outlives a configuration reload.
 pub struct Shared {
@@ -20,11 +25,27 @@ pub struct Shared {
     /// Each connection holds a receiver, so the sender also knows when all connections have closed.
     pub draining: watch::Sender<bool>,
     pub histories: Arc<Histories>,
+    /// Set under `tidegate run --resume`.
+    pub answers: OnceLock<Arc<AnswerStore>>,
 }
 
 impl Shared {
     pub fn state(&self) -> Arc<GatewayState> {
         self.current.read().clone()
+    }
+
+    /// Runs a governed call. This is not an `async fn`, which would enlarge the future that every queued call holds.
+    pub fn call(
+        &self,
+        engine: &Arc<Engine>,
+        endpoint: &Endpoint,
+        api: Api,
+        request: Request<Bytes>,
+    ) -> impl Future<Output = Reply> {
+        match self.answers.get() {
+            None => Either::Left(engine.call(endpoint, api, request)),
+            Some(answers) => Either::Right(Box::pin(resume::call(answers, engine, endpoint, api, request))),
+        }
     }
 }
 

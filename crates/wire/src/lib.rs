@@ -37,8 +37,8 @@ pub use reply::{
     is_event_stream, looks_like_events, read_limits, read_reply, seconds_in, wait_in,
 };
 pub use request::{
-    BatchInput, Edits, ExactCounter, History, PassThroughEstimate, Scan, ScanError, answer_digest, prompt_digest,
-    reference_hash, scan, scan_batch_call,
+    BatchInput, Edits, ExactCounter, History, PassThroughEstimate, Scan, ScanError, answer_digest, canonical_request,
+    prompt_digest, reference_hash, scan, scan_batch_call,
 };
 pub use rules::{Rule, TargetRules};
 pub use translate::{

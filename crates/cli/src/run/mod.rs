@@ -3,6 +3,7 @@
 mod agents;
 mod child;
 mod live;
+mod resume;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, IsTerminal, Write};
@@ -14,6 +15,7 @@ use anyhow::{Context, ensure};
 use child::Signals;
 use clap::Args;
 use parking_lot::Mutex;
+use resume::ResumeFlags;
 use tidegate_engine::Event;
 use tidegate_engine::config::Settings;
 use tidegate_engine::config::environment::{self, variable};
@@ -34,6 +36,8 @@ pub struct Arguments {
     /// The profile for calls that do not set one in a header [default: standard]
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
+    #[command(flatten)]
+    resume: ResumeFlags,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -71,7 +75,7 @@ fn prepare_command(
     Ok((command, agent.is_some()))
 }
 
-pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> anyhow::Result<u8> {
+pub async fn run(Arguments { options, agent, profile, resume, command }: &Arguments) -> anyhow::Result<u8> {
     let mut settings = options.settings()?;
     // Ignore the configured address: it is meant for `serve`, and several commands may run at once.
     settings.listen = options.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
@@ -86,6 +90,7 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
     let address = listener.local_addr()?;
     let (mut child_command, is_coding_agent) = prepare_command(command, address, &mut settings)?;
     let data_dir = settings.data_dir.clone();
+    let resume = resume.open(data_dir.as_deref())?;
     let summary = Arc::new(Mutex::new(RunSummary::default()));
     let shared_summary = summary.clone();
     let engine =
@@ -105,15 +110,20 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
     // Raise the limit on open files after the spawn, so that the child does not inherit the higher limit.
     engine::allow_many_connections();
     let gateway = Gateway::new(engine.clone());
+    resume.iter().for_each(|resume| gateway.resume_from(resume.store.clone()));
+    // A coding agent draws the whole terminal, and messages would garble it.
+    let may_print = !(is_coding_agent && std::io::stderr().is_terminal());
     let status = tokio::select! {
         status = signals.wait_for(&mut child) => status?,
         never = gateway.serve(listener) => match never {},
-        // A coding agent draws the whole terminal, and the line would garble it.
-        never = live::show(&engine), if !(is_coding_agent && std::io::stderr().is_terminal()) => match never {},
+        never = live::show(&engine), if may_print => match never {},
+        never = resume::warn(resume.as_ref()), if may_print => match never {},
     };
     // The child's connections have closed. Wait briefly so that their calls are counted in the summary.
     let _ = tokio::time::timeout(std::time::Duration::from_millis(200), gateway.drain()).await;
     engine.close().await;
-    let _ = write!(std::io::stderr(), "{}", summary.lock());
+    let mut summary = summary.lock();
+    summary.served_again = resume.as_ref().map_or(0, |resume| resume.store.report().served);
+    let _ = write!(std::io::stderr(), "{summary}{}", resume.map(|resume| resume.summary()).unwrap_or_default());
     Ok(child::exit_code(status))
 }

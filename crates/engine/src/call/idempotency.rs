@@ -15,7 +15,6 @@ use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use http_body_util::channel::Channel;
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 use tidegate_policy::Class;
 use tidegate_store::{Store, Swap};
 use tidegate_wire::{Api, Endpoint, error_event};
@@ -25,8 +24,7 @@ use tokio::time::{Instant, sleep};
 use super::attempt::MAX_REPLY_BYTES;
 use super::{Caller, invalid};
 use crate::in_flight_keys::{Id, InFlightGuard, PartialResponse};
-use crate::reply::{COST, COST_ESTIMATED, REPLAYED};
-use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply};
+use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply, StoredResponse, mark_replayed};
 use tidegate_policy::{decode, encode};
 
 pub(super) const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
@@ -73,13 +71,6 @@ enum RecordState {
     /// The call has been answered. The stored name is one that version 0.1 reads as "do not send the call again".
     #[serde(rename = "TooLargeToKeep")]
     Answered,
-}
-
-#[derive(Serialize, Deserialize)]
-struct StoredResponse {
-    status: u16,
-    headers: Vec<(String, ByteBuf)>,
-    body: ByteBuf,
 }
 
 enum KeyClaim<'a> {
@@ -132,9 +123,7 @@ impl Engine {
         (*reply.status_mut(), *reply.headers_mut()) = (status, headers);
         if is_duplicate || is_from_store {
             self.observer.observe(&Event::Replayed);
-            reply.headers_mut().insert(REPLAYED, HeaderValue::from_static("true"));
-            reply.headers_mut().remove(COST);
-            reply.headers_mut().remove(COST_ESTIMATED);
+            mark_replayed(reply.headers_mut());
         }
         Some(reply)
     }
@@ -211,7 +200,7 @@ impl Engine {
             .await
             .and_then(|found| Ok(found.as_deref().map(decode).transpose()?))
         {
-            Ok(Some(answer)) => Ok(stored_reply(answer, self.memory())),
+            Ok(Some(answer)) => Ok(StoredResponse::into_reply(answer, self.memory())),
             Ok(None) => Err(unprocessable(
                 "the first call under this Idempotency-Key was answered, but its result was too large to keep, \
                  or has made room for newer ones under `max_stored_answers`",
@@ -256,7 +245,7 @@ impl Engine {
                 _ if record.request != *request.as_bytes() => {
                     return Err(unprocessable("this Idempotency-Key has been used with another request"));
                 }
-                RecordState::Done(answer) => return Ok(KeyClaim::Repeat(stored_reply(answer, self.memory()))),
+                RecordState::Done(answer) => return Ok(KeyClaim::Repeat(answer.into_reply(self.memory()))),
                 RecordState::Answered => return self.stored_result(key).await.map(KeyClaim::Repeat),
                 RecordState::Running { .. } if Instant::now() >= deadline || progress.receiver_count() == 0 => {
                     let message = "the first call under this Idempotency-Key is still running";
@@ -324,17 +313,6 @@ fn stream_chunks(mut progress: watch::Receiver<PartialResponse>) -> Payload {
 
 /// Encodes a reply for the store. `None` if it is too large to store.
 fn encode_answer(head: &Parts, chunks: Vec<Bytes>) -> Option<Bytes> {
-    let headers =
-        head.headers.iter().map(|(name, value)| (name.to_string(), ByteBuf::from(value.as_bytes()))).collect();
     let fits = chunks.iter().map(Bytes::len).sum::<usize>() <= MAX_STORED_BYTES;
-    fits.then(|| encode(&StoredResponse { status: head.status.as_u16(), headers, body: chunks.concat().into() }).into())
-}
-
-fn stored_reply(StoredResponse { status, headers, body }: StoredResponse, memory: &Arc<BodyMemory>) -> Reply {
-    let mut reply = Response::new(Payload::Whole(memory.count(body.into_vec().into())));
-    *reply.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
-    let header =
-        |(name, value): (String, ByteBuf)| HeaderName::try_from(name).ok().zip(HeaderValue::from_bytes(&value).ok());
-    *reply.headers_mut() = headers.into_iter().filter_map(header).collect();
-    reply
+    fits.then(|| encode(&StoredResponse::new(head.status, &head.headers, chunks.concat())).into())
 }

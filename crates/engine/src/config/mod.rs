@@ -40,7 +40,7 @@ use tidegate_policy::{BreakerRules, ConfiguredLimits, GuardRules, Metering, Prio
 pub use tidegate_store::RedisAddress;
 pub(crate) use timeouts::Deadlines;
 pub use timeouts::Timeouts;
-pub use units::size_text;
+pub use units::{size_in, size_text};
 pub use watched_files::WatchedFiles;
 pub use webhook::Webhook;
 use wildmatch::WildMatch;

@@ -48,15 +48,18 @@ impl<'de> Deserialize<'de> for Seconds {
 
 const UNITS: [(&str, usize); 3] = [("GB", 1 << 30), ("MB", 1 << 20), ("KB", 1 << 10)];
 
+/// The bytes in a size such as `64MB`. `None` unless it is above zero.
+pub fn size_in(text: &str) -> Option<usize> {
+    let text = text.to_uppercase().replace("IB", "B");
+    let with_unit = UNITS.iter().find_map(|(unit, scale)| Some((text.strip_suffix(unit)?, *scale)));
+    let (number, scale) = with_unit.unwrap_or((text.trim_end_matches('B'), 1));
+    let bytes = number.trim().parse::<f64>().ok()? * scale as f64;
+    (1.0..1e15).contains(&bytes).then_some(bytes as usize)
+}
+
 impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<ByteSize, D::Error> {
-        parse(deserializer, "a size above zero, such as 1048576 or \"64MB\"", |text| {
-            let text = text.to_uppercase().replace("IB", "B");
-            let with_unit = UNITS.iter().find_map(|(unit, scale)| Some((text.strip_suffix(unit)?, *scale)));
-            let (number, scale) = with_unit.unwrap_or((text.trim_end_matches('B'), 1));
-            let bytes = number.trim().parse::<f64>().ok()? * scale as f64;
-            (1.0..1e15).contains(&bytes).then_some(ByteSize(bytes as usize))
-        })
+        parse(deserializer, "a size above zero, such as 1048576 or \"64MB\"", size_in).map(ByteSize)
     }
 }
 

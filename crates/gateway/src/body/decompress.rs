@@ -1,4 +1,4 @@
-//! Decompresses request bodies: gzip, deflate and zstd.
+//! Decompresses bodies: gzip, deflate and zstd.
 
 use std::io::{self, Read};
 
@@ -8,7 +8,7 @@ use tidegate_engine::Refusal;
 use tidegate_policy::Class;
 
 #[derive(Clone, Copy)]
-pub(super) enum Encoding {
+pub enum Encoding {
     Gzip,
     Deflate,
     Zstd,

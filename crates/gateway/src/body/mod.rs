@@ -6,7 +6,7 @@ mod upload_rate;
 use std::time::Duration;
 
 use bytes::Bytes;
-use decompress::Encoding;
+pub use decompress::Encoding;
 use http::Request;
 use http::header::{CONTENT_ENCODING, EXPECT};
 use http::request::Parts;

@@ -148,9 +148,10 @@ impl Turn<'_> {
         }
         let recorder = gateway.monitor.record_call(&mut head);
         let body_parts = self.create.body_parts(&earlier);
+        let shared = &self.socket.shared;
         let call = async move {
             match build_request(engine, head, &body_parts, memory).await {
-                Ok(request) => engine.call(endpoint, Api::Responses, request).await,
+                Ok(request) => shared.call(engine, endpoint, Api::Responses, request).await,
                 Err(refusal) => engine.refuse(&refusal, endpoint.dialect),
             }
         };

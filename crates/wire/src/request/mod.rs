@@ -1,5 +1,6 @@
 //! Scans request bodies, and applies the two supported edits: setting the model and requesting stream usage.
 
+mod canonical;
 mod content;
 mod digest;
 mod edit;
@@ -14,6 +15,7 @@ mod string;
 mod text;
 mod tool_result;
 
+pub use canonical::canonical_request;
 pub use content::reference_hash;
 pub use digest::{answer_digest, prompt_digest};
 pub use edit::Edits;
