@@ -17,19 +17,19 @@ import openai
 import pytest
 from conftest import BINARY, ROOT, run_command
 from google import genai
-from helpers import stats
+from helpers import stats, until
 
 MODEL = "gpt-5.4-mini"
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100}
-PYTHON_PROGRAM = f"""
+PYTHON_PROGRAM = """
 import openai
-client, text = openai.OpenAI(api_key="sk-test"), "start"
+ask, text = openai.OpenAI(api_key="sk-test").chat.completions.create, "start"
 for call in range(1, 201):
-    request = dict(model="{MODEL}", messages=[dict(role="user", content=f"call {{call}} after {{text}}")])
+    request = {"model": "gpt-5.4-mini", "messages": [{"role": "user", "content": f"call {call} after {text}"}]}
     if call % 2:
-        text = client.chat.completions.create(**request).choices[0].message.content
+        text = ask(**request).choices[0].message.content
     else:
-        text = "".join(chunk.choices[0].delta.content or "" for chunk in client.chat.completions.create(**request, stream=True))
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in ask(**request, stream=True))
     print(text)
 """
 
@@ -173,6 +173,15 @@ def test_a_stream_is_stored_whole_before_its_finish_reason_is_passed_on(provider
     with Run(provider) as run:
         assert list(run.client.chat.completions.create(**request))[-1].usage.total_tokens == 1100
     assert provider.calls == 1
+
+
+def test_a_stream_that_the_program_leaves_is_cancelled_and_not_stored(start):
+    sim = start("sim", "--latency", "20", "--first-token", "0", "--reply-tokens", "400")
+    with Run(sim) as run:
+        with run.client.chat.completions.create(model="m", messages=[], stream=True) as stream:
+            next(chunk for chunk in stream if chunk.choices[0].delta.content)
+        until(lambda: stats(sim)["disconnected"] == 1, seconds=5)
+    assert "1 abandoned" in run.said and not listing()
 
 
 def test_identical_requests_get_their_own_answers_in_turn_and_others_match_in_any_order(provider):

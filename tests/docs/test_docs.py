@@ -162,6 +162,13 @@ def test_an_agent_runs_against_the_simulator(block, reader, agent):
     assert "verdict: ok" in output and json.loads(output.splitlines()[-1])["served"] >= 4
 
 
+@runs("resume.md", "tidegate run --resume")
+def test_a_resumed_agent_pays_for_nothing_and_its_answers_are_removed(block, reader, agent, sim):
+    output = reader.sh(block)
+    assert output.count("verdict: ok") == 2 and stats(sim)["served"] == 4
+    assert re.search(r"harbour +4 ", output) and "Removed `harbour`" in output
+
+
 @runs("scheduling.md", "tidegate run")
 def test_a_batch_runs_against_a_self_hosted_server(block, reader, agent, sim):
     output = reader.sh(block.replace("http://127.0.0.1:8000/v1", sim.url).replace("agents.py", "agent.py"))
