@@ -5,12 +5,14 @@ import gzip
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -273,10 +275,14 @@ def test_a_served_answer_counts_against_no_budget_limit_guard_or_ledger(provider
     assert f"12 served again, saving {paid} (tokens 12,000 in, 1,200 out)" in second.said
 
 
-def test_a_prompt_that_never_matches_is_explained(provider):
-    for _ in range(2):
-        with Run(provider) as run:
+def test_prompts_that_never_match_are_explained_while_the_program_runs(provider):
+    with Run(provider) as run:
+        run.ask(f"It is {time.time()}")
+    with Run(provider) as run:
+        for _ in range(10):
             run.ask(f"It is {time.time()}")
+        assert "resuming" in run.process.stderr.readline()
+        assert "so far, no request matched" in run.process.stderr.readline()
     assert "no request matched" in run.said and "timestamp" in run.said
 
 
@@ -314,6 +320,45 @@ def test_answers_are_bounded_in_size_and_age(provider, stored):
     os.utime(oldest := min(stored.glob("job/*")), (0, time.time() - 8 * 86_400))
     with Run(provider) as run:
         assert not oldest.exists() and (run.ask("0"), run.ask("1")) == ("answer 6", "answer 2")
+
+
+def test_the_oldest_names_are_removed_once_the_others_take_too_much(provider, stored):
+    for name in ("old", "recent"):
+        with Run(provider, name=name) as run:
+            run.ask()
+        # The file is sparse, so it takes no space.
+        os.truncate(next(stored.glob(f"{name}/*")), 3 << 30)
+    with Run(provider):
+        assert set(listing()) == {"recent", "job"}
+
+
+def test_a_full_disk_fails_no_call(provider, stored):
+    with Run(provider) as run:
+        limit = resource.prlimit(run.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(run.process.pid, resource.RLIMIT_FSIZE, (10, limit[1]))
+        assert (run.ask(), run.ask(stream=True)) == ("answer 1", "answer 2")
+        resource.prlimit(run.process.pid, resource.RLIMIT_FSIZE, limit)
+        run.ask()
+    assert "2 answers could not be stored" in run.said and len(list(stored.glob("job/*"))) == 1
+
+
+def test_a_plain_answer_that_follows_keep_alives_is_stored(serve_http):
+    def handle(request):
+        request.rfile.read(int(request.headers["content-length"]))
+        request.send_response(200)
+        request.send_header("content-type", "application/json")
+        request.end_headers()
+        for _ in range(8):
+            request.wfile.write(b"\n")
+            time.sleep(0.1)
+        request.wfile.write(json.dumps({"choices": [{"message": {"content": str(time.time())}}]}).encode())
+
+    server, answers = SimpleNamespace(url=f"http://127.0.0.1:{serve_http(handle)}"), set()
+    for _ in range(2):
+        with Run(server) as run:
+            # The gateway sends its headers after half of the client's timeout.
+            answers.add(run.ask(timeout=1))
+    assert len(answers) == 1
 
 
 def test_a_damaged_file_or_an_unwritable_folder_fails_no_call(provider, stored):
