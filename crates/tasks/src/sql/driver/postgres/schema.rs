@@ -58,8 +58,8 @@ const MIGRATIONS: &[&str] = &["
 pub fn translate(sql: &str) -> String {
     let (mut words, mut previous) = (Vec::new(), "");
     for word in sql.split_whitespace() {
-        let is_table =
-            ["FROM", "INTO", "JOIN", "UPDATE"].contains(&previous) && TABLES.contains(&word.trim_end_matches([')', ',']));
+        let is_table = ["FROM", "INTO", "JOIN", "UPDATE"].contains(&previous)
+            && TABLES.contains(&word.trim_end_matches([')', ',']));
         words.extend([if is_table { " tidegate." } else { " " }, word]);
         previous = word;
     }
