@@ -3,7 +3,7 @@
 import asyncio
 import http.client
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 from urllib.parse import quote, urlencode, urlsplit
 
 import pytest
@@ -136,6 +136,8 @@ async def create_runs(data_dir, provider):
     @tidegate.task
     async def rest(ctx, order):
         await ctx.sleep("nap", 0.01)
+        with suppress(tidegate.Unanswered):
+            await ctx.event("paid", timeout=0.01)
 
     @tidegate.task(name="invoice", calls=1, tokens=100)
     async def invoice(ctx, order):
@@ -209,13 +211,18 @@ def use_tasks(api):
     api("decide", {"run": "completed", "choice": "approve"}, status=409)
     assert api("retryRun", run="failed")["run"] == "failed"
     assert api("cancelRun", {"by": "Ada", "why": "too late"}, run="in_doubt")["run"] == "in_doubt"
-    for id in ("showRun", "auditRun", "cancelRun", "retryRun"):
+    for id in ("showRun", "auditRun", "cancelRun", "retryRun", "followRun"):
         api(id, run="none", status=404)
+    assert api("startRun", {"task": "invoice", "id": "named", "input": "rope"})["new"]
+    api("startRun", {"task": "invoice", "id": "named"}, status=409)
+    assert not api("sendEvent", {"name": "paid", "id": "1", "value": 5}, run="named")["duplicate"]
+    api("sendEvent", {"name": "paid"}, run="completed", status=409)
+    assert api("followRun", run="completed", after=0).endswith('event: end\ndata: {"state":"completed"}\n\n')
 
     runs = [run["id"] for run in api("listRuns")["runs"]]
     assert "completed/rest" in runs and len(api("listRuns", after=runs[0])["runs"]) == len(runs) - 1
     kinds = {step["kind"] for run in runs for step in api("showRun", run=run)["steps"]}
-    assert kinds == {"step", "sleep", "question", "child", "undo"}
+    assert kinds == {"step", "sleep", "question", "event", "child", "undo"}
     entries = [line["entry"] for run in runs for line in api("auditRun", run=run, limit=200, offset=0)["entries"]]
     assert {"spent", "attempt_failed", "reconciled", "undoing", "asked"} <= {each["event"]["type"] for each in entries}
     assert any("stored" in each for each in entries)

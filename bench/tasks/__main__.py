@@ -1,6 +1,7 @@
-"""Durable steps a second, beside DBOS, LangGraph and Restate: `bench/run tasks`. Needs Linux and an idle machine.
+"""Durable steps a second, beside other engines: `bench/run tasks`. Needs Linux and an idle machine.
 
-A task has ten steps that each add one to a number, and every commit is synced. Stores are made under `target`.
+A task has ten steps that each add one to a number, and every commit is synced. SQLite files are made under `target`,
+and each case on Postgres gets a new server.
 """
 
 from __future__ import annotations
@@ -14,21 +15,38 @@ import tempfile
 from typing import Any
 
 from bench.common.harness import ROOT
+from bench.tasks.postgres import postgres_url
 
-PEERS = ["DBOS", "LangGraph", "Restate"]
+PEERS = ["DBOS", "Duroxide", "LangGraph", "Restate"]
 OURS = {"Tidegate, Python": False, "Tidegate, Rust": True}
 WIDTHS = (1, 100)
 
 
-def measure(case: str, at_once: int, seconds: float, in_rust: bool = False) -> Any:
+def measure(case: str, at_once: int, seconds: float, in_rust: bool = False, on_postgres: bool = False) -> Any:
     program = (
         [str(ROOT / "target/release/examples/tidegate-bench")]
         if in_rust
         else [sys.executable, "-m", "bench.tasks.runners"]
     )
-    with tempfile.TemporaryDirectory(dir=ROOT / "target/bench") as folder:
-        output = subprocess.check_output([*program, case, str(at_once), str(seconds), folder], timeout=600)
+    with postgres_url() if on_postgres else tempfile.TemporaryDirectory(dir=ROOT / "target/bench") as store:
+        output = subprocess.check_output([*program, case, str(at_once), str(seconds), store], timeout=600)
     return json.loads(output.splitlines()[-1])
+
+
+def compare(peers: list[str], seconds: float, round_count: int, *, on_postgres: bool) -> None:
+    names = [*peers, *OURS, *([] if on_postgres else ["SQLite"])]
+    cases = [(name, width) for name in names for width in WIDTHS]
+    rounds = [
+        [measure(name, width, seconds, OURS.get(name, False), on_postgres) for name, width in cases]
+        for _ in range(round_count)
+    ]
+    rates = dict(zip(cases, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    title = "Steps a second on Postgres" if on_postgres else "Steps a second"
+    print(f"\n| {title} | One task at a time | 100 at a time |\n|---|---|---|")
+    for name in names:
+        ratios = [rates[name, width] / max(rates[peer, width] for peer in peers) for width in WIDTHS]
+        notes = [f" ({ratio:.1f} times the best peer)" if name in OURS else "" for ratio in ratios]
+        print(f"| {name} | {rates[name, 1]:,.0f}{notes[0]} | {rates[name, 100]:,.0f}{notes[1]} |", flush=True)
 
 
 def main() -> None:
@@ -41,19 +59,12 @@ def main() -> None:
         cwd=ROOT,
         check=True,
     )
+    duroxide = ["--manifest-path=bench/tasks/duroxide/Cargo.toml", "--target-dir=target/bench/duroxide", "--examples"]
+    subprocess.run(["cargo", "build", "--quiet", "--release", "--locked", *duroxide], cwd=ROOT, check=True)
     subprocess.run(["npm", "ci", "--silent", "--ignore-scripts"], cwd=ROOT / "bench/tasks/node", check=True)
 
-    cases = [(name, width) for name in [*PEERS, *OURS, "SQLite"] for width in WIDTHS]
-    rounds = [
-        [measure(name, width, arguments.seconds, OURS.get(name, False)) for name, width in cases]
-        for _ in range(arguments.rounds)
-    ]
-    rates = dict(zip(cases, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    print("| Steps a second | One task at a time | 100 at a time |\n|---|---|---|")
-    for name in [*PEERS, *OURS, "SQLite"]:
-        ratios = [rates[name, width] / max(rates[peer, width] for peer in PEERS) for width in WIDTHS]
-        notes = [f" ({ratio:.1f} times the best peer)" if name in OURS else "" for ratio in ratios]
-        print(f"| {name} | {rates[name, 1]:,.0f}{notes[0]} | {rates[name, 100]:,.0f}{notes[1]} |", flush=True)
+    compare(PEERS, arguments.seconds, arguments.rounds, on_postgres=False)
+    compare(["DBOS"], arguments.seconds, arguments.rounds, on_postgres=True)
 
     print("\n| | First 500 of 5,000 steps | Last 500 | 100,000 asleep: peak memory | New threads | Started in |")
     print("|---|---|---|---|---|---|")

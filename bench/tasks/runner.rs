@@ -1,4 +1,5 @@
-//! The Rust side of the tasks benchmark: `tidegate-bench CASE AT_ONCE SECONDS DIR`.
+//! The Rust side of the tasks benchmark: `tidegate-bench CASE AT_ONCE SECONDS STORE`.
+//! `STORE` is a folder, or the URL of a Postgres database.
 
 use std::time::{Duration, Instant};
 
@@ -14,14 +15,15 @@ fn status(field: &str) -> anyhow::Result<f64> {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let [_, case, at_once, seconds, dir] = &std::env::args().collect::<Vec<_>>()[..] else {
-        anyhow::bail!("expected CASE AT_ONCE SECONDS DIR")
+    let [_, case, at_once, seconds, store] = &std::env::args().collect::<Vec<_>>()[..] else {
+        anyhow::bail!("expected CASE AT_ONCE SECONDS STORE")
     };
     let began = Instant::now();
     let add = Step::new("add", Effect::Idempotent, async |_, number: u64| anyhow::Ok(number + 1));
     let clock =
         Step::new("clock", Effect::Idempotent, move |_, ()| async move { anyhow::Ok(began.elapsed().as_secs_f64()) });
-    let builder = Tasks::builder().data_dir(dir).step(&add).step(&clock);
+    let builder = Tasks::builder().step(&add).step(&clock);
+    let builder = if store.starts_with("postgresql:") { builder.postgres(store) } else { builder.data_dir(store) };
     let count = Task::new("count", async move |ctx, mut number: u64| {
         for step in 0..STEPS {
             number = ctx.step(&step.to_string(), &add, &number).await?;

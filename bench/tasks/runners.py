@@ -1,4 +1,7 @@
-"""One contender of the tasks benchmark, in a process of its own. Arguments: `NAME AT_ONCE SECONDS DIR`."""
+"""One contender of the tasks benchmark, in a process of its own. Arguments: `NAME AT_ONCE SECONDS STORE`.
+
+`STORE` is a folder, or the URL of a Postgres database.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from bench.common.harness import ROOT, free_port
 
 STEPS = 10
 NAME, AT_ONCE, SECONDS, FOLDER = sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), Path(sys.argv[4])
+POSTGRES = sys.argv[4] if sys.argv[4].startswith("postgresql:") else None
 
 
 def rate_on_threads(run: Callable[[str, int], int]) -> float:
@@ -76,7 +80,7 @@ async def ours() -> object:
     async def rest(ctx: tidegate.Context, _: None) -> None:
         await ctx.sleep("day", 86_400)
 
-    async with tidegate.Tasks([count, long, rest], data_dir=FOLDER) as tasks:
+    async with tidegate.Tasks([count, long, rest], postgres=POSTGRES, data_dir=None if POSTGRES else FOLDER) as tasks:
 
         async def run(id: str, number: int) -> int:
             return await (await tasks.start(count, number, id=id)).result()
@@ -114,7 +118,7 @@ def dbos() -> float:
     DBOS(
         config={
             "name": "bench",
-            "system_database_url": f"sqlite:///{FOLDER}/dbos.db",
+            "system_database_url": POSTGRES or f"sqlite:///{FOLDER}/dbos.db",
             "run_admin_server": False,
             "log_level": "ERROR",
         }
@@ -169,6 +173,11 @@ def restate() -> float:
             server.kill()
 
 
+def duroxide() -> float:
+    command = [ROOT / "target/bench/duroxide/release/examples/duroxide-bench", str(AT_ONCE), str(SECONDS), FOLDER]
+    return float(subprocess.check_output(list(map(str, command))).splitlines()[-1])
+
+
 def sqlite() -> float:
     """Rows a second, with one synced commit for every `AT_ONCE`."""
     store = sqlite3.connect(FOLDER / "plain.db")
@@ -181,5 +190,5 @@ def sqlite() -> float:
     return rows / (time.monotonic() - began)
 
 
-PEERS = {"DBOS": dbos, "LangGraph": langgraph, "Restate": restate, "SQLite": sqlite}
+PEERS = {"DBOS": dbos, "Duroxide": duroxide, "LangGraph": langgraph, "Restate": restate, "SQLite": sqlite}
 print(PEERS[NAME]() if NAME in PEERS else asyncio.run(ours()))

@@ -10,6 +10,7 @@ import tomllib
 import trustme
 from conftest import BINARY, ROOT
 from helpers import MESSAGES, chat, respond, stats, until
+from tasks.conftest import postgres  # noqa: F401
 from tasks.temporal_server import Temporal
 
 from .blocks import BLOCKS, find
@@ -469,6 +470,40 @@ def temporal(tmp_path):
     server = Temporal(tmp_path)
     yield server
     server.stop()
+
+
+@runs("events.md", "step.emit")
+def test_a_run_emits_tokens_takes_an_event_and_is_scheduled(block, reader):
+    after = """
+        async with tidegate.Tasks(data_dir="state") as tasks:
+            print(await tasks.run("quote-17").result(), (await tasks.schedules())[0].zone)
+    """
+    assert re.fullmatch(r"1 ok.*\n(\d+ .*\n)*{'cents': 1200} Europe/Paris\n", reader.python(LLM, block, after))
+
+
+@runs("events.md", "tidegate.Client(")
+def test_a_blocking_client_starts_a_task_by_name(block, reader):
+    before = """
+        import threading
+
+        @tidegate.task
+        async def quote(ctx, goods):
+            return await ctx.event("paid")
+
+        async def work():
+            async with tidegate.Tasks([quote], data_dir="state") as tasks:
+                await tasks.serve()
+
+        threading.Thread(target=asyncio.run, args=(work(),), daemon=True).start()
+    """
+    assert reader.python(before, block) == "{'cents': 800}\n"
+
+
+@runs("postgres.md", "postgres=")
+def test_a_run_is_stored_in_postgres(block, reader, postgres):  # noqa: F811
+    before, url = "order = 'rope'\n@tidegate.task\nasync def invoice(ctx, order): return order", postgres.new_database()
+    assert reader.python(before, block.replace("postgresql://app@db.internal/shop", url)) == "rope\n"
+    assert postgres.psql(url, "SELECT id, state FROM tidegate.runs").stdout == "order-17|completed\n"
 
 
 @runs("temporal.md", "tasks.serve()")

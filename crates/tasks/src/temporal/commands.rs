@@ -5,10 +5,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::client::RunHistory;
-use super::messages::{InitialState, JournalSegment, Mail, WorkflowInput, to_json};
+use super::messages::{DUPLICATE, InitialState, JournalSegment, Mail, WorkflowInput, to_json};
 use super::{Status, TemporalClient};
 use crate::command::DELIVERY_TIMEOUT;
-use crate::{Attribution, Command, Error, Name, Outcome, Receipt, RunMessage, RunView, Start, Until};
+use crate::{Attribution, Command, Error, Name, Outcome, Receipt, Run, RunMessage, RunView, Start, Until};
 
 /// Kept small, because thousands of children may report into one history.
 const INLINE_MAIL_BYTES: usize = 2 << 10;
@@ -33,17 +33,16 @@ impl TemporalClient {
         }
         let history = self.read(id).await?;
         let (mut run, items) = self.project(id, &history).await?;
-        if run.is_duplicate(&command) {
+        if let Command::Send(_) = command {
+            let duplicate = run.is_duplicate(&command) || self.send_event(id, &mut run, &command).await?;
             return Ok(Receipt {
                 run: id.clone(),
                 state: run.state(),
                 early: false,
-                duplicate: true,
+                duplicate,
                 waiting_for_worker: false,
             });
         }
-        // The sender of an event only needs to know that it is stored.
-        let waits_for_worker = !matches!(command, Command::Send(_));
         let (had_ended, early_before) = (run.state().is_final(), run.early_answer_count());
         run.command(command.clone(), (self.clock)())?;
         let early = run.early_answer_count() > early_before;
@@ -61,7 +60,7 @@ impl TemporalClient {
         }
         let deadline = Instant::now() + DELIVERY_TIMEOUT;
         let (mut pause, mut is_applied) = (Duration::from_millis(25), false);
-        while waits_for_worker && Instant::now() < deadline {
+        while Instant::now() < deadline {
             sleep(pause).await;
             // The command is stored, so an error here must not look like a refusal.
             let Ok(history) = self.read(id).await else { break };
@@ -77,13 +76,35 @@ impl TemporalClient {
             pause = (pause * 2).min(DELIVERY_TIMEOUT / 4);
         }
         run.take_commit();
-        Ok(Receipt {
-            run: id.clone(),
-            state: run.state(),
-            early,
-            duplicate: false,
-            waiting_for_worker: waits_for_worker && !is_applied,
-        })
+        Ok(Receipt { run: id.clone(), state: run.state(), early, duplicate: false, waiting_for_worker: !is_applied })
+    }
+
+    /// Sends an event, and returns whether it was a duplicate. That shows only once its signal is in the history, since
+    /// Temporal hides the signals that arrive during a turn until the turn ends.
+    async fn send_event(&self, id: &Name, run: &mut Run, command: &Command) -> Result<bool, Error> {
+        run.command(command.clone(), (self.clock)())?;
+        let mail = self.new_mail(id, Some(command)).await?;
+        if !self.signal(id, &mail).await? {
+            let is_duplicate = self.read_projected(id).await?.0.is_duplicate(command);
+            return is_duplicate.then_some(true).ok_or_else(|| Error::Conflict(format!("the run {id:?} has ended")));
+        }
+        let deadline = Instant::now() + DELIVERY_TIMEOUT;
+        // The event is stored, so an error here must not look like a refusal.
+        while let Ok(mut history) = self.read(id).await
+            && Instant::now() < deadline
+        {
+            match history.journal.processed_mail.iter().find(|(mail_id, _)| *mail_id == mail.id) {
+                Some((_, Some(refusal))) if refusal != DUPLICATE => return Err(Error::Conflict(refusal.clone())),
+                Some((_, refusal)) => return Ok(refusal.is_some()),
+                None => {}
+            }
+            if let Some(position) = history.pending_mail.iter().position(|pending| pending.id == mail.id) {
+                history.pending_mail.truncate(position);
+                return Ok(self.project(id, &history).await.is_ok_and(|(before, _)| before.is_duplicate(command)));
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+        Ok(false)
     }
 
     /// Restarts an ended run in a new execution. Its blob pages have been released, so the whole journal is stored

@@ -11,6 +11,9 @@ use crate::{Error, Item, Json, Name, RunOptions, RunView};
 /// The version of these messages. A history with a later version is refused.
 pub(super) const FORMAT: u32 = 1;
 
+/// The refusal that is recorded for a signal whose event the run has had already.
+pub(super) const DUPLICATE: &str = "duplicate";
+
 pub(super) fn to_json(message: &impl Serialize) -> String {
     serde_json::to_string(message).expect("a message always serialises")
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::blob_store::BlobStore;
-use super::messages::{JournalSegment, Mail, TurnInput, TurnOutput, WorkflowInput, to_json};
+use super::messages::{DUPLICATE, JournalSegment, Mail, TurnInput, TurnOutput, WorkflowInput, to_json};
 use super::progress::PROGRESS;
 use super::turn_output::TurnDecision;
 use super::worker::{BetweenTurns, CachedRun, TemporalWorker};
@@ -135,7 +135,12 @@ impl TemporalWorker {
             let answers = commands.extract_if(..last_answer.map_or(0, |last| last + 1), |(_, command)| {
                 matches!(command, Command::Answer(_) | Command::Send(_) | Command::Cancel(_))
             });
-            let mut processed_mail: Vec<_> = answers.map(|(id, answer)| (id, run.deliver(answer, now))).collect();
+            let mut processed_mail: Vec<_> = answers
+                .map(|(id, answer)| match run.is_duplicate(&answer) {
+                    true => (id, Some(DUPLICATE.into())),
+                    false => (id, run.deliver(answer, now)),
+                })
+                .collect();
             if !run.is_resumed() {
                 run.resume(WorkerLoss::None, now);
             }

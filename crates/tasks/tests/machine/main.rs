@@ -1,5 +1,6 @@
 //! The state machine on a virtual clock, with a journal that loses whatever was not committed.
 
+mod events;
 mod mistakes;
 mod properties;
 mod replay;
