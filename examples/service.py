@@ -70,8 +70,10 @@ app = FastAPI(lifespan=lifespan)
 
 @app.exception_handler(tidegate.NoSuchRunError)
 @app.exception_handler(tidegate.ConflictError)
+@app.exception_handler(tidegate.InvalidInputError)
 async def refuse(_: Request, error: Exception) -> JSONResponse:
-    return JSONResponse({"detail": str(error)}, 404 if isinstance(error, tidegate.NoSuchRunError) else 409)
+    statuses: dict[type, int] = {tidegate.NoSuchRunError: 404, tidegate.ConflictError: 409}
+    return JSONResponse({"detail": str(error)}, statuses.get(type(error), 422))
 
 
 @app.put("/quotes/{id}", status_code=202)

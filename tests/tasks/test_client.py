@@ -1,7 +1,9 @@
 """The blocking client."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 
 import pytest
 import tidegate
@@ -36,9 +38,11 @@ def test_a_timeout_leaves_the_run_and_the_client_usable(embedded):
             client.run("other").send("paid")
         with pytest.raises(tidegate.InvalidInputError, match="after"):
             run.sse("nonsense")
+        for value in (math.nan, {"limit": math.inf, "due": date.today()}):
+            with pytest.raises(tidegate.InvalidInputError, match="value"):
+                run.send("paid", value)
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
 def test_a_client_made_before_a_fork_works_in_both_processes(store):
     store.worker()
     with store.client() as client:

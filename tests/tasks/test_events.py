@@ -23,7 +23,7 @@ def test_events_are_taken_in_order_and_a_repeated_id_does_nothing(site):
         True,
     ]
     site.until_state("sleeping")
-    assert site.cli("inbox") == []
+    assert site.cli("inbox") == [] and "not taken: paid (2)" in site.run("tasks", "show", "run").stdout
     worker.kill()
     assert site.cli("tasks", "send", "run", "paid", "3", "--id", "a")["duplicate"]
     assert not site.cli("tasks", "send", "run", "go", '"now"', "--id", "a")["duplicate"]
@@ -98,7 +98,6 @@ def test_parallel_steps_share_one_sequence_of_progress(store):
 
 
 def test_a_run_started_by_name_gets_its_tasks_settings(site):
-    site.worker().close()
     script = json.dumps({"ops": [op("ask", "ship")]})
     assert [site.cli("tasks", "start", "reserving", script, "--id", "run")["new"] for _ in range(2)] == [True, False]
     assert "another input" in site.refused("tasks", "start", "reserving", "{}", "--id", "run")
@@ -149,7 +148,7 @@ def test_the_admin_api_starts_a_run_streams_its_progress_and_sends_it_an_event(s
     with request("/a%2Fb/events") as stream:
         assert stream.headers["content-type"] == "text/event-stream"
         assert message(stream) == 'id: 1\ndata: {"number":1,"step":"a","attempt":1,"value":"one\\n\\n"}\n'
-        assert not json.load(request("/a%2Fb/send", {"name": "paid", "id": "1"}))["duplicate"]
+        assert not json.load(request("/a%2Fb/send", {"name": "paid", "id": "1", "value": "x" * 100_000}))["duplicate"]
         rest = [message(stream), message(stream)]
         assert rest[0].startswith("id: 2\n") and rest[1] == 'event: end\ndata: {"state":"completed"}\n'
         assert stream.read() == b""

@@ -62,3 +62,14 @@ def test_a_stream_resumes_after_a_crash_and_a_repeated_webhook_ships_once(serve,
     assert [value["number"] for value in values] == list(range(2, len(values) + 2))
     assert [value["value"] for value in values if value["step"] == "ship"] == [{"shipped_for_cents": 12_000}]
     assert end == {"state": "completed"} and stats(sim)["served"] <= 2
+
+
+def test_sigterm_stops_the_service_although_a_stream_is_open(serve):
+    server, client = serve()
+    assert client.put("/quotes/17%20", json={"goods": "rope"}).status_code == 422
+    client.put("/quotes/17", json={"goods": "rope"})
+    with client.stream("GET", "/quotes/17/events") as stream:
+        next(values := messages(stream))
+        server.terminate()
+        assert all("state" not in value for value in values)
+    server.wait(10)

@@ -50,6 +50,7 @@ const columnsOf = (id) => [
 ];
 
 function about(run) {
+  const queued = Object.entries(run.queued_events).map(([name, count]) => `${name} (${count})`);
   const costs = run.steps.map((step) => step.cost).filter((cost) => cost != null);
   const children = run.steps.filter((step) => step.kind === "child").length;
   const decisions = run.closed_items.filter((closed) => closed.by).slice(-DECISIONS_SHOWN);
@@ -67,6 +68,7 @@ function about(run) {
       ["Cost", costs.length ? usd(sum(costs)) : null],
     ]),
     decisions.length > 0 && ui.facts([["Decided", decisions.map(decision)]]),
+    queued.length > 0 && ui.facts([["Events not taken", queued.join(", ")]]),
     run.stopping && ui.facts([["Being stopped", capital(run.stopping)]]),
     run.error && ui.facts([["Error", run.error]]),
     run.error && run.retry_refusal && ui.facts([["Cannot be retried", capital(run.retry_refusal)]]),

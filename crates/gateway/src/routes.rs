@@ -85,7 +85,7 @@ async fn handle_local(state: Arc<GatewayState>, mut head: Parts, body: Incoming)
     head.uri = uri_with_filter.unwrap_or(head.uri);
     let request = Request::from_parts(head, body);
     let result = async {
-        let request = body::read(&state.engine, request, admin::MAX_BODY_BYTES).await?;
+        let request = admin::read_body(&state.engine, &route, request).await?;
         admin::handle(state, route, request).await
     };
     result.await.unwrap_or_else(|refusal| refusal.reply(dialect))

@@ -1,7 +1,7 @@
 //! Cron schedules. Each time in a schedule has its own run id, so several workers start that run only once.
 
 use croner::Cron;
-use croner::parser::{CronParser, FixedTimeRule};
+use croner::parser::{CronParser, FixedTimeRule, Year};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 use serde::{Deserialize, Serialize};
@@ -77,8 +77,12 @@ impl Schedule {
 
     fn parse_cron(&self) -> Result<Cron, Error> {
         // As in Vixie cron, a list of hours runs each once when the clocks change.
-        let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).sloppy_ranges(true).build();
-        parser.parse(&self.cron).map_err(|error| Error::invalid("cron", error))
+        let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).sloppy_ranges(true).year(Year::Disallowed);
+        let invalid = |error: &dyn ToString| Error::invalid("cron", error.to_string());
+        match self.cron.split(' ').count() {
+            ..5 | 7.. if !self.cron.starts_with('@') => Err(invalid(&"must have five fields, or six with seconds first")),
+            _ => parser.build().parse(&self.cron).map_err(|error| invalid(&error)),
+        }
     }
 
     fn zoned(&self, time: Time) -> Result<ZonedDateTime, Error> {

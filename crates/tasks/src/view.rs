@@ -1,5 +1,7 @@
 //! Views of runs for people and programs, and the filters that select them.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
@@ -98,6 +100,8 @@ pub struct RunDetail {
     pub items: Vec<Item>,
     /// How its earlier items were closed.
     pub closed_items: Vec<ClosedItem>,
+    /// How many events of each name no wait has taken.
+    pub queued_events: BTreeMap<Name, usize>,
     /// Why it is being stopped. Set only until it has ended.
     pub stopping: Option<String>,
     /// A description, for people, of which steps cancelling or aborting would undo. Missing if the run has ended or is
@@ -120,8 +124,8 @@ impl RunDetail {
             None => (Some("Nothing is undone, because its journal cannot be read.".into()), None),
         };
         let closed_items = run.map(Run::closed_items).unwrap_or_default();
-        let stopping = run.and_then(Run::stopping);
-        RunDetail { run: view, input, result, steps, items, closed_items, stopping, on_cancel, retry_refusal }
+        let (stopping, queued_events) = (run.and_then(Run::stopping), run.map(Run::queued_events).unwrap_or_default());
+        RunDetail { run: view, input, result, steps, items, closed_items, queued_events, stopping, on_cancel, retry_refusal }
     }
 }
 

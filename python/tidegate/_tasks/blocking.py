@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from typing import TYPE_CHECKING, Any, Concatenate, TypeVar
 
 from .. import _native
-from .._errors import invalid
+from .._errors import TidegateError, invalid
 from .client import Tasks
 from .definitions import P, Task
 from .run import Run
@@ -26,12 +26,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def _closed_error() -> BaseException:
+    # While the interpreter exits, `SystemExit` ends a daemon thread without a traceback.
+    return TidegateError("this client has been closed") if threading.main_thread().is_alive() else SystemExit()
+
+
 class _Connection:
     """An open `Tasks`, and the event loop that it lives on."""
 
     def __init__(self, tasks: Tasks) -> None:
         opened: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
-        self.tasks, self._closing = tasks, asyncio.Event()
+        self.tasks, self._closing, self._is_closed = tasks, asyncio.Event(), False
 
         async def keep_open() -> None:
             try:
@@ -50,15 +55,22 @@ class _Connection:
         async def run() -> T:
             return await work()
 
+        if self._is_closed:
+            raise _closed_error()
         future = asyncio.run_coroutine_threadsafe(run(), self._loop)
         try:
             return future.result(timeout)
+        except (concurrent.futures.CancelledError, TidegateError):
+            if self._is_closed:
+                raise _closed_error() from None
+            raise
         except concurrent.futures.TimeoutError:
             raise TimeoutError(f"the run has not got there in {timeout} s") from None
         finally:
             future.cancel()
 
     def close(self) -> None:
+        self._is_closed = True
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
 

@@ -12,6 +12,7 @@ from .. import _native
 from .._errors import invalid
 from .._waiting import wait
 from .definitions import Out, Task
+from .streams import until_stopped
 from .values import PLAIN, encode_any
 from .views import Progress, State
 
@@ -103,8 +104,11 @@ class Run(Generic[Out]):
                 yield Progress(**progress)
 
     def sse(self, after: int | str | None = 0) -> AsyncGenerator[str, None]:
-        """Like `events`, but yields the body of a `text/event-stream` response. `after` can be `Last-Event-ID`."""
-        return self._progress_pages(_progress_number(after), as_sse=True)
+        """Like `events`, but yields the body of a `text/event-stream` response. `after` can be `Last-Event-ID`.
+
+        It also ends on SIGTERM or Ctrl-C, so that a web server can shut down.
+        """
+        return until_stopped(self._progress_pages(_progress_number(after), as_sse=True))
 
     async def cancel(self, *, by: str | None = None, why: str | None = None) -> State:
         """Cancels the run and undoes its steps."""

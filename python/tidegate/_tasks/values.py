@@ -108,7 +108,7 @@ def encode_any(field: str, value: object) -> str:
         from pydantic import TypeAdapter
 
         try:
-            text = _dump(TypeAdapter(Any), value)
+            text = _dump(TypeAdapter(Any, config={"ser_json_inf_nan": "constants"}), value)
         except ValueError:
             raise error from None
     return _reject_secrets(field, value, text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 import os
 import socket
@@ -27,6 +28,7 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from .. import _native
@@ -37,6 +39,7 @@ from .._waiting import wait
 T = TypeVar("T")
 
 _CONNECT_TIMEOUT_SECS = 10
+_IMPORTING_PROCESS = os.getpid()
 _STATUSES = {
     WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING: "running",
     WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW: "running",
@@ -68,6 +71,12 @@ async def _or_none(call: Awaitable[T], expected: RPCStatusCode = RPCStatusCode.N
         return None
 
 
+@functools.cache
+def _runtime(process: int) -> Runtime | None:
+    """The SDK's default runtime does not survive a fork, so a forked process gets one of its own."""
+    return None if process == _IMPORTING_PROCESS else Runtime(telemetry=TelemetryConfig())
+
+
 async def connect(address: str, namespace: str | None = None, api_key: str | None = None, tls: Any = None) -> Client:
     """Connects to Temporal. Omitted settings come from Temporal's environment variables and config file."""
     for field, value in {"temporal": address, "namespace": namespace, "api_key": api_key}.items():
@@ -83,7 +92,7 @@ async def connect(address: str, namespace: str | None = None, api_key: str | Non
     settings.setdefault("identity", f"{os.getpid()}@{socket.gethostname()}/{uuid4().hex[:8]}")
 
     async def connect_and_check() -> Client:
-        client = await Client.connect(**settings)
+        client = await Client.connect(**settings, runtime=_runtime(os.getpid()))
         request = api.DescribeNamespaceRequest(namespace=client.namespace)
         if await _or_none(client.workflow_service.describe_namespace(request)) is None:
             raise RuntimeError(f"it has no namespace {client.namespace!r}")

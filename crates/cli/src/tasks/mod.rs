@@ -35,6 +35,11 @@ pub struct ServerArgs {
     namespace: Option<String>,
 }
 
+fn open_sql(location: &Location, creates: bool) -> anyhow::Result<Option<RunStore>> {
+    let client = if creates { Some(SqlClient::open(location, wall_time)?) } else { SqlClient::open_existing(location, wall_time)? };
+    Ok(client.map(RunStore::Sql))
+}
+
 impl ServerArgs {
     /// Returns `None` if the flags name no server. `creates` allows a database that has no tables yet.
     pub async fn open(&self, connect: Connect<'_>, creates: bool) -> anyhow::Result<Option<RunStore>> {
@@ -44,13 +49,8 @@ impl ServerArgs {
             return Ok(Some(RunStore::Temporal(TemporalClient::new(api, address, wall_time))));
         }
         let Some(url) = self.postgres.as_deref().map(PostgresUrl::parse).transpose()? else { return Ok(None) };
-        let location = Location::Postgres(url.clone());
-        let client = match creates {
-            true => SqlClient::open(&location, wall_time)?,
-            false => SqlClient::open_existing(&location, wall_time)?
-                .with_context(|| format!("no task has been run with {url}"))?,
-        };
-        Ok(Some(RunStore::Sql(client)))
+        let store = open_sql(&Location::Postgres(url.clone()), creates)?;
+        store.with_context(|| format!("no task has been run with {url}")).map(Some)
     }
 }
 
@@ -71,12 +71,16 @@ struct StoreArgs {
 
 impl StoreArgs {
     async fn open(&self, connect: Connect<'_>) -> anyhow::Result<RunStore> {
-        if let Some(store) = self.server.open(connect, false).await? {
+        self.open_or_create(connect, false).await
+    }
+
+    async fn open_or_create(&self, connect: Connect<'_>, creates: bool) -> anyhow::Result<RunStore> {
+        if let Some(store) = self.server.open(connect, creates).await? {
             return Ok(store);
         }
         let sources = Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: None };
         let dir = sources.read_paths()?.data_dir.unwrap_or_default();
-        SqlClient::open_existing(&Location::Sqlite(dir.clone()), wall_time)?.map(RunStore::Sql).with_context(|| {
+        open_sql(&Location::Sqlite(dir.clone()), creates)?.with_context(|| {
             format!("no task has been run with {}; name the program's directory with --data-dir", dir.display())
         })
     }

@@ -141,13 +141,15 @@ fn step_row(step: &StepView) -> [String; 5] {
     [step.step.to_string(), kind, status, attempts, truncate(outcome, 80)]
 }
 
-fn format_detail(RunDetail { run, input, result, steps, items, stopping, .. }: &RunDetail) -> String {
+fn format_detail(RunDetail { run, input, result, steps, items, queued_events, stopping, .. }: &RunDetail) -> String {
+    let queued: Vec<_> = queued_events.iter().map(|(name, count)| format!("{name} ({count})")).collect();
     let cost = steps.iter().filter_map(|step| step.cost).reduce(|sum, cost| sum + cost);
     let fields = [
         ("run", Some(run.id.to_string())),
         ("task", Some(run.task.to_string())),
         ("parent", run.parent.as_ref().map(ToString::to_string)),
         ("state", Some(format!("{}{}", format_state(run), if run.pruned { ", and pruned" } else { "" }))),
+        ("events", (!queued.is_empty()).then(|| format!("not taken: {}", truncate(&queued.join(", "), 300)))),
         ("stopping", stopping.clone()),
         ("started", Some(relative_time(run.created_at))),
         ("cost", cost.map(|cost| format!("${cost:.4}"))),
@@ -168,7 +170,8 @@ fn format_detail(RunDetail { run, input, result, steps, items, stopping, .. }: &
 
 impl Runs {
     pub async fn run(self, connect: Connect<'_>) -> anyhow::Result<()> {
-        let store = self.store_args.open(connect).await?;
+        let creates = matches!(self.action, Action::Program(ProgramAction::Start { .. }));
+        let store = self.store_args.open_or_create(connect, creates).await?;
         let as_json = self.store_args.json;
         match self.action {
             Action::List { matching, limit, after } => {

@@ -12,20 +12,22 @@ use std::sync::Arc;
 pub use attention::AttentionItem;
 use bytes::Bytes;
 use http::{Method, Request};
+use hyper::body::Incoming;
 pub use listings::{Health, Status};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tidegate_engine::keys::Grant;
-use tidegate_engine::{Refusal, Reply};
+use tidegate_engine::{Engine, Refusal, Reply};
 use tidegate_policy::Class;
 
 use crate::access::Permission;
+use crate::body;
 use crate::pages::local_reply;
 use crate::state::GatewayState;
 
-pub const MAX_BODY_BYTES: usize = 64 << 10;
+const MAX_BODY_BYTES: usize = 64 << 10;
 
 pub enum Route {
     Metrics,
@@ -94,6 +96,17 @@ struct ResetRequest {
 struct ResetGuardsQuery {
     /// The id of one stop, as the listing gives it.
     id: Option<String>,
+}
+
+/// A run's input or an event may be as large as a model call. Other bodies are small.
+pub async fn read_body(engine: &Engine, route: &Route, request: Request<Incoming>) -> Result<Request<Bytes>, Refusal> {
+    if let Route::Tasks(tasks::Route::Start | tasks::Route::Send(_)) = route {
+        return body::read(engine, request, engine.settings().max_body_bytes).await;
+    }
+    body::read(engine, request, MAX_BODY_BYTES).await.map_err(|refusal| match refusal.class {
+        Class::TooLarge => Refusal::new(Class::TooLarge, format!("the request body is over {} KB", MAX_BODY_BYTES >> 10)),
+        _ => refusal,
+    })
 }
 
 fn percent_decode(segment: &str) -> String {

@@ -183,6 +183,7 @@ pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request
     // The SQLite store does not exist until a task has been run with this data directory.
     let store = match (&state.run_store, state.engine.settings().data_dir.clone().map(Location::Sqlite)) {
         (Some(store), _) => Some(store.clone()),
+        (None, Some(dir)) if matches!(route, Route::Start) => Some(RunStore::Sql(SqlClient::open(&dir, wall_time).map_err(to_refusal)?)),
         (None, Some(dir)) => SqlClient::open_existing(&dir, wall_time).map_err(to_refusal)?.map(RunStore::Sql),
         (None, None) => None,
     };
@@ -195,7 +196,7 @@ pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request
         }
         Route::Start => {
             let NewRun { task, id, input } = parse_body(request)?;
-            let no_store = || Error::Conflict("no worker has used this gateway's data directory yet".into());
+            let no_store = || Error::Conflict("this gateway has no data directory".into());
             let started = async {
                 let start = Start { id: checked_run_id(&id)?, run_options: RunOptions::by_name(&task)?, input };
                 store.as_ref().ok_or_else(no_store)?.start(start).await

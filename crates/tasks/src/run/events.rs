@@ -1,6 +1,6 @@
 //! Events that programs send to a run. Each goes to one wait for its name, in the order in which they arrived.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
 use tidegate_policy::Time;
 
@@ -47,6 +47,11 @@ impl Run {
     pub fn is_duplicate(&self, command: &Command) -> bool {
         let Command::Send(SentEvent { name, id: Some(id), .. }) = command else { return false };
         self.events.seen.contains(&(name.clone(), id.clone()))
+    }
+
+    pub(crate) fn queued_events(&self) -> BTreeMap<Name, usize> {
+        let queues = self.events.queued.iter().filter(|(_, queue)| !queue.is_empty());
+        queues.map(|(name, queue)| (name.clone(), queue.len())).collect()
     }
 
     pub(super) fn receive(&mut self, SentEvent { name, id, value, .. }: SentEvent) -> Result<(), Error> {

@@ -382,7 +382,9 @@ impl CommitState {
         (self.changes, self.after_commit, self.claimed) = (Vec::new(), Vec::new(), Vec::new());
         self.with_state(|shared| {
             shared.runs.clear();
-            shared.runs.warn("this worker was frozen or cut off for so long that another has taken its runs".into());
+            if !self.settings.tasks.is_empty() {
+                shared.runs.warn("this worker was frozen or cut off for so long that another has taken its runs".into());
+            }
             shared.wake_requested = true;
         });
         self.membership.remove_lock_file(self.membership.id);

@@ -93,6 +93,14 @@ impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Error {
         match error.code() {
             Some(&SqlState::DIVISION_BY_ZERO) => unexpected_writer(),
+            Some(&SqlState::INVALID_SQL_STATEMENT_NAME | &SqlState::DUPLICATE_PSTATEMENT) => Error::Store(format!(
+                "{}; a connection pooler must support prepared statements, or run in session mode",
+                describe(&error)
+            )),
+            Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Error::Store(format!(
+                "{}; the role needs CREATE on the database, or all rights on the schema `tidegate` and its tables",
+                describe(&error)
+            )),
             _ => Error::Store(describe(&error)),
         }
     }
