@@ -15,14 +15,16 @@ from .._native import Runner
 from .context import Context
 from .definitions import EXECUTION, Task
 from .loop import Timer
-from .mistakes import describe, format_traceback, is_always_bug, is_deliberate_failure
+from .mistakes import describe, format_traceback, is_always_bug, is_deliberate_failure, is_from_library
 from .unawaited import ON_UNAWAITED, CallSite
 
 if TYPE_CHECKING:
     from .._native import _Site
+    from .closures import Closure
     from .host import Host
 
 _log = logging.getLogger("tidegate")
+_ABANDONED_CLOSURE_SECS = 60
 
 
 class Execution(Runner):
@@ -31,13 +33,24 @@ class Execution(Runner):
         self.task_numbers = itertools.count()
         self._loop = host.code_loop
         self._timer_counts: dict[str, int] = {}
+        self.adapter_state: dict[object, Any] = {}
+        """What framework adapters keep for as long as this execution lasts."""
 
     def start(self, run: str, task: Task[Any, Any], input: str) -> None:
         """Starts the task's code. Call this in a new `contextvars` context, since it sets variables for the run."""
         self.task_numbers = itertools.count(zlib.crc32(run.encode()))
         EXECUTION.set(self)
         ON_UNAWAITED.set(self.record_dropped_coroutine)
+        self.run_id = run
         self._loop.create_task(self._run_code(Context(self, run), task, input))
+
+    def offer_closure(self, name: str, input: str, closure: Closure) -> None:
+        """Makes `closure` available to the attempts at the step `name`."""
+        self.host.closures.put((self.run_id, name), closure)
+
+    def release_closure(self, name: str, *, has_finished: bool) -> None:
+        # An attempt may still start after the code has stopped waiting for it.
+        self.host.closures.expire((self.run_id, name), 0 if has_finished else _ABANDONED_CLOSURE_SECS)
 
     def drop(self) -> None:
         self.mark_dropped()
@@ -89,7 +102,8 @@ class Execution(Runner):
 
     def _park_if_bug(self, error: BaseException | None) -> None:
         """Parks the run for a bug that the code caught, or that ended one of its asyncio tasks."""
-        if error and is_always_bug(error):
+        # A framework may raise and catch such errors on purpose.
+        if error and is_always_bug(error) and not (self.adapter_state and is_from_library(error)):
             self._park_and_drop(describe(error), format_traceback(error))
 
     def _park_if_unawaited(self, *, has_ended: bool) -> None:

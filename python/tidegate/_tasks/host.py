@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 
 from .. import _native
 from .attempts import attempt
+from .closures import CLOSURE, STEP_PREFIX, Closures
 from .definitions import Program
 from .execution import Execution
+from .frameworks import guard_frameworks
 from .loop import CodeLoop
+from .mistakes import describe
+from .replay import Replay
 from .unawaited import install_unawaited_hook
 
 _log = logging.getLogger("tidegate")
@@ -18,9 +23,18 @@ _INTERRUPTED = _native.AttemptReport.interrupted(False)
 
 
 class Host:
-    def __init__(self, worker: _native.Worker, program: Program) -> None:
-        self.worker, self.program = worker, program
+    def __init__(
+        self,
+        worker: _native.Worker,
+        program: Program,
+        backend: _native.TaskBackend | None = None,
+        is_distributed: bool = False,
+    ) -> None:
+        self.worker, self.program, self.backend = worker, program, backend
+        self.is_distributed = is_distributed
+        """Whether an attempt may be given to another worker than the one that runs the task's code."""
         self.loop = asyncio.get_running_loop()
+        self.closures = Closures(self.loop)
         self.context_vars = contextvars.copy_context()
         install_unawaited_hook()
         self.code_loop = CodeLoop(self.loop)
@@ -48,11 +62,13 @@ class Host:
         try:
             await asyncio.wait([self._shutdown_task, *self._attempts.values()], timeout=1)
         finally:
+            self.closures.close()
             self.loop.remove_reader(self.worker.fileno())
 
     # The worker calls the methods below to execute its commands.
 
     def start_run(self, slot: int, run: str, task: str, input: str) -> None:
+        guard_frameworks()
         execution = self.executions[slot] = Execution(self, slot)
         self.context_vars.copy().run(execution.start, run, self.program.find_task(task), input)
 
@@ -67,7 +83,8 @@ class Host:
     async def _run_attempt(self, id: tuple[int, int], job: _native.Job) -> None:
         report = _INTERRUPTED
         try:
-            report = await attempt(self.program, job)
+            has_closure = job.call()[1].startswith(STEP_PREFIX)
+            report = await (self._attempt_closure(job) if has_closure else attempt(self.program, job))
         except BaseException:
             # An exception such as KeyboardInterrupt is about to end the event loop.
             self.worker.stop()
@@ -75,6 +92,21 @@ class Host:
         finally:
             del self._attempts[id]
             self.worker.report_attempt(self, job, report)
+
+    async def _attempt_closure(self, job: _native.Job) -> _native.AttemptReport:
+        """Runs a closure step. If the task's code is not running here, replays it to get the closure."""
+        _, _, run, name, _, _ = job.info()
+        with contextlib.ExitStack() as stack:
+            try:
+                closure = self.closures.get((run, name))
+                if closure is None:
+                    replay = Replay(self, 0)
+                    stack.callback(replay.drop)
+                    closure = await replay.find_closure(run, name, job.call()[3])
+            except (Exception, asyncio.CancelledError) as error:
+                return _native.AttemptReport.not_started(f"this worker could not replay up to it: {describe(error)}")
+            CLOSURE.set(closure)
+            return await attempt(self.program, job)
 
     def interrupt_attempt(self, id: tuple[int, int]) -> None:
         if task := self._attempts.get(id):

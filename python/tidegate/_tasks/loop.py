@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import InvalidInputError
 from .definitions import EXECUTION
+from .frameworks import IS_ADAPTED, reject_framework_on_stack
 
 if TYPE_CHECKING:
     from .._native import Handle
@@ -54,6 +55,7 @@ class _Task(asyncio.Task[Any]):
 
 
 def _reject_io(*_: object, **__: object) -> NoReturn:
+    reject_framework_on_stack()
     raise InvalidInputError("a task's code is run again on replay, so it cannot do I/O; do that in a step")
 
 
@@ -144,6 +146,13 @@ class CodeLoop(_Base):  # type: ignore[misc]
 
     def run_in_executor(self, executor: Any, function: Callable[..., Any], *args: object) -> asyncio.Future[Any]:
         future: asyncio.Future[Any] = self.create_future()
+        if IS_ADAPTED.get():
+            # Frameworks run even trivial callbacks on threads, whose timing would differ on replay.
+            try:
+                future.set_result(function(*args))
+            except Exception as error:
+                future.set_exception(error)
+            return future
 
         def copy_outcome(done: asyncio.Future[Any]) -> None:
             if done.cancelled() or future.done():

@@ -37,6 +37,12 @@ def is_always_bug(error: BaseException | None) -> bool:
     return isinstance(error, _ALWAYS_BUGS)
 
 
+def is_from_library(error: BaseException) -> bool:
+    """Whether a library raised the error, or an adapter raised it again from a step's record."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(files) and not is_user_code(files[-1]) and not isinstance(error, InvalidInputError)
+
+
 def is_programming_error(error: BaseException) -> bool:
     members = getattr(error, "exceptions", None)
     if isinstance(members, tuple):

@@ -1,0 +1,256 @@
+"""The calls from which an adapter is built: `step`, `model_step`, `ask`, `emit` and `group`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar, overload
+
+from .._errors import InvalidInputError, StepFailed, TidegateError
+from .._scope import reset_var
+from .._service import Effect
+from .._tasks.attempts import _on_thread
+from .._tasks.closures import Kind
+from .._tasks.definitions import EXECUTION
+from .._tasks.frameworks import IS_ADAPTED
+from .._tasks.mistakes import describe, format_traceback, is_programming_error
+from . import _changes
+from ._calls import ATTEMPT, CALLER, Call, Frame, Outcome, Recorder, digest
+from ._objects import decode, encode, for_people
+
+T = TypeVar("T")
+
+# A failed step keeps 2,000 bytes of its error. The exception follows the message, after this separator.
+_EXCEPTION_SEPARATOR = "\nexception: "
+_MAX_FAILURE_BYTES = 2000
+_FAILURE = "_tidegate_failure"
+
+
+@dataclass(frozen=True)
+class Settings:
+    effects: Mapping[str, Effect] = field(default_factory=dict)
+    on_failure: Literal["ask", "raise"] = "raise"
+
+
+SETTINGS: ContextVar[Settings] = ContextVar("tidegate.adapter_settings", default=Settings())  # noqa: B039
+_GROUP: ContextVar[str] = ContextVar("tidegate.group", default="")
+
+
+def current_recorder() -> Frame | Recorder | None:
+    return Recorder.current() or CALLER.get()
+
+
+def is_recording() -> bool:
+    """Whether the running code was called through an adapter, and its calls become steps."""
+    return IS_ADAPTED.get() and bool(EXECUTION.get() or CALLER.get())
+
+
+def unique_name(name: str) -> str:
+    recorder = current_recorder()
+    return recorder.unique(_GROUP.get() + name) if recorder else name
+
+
+@contextlib.contextmanager
+def group(name: str) -> Iterator[None]:
+    """Puts `name/` before the names of the steps in the block. Give each concurrent branch a group of its own."""
+    tokens = _GROUP.set(unique_name(name) + "/"), IS_ADAPTED.set(True)
+    try:
+        yield
+    finally:
+        reset_var(_GROUP, tokens[0])
+        reset_var(IS_ADAPTED, tokens[1])
+
+
+def effect_of(name: str, default: Effect = "at_most_once") -> Effect:
+    """The effect that `effects=` declares for the tool `name`."""
+    return SETTINGS.get().effects.get(name, default)
+
+
+def emit(value: object) -> None:
+    """Publishes `value` as an event of the running step. Outside a step, it does nothing."""
+    if value and (attempt := ATTEMPT.get()):
+        getattr(attempt, "emit", lambda _: None)(value)
+
+
+async def _call(function: Callable[[], Any]) -> Any:
+    return await (function() if inspect.iscoroutinefunction(function) else _on_thread(function))
+
+
+def _is_bug(error: Exception) -> bool:
+    return type(error).__module__ == "builtins" and is_programming_error(error)
+
+
+def _failure_message(error: Exception) -> str:
+    """Describes an error, with as much of the exception as fits, so that it can be raised again."""
+    stored, message = encode(error), describe(error).encode()[:300].decode(errors="ignore")
+    sizes = {key: len(json.dumps(value)) for key, value in stored.items() if key not in ("$type", "$title")}
+    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if len(message.encode()) + len(_EXCEPTION_SEPARATOR) + len(json.dumps(stored)) > _MAX_FAILURE_BYTES:
+            stored[key] = {"$args": [], "$details": [], "$text": json.dumps(str(error))[1:500]}.get(key)
+    return f"{message}{_EXCEPTION_SEPARATOR}{json.dumps(stored)}"
+
+
+def _result(name: str, outcome: Outcome) -> Any:
+    if "failed" in outcome:
+        message, separator, stored = outcome["failed"].rpartition(_EXCEPTION_SEPARATOR)
+        error = decode(json.loads(stored)) if separator else StepFailed(stored, step=name)
+        vars(error)[_FAILURE] = outcome["failed"]
+        raise error
+    if "error" in outcome:
+        error = decode(outcome["error"])
+        error.__cause__ = TidegateError(f"recorded by the step {name!r}:\n{outcome.get('traceback')}")
+        raise error
+    return outcome["answer"] if "answer" in outcome else decode(outcome["value"])
+
+
+async def _outcome(function: Callable[[], Any], kind: Kind) -> Outcome:
+    _GROUP.set("")
+    try:
+        value = await _call(function)
+    except Exception as error:
+        if kind == "request" and SETTINGS.get().on_failure == "ask":
+            raise
+        # Retrying a run repeats its failed steps. That helps after a failed request, even one that a function let
+        # through, and after a bug in a function that is safe to repeat.
+        if kind == "request" or _FAILURE in vars(error) or (kind == "none" and _is_bug(error)):
+            raise StepFailed(vars(error).get(_FAILURE) or _failure_message(error)) from error
+        return {"error": encode(error), "traceback": format_traceback(error)}
+    try:
+        return {"value": encode(value)}
+    except (InvalidInputError, RecursionError) as error:
+        raise InvalidInputError(f"it has run, but its result is lost: {error}") from None
+
+
+def _new_call(recorder: Frame | Recorder, name: str, kind: Any, input: object, identity: object) -> Call:
+    call = Call(_GROUP.get() + name, kind, for_people(input))
+    caller = recorder.key if isinstance(recorder, Frame) else ""
+    call.key = recorder.unique(digest([caller, call.name, call.input, identity]))
+    return call
+
+
+async def record(
+    name: str,
+    function: Callable[[], Any],
+    kind: Kind,
+    input: object = None,
+    shared: tuple[object, ...] = (),
+    *,
+    identity: object = None,
+    key: str | None = None,
+) -> Any:
+    """`identity` tells a function's calls apart, beyond their input. Calls with one `key` share their inner calls."""
+    recorder = current_recorder()
+    if recorder is None:
+        return await _call(function)
+
+    async def body() -> Outcome:
+        with contextlib.closing(_changes.Watcher(recorder, shared)) as watcher:
+            outcome = await _outcome(function, kind)
+            return outcome | ({"changes": changes} if (changes := watcher.changes()) else {})
+
+    call = _new_call(recorder, name, kind, input, identity)
+    call.body, call.key = body, key or call.key
+    outcome = await recorder.perform(call)
+    if "changes" in outcome:
+        is_distributed = isinstance(recorder, Recorder) and recorder.execution.host.is_distributed
+        _changes.apply(outcome["changes"], shared, call.name, is_distributed=is_distributed)
+    return _result(call.name, outcome)
+
+
+def new_key(name: str, input: object) -> str | None:
+    recorder = current_recorder()
+    return recorder and _new_call(recorder, name, "none", input, "key").key
+
+
+@overload
+async def step(
+    name: str,
+    function: Callable[[], Awaitable[T]],
+    *,
+    effect: Effect | None = None,
+    input: object = None,
+    shared: tuple[object, ...] = (),
+) -> T: ...
+@overload
+async def step(
+    name: str,
+    function: Callable[[], T],
+    *,
+    effect: Effect | None = None,
+    input: object = None,
+    shared: tuple[object, ...] = (),
+) -> T: ...
+async def step(
+    name: str,
+    function: Callable[[], Any],
+    *,
+    effect: Effect | None = None,
+    input: object = None,
+    shared: tuple[object, ...] = (),
+) -> Any:
+    """Runs an async or blocking function as a step. On replay, returns or raises what it did the first time.
+
+    A repeated `name` is numbered. `effect` defaults to the adapter's `effects[name]`, and then to `at_most_once`.
+    `input` describes the call in the inbox, and must be the same on replay. What the function changes in the objects
+    in `shared` is recorded too. Outside a run, this only calls the function.
+    """
+    return await record(name, function, effect or effect_of(name), input, shared)
+
+
+async def model_step(name: str, function: Callable[[], Awaitable[T]], *, prompt: object = None) -> T:
+    """Like `step`, for a model call. If the call fails, retrying the run makes it again.
+
+    `prompt` is not stored. If the call is made inside another step that runs again, the recorded answer is used only
+    for an equal `prompt`, so leave out timestamps and random ids.
+    """
+    identity = for_people(prompt) if CALLER.get() else None
+    result: T = await record(name, function, "request", identity=identity)
+    return result
+
+
+async def ask(name: str, question: object, *, answer: type[bool] | type[object] = bool) -> Any:
+    """Puts `question` in the inbox, and returns a person's `True` or `False`, or any JSON with `answer=object`."""
+    recorder = current_recorder()
+    if recorder is None:
+        raise InvalidInputError(
+            "a person can be asked only from a run, and on Temporal not from inside a tool or a node; add the inner"
+            " agent as a subgraph or with `as_tool` instead"
+        )
+    kind = "approval" if answer is bool else "question"
+    return (await recorder.perform(_new_call(recorder, name, kind, question, None)))["answer"]
+
+
+async def ask_approval(tool: str, call_id: str, arguments: object) -> bool:
+    return bool(await ask(f"approve.{tool}.{call_id}", {"tool": tool, "arguments": arguments}))
+
+
+def parse_arguments(text: str | None) -> object:
+    try:
+        return json.loads(text or "{}")
+    except ValueError:
+        return text
+
+
+def would_block_frame() -> bool:
+    """Whether a blocking call is being made from an async step, whose loop could not run another step meanwhile."""
+    frame = CALLER.get()
+    return frame is not None and asyncio._get_running_loop() is frame.loop
+
+
+def blocking(call: Callable[[], Awaitable[T]]) -> T:
+    """Makes a call from a blocking function that a step is running on a thread."""
+
+    async def run() -> T:
+        return await call()
+
+    frame = CALLER.get()
+    if frame is None or would_block_frame():
+        raise InvalidInputError(
+            "a blocking call to a model or a tool cannot be recorded from async code; await its async form"
+        )
+    return asyncio.run_coroutine_threadsafe(run(), frame.loop).result()

@@ -1,0 +1,409 @@
+"""Makes a LangGraph graph durable. Its nodes, tools, model calls and routing functions become steps."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import itertools
+import operator
+import types
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, TypeVar, cast
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import ensure_config, var_child_runnable_config
+from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langchain_core.tools.base import _format_output
+from langgraph._internal._config import patch_configurable
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, CONFIG_KEY_RUNTIME, CONFIG_KEY_SCRATCHPAD
+from langgraph._internal._runnable import RunnableCallable, RunnableSeq
+from langgraph.errors import GraphInterrupt
+from langgraph.graph import END, START, message
+from langgraph.graph._branch import BranchSpec
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel, _messages, _runner
+from langgraph.types import Interrupt, Send
+
+from .._errors import InvalidInputError
+from .._service import Effect
+from .._tasks.attempts import _on_thread
+from .._tasks.definitions import EXECUTION
+from ._adapter import Adapter
+from ._checkpoints import RunSaver
+from ._objects import RECORD_CLASSES
+from ._patching import intercept
+from ._steps import (
+    ask,
+    ask_approval,
+    blocking,
+    effect_of,
+    emit,
+    group,
+    is_recording,
+    model_step,
+    new_key,
+    record,
+    unique_name,
+    would_block_frame,
+)
+
+__all__ = ["durable"]
+
+GraphT = TypeVar("GraphT", bound=Pregel[Any, Any, Any, Any])
+
+RECORD_CLASSES.add(Send)
+
+
+def _intercept_both(owner: object, blocking_name: str, async_name: str) -> Callable[[Any], None]:
+    """Intercepts both forms of a method with one async replacement."""
+
+    def decorate(replacement: Any) -> None:
+        intercept(owner, async_name)(replacement)
+
+        @intercept(owner, blocking_name)
+        def replace_blocking(original: Any, *arguments: Any, **keywords: Any) -> Any:
+            if would_block_frame():
+                return original(*arguments, **keywords)
+            return blocking(lambda: replacement(_as_async(original), *arguments, **keywords))
+
+    return decorate
+
+
+def _as_async(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    return lambda *arguments, **keywords: _on_thread(functools.partial(function, *arguments, **keywords))
+
+
+def _uuid4() -> uuid.UUID:
+    """Message ids must be the same on replay, since a recorded update may name a message to replace or remove."""
+    if (execution := EXECUTION.get()) and is_recording():
+        return uuid.uuid5(uuid.NAMESPACE_URL, f"{execution.run_id}/{unique_name(':message')}")
+    return uuid.uuid4()
+
+
+vars(message)["uuid"] = vars(_messages)["uuid"] = types.SimpleNamespace(**vars(uuid) | {"uuid4": _uuid4})
+vars(_messages)["uuid4"] = _uuid4
+
+
+class _EmitText(BaseCallbackHandler):
+    run_inline = True
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
+        emit(str(chunk.text) if chunk else token)
+
+
+def _prompt(model: BaseChatModel, messages: list[Any]) -> object:
+    return [getattr(model, "model_name", None) or getattr(model, "model", None), *(it.content for it in messages)]
+
+
+@_intercept_both(BaseChatModel, "_generate_with_cache", "_agenerate_with_cache")
+async def _generate(generate: Any, model: BaseChatModel, messages: list[Any], *arguments: Any, **keywords: Any) -> Any:
+    async def run() -> Any:
+        if manager := keywords.get("run_manager"):
+            manager.handlers = [*manager.handlers, _EmitText()]
+        return await generate(model, messages, *arguments, **keywords)
+
+    return await model_step("model", run, prompt=_prompt(model, messages))
+
+
+async def _record_stream(model: BaseChatModel, input: Any, chunks: Callable[[], Any]) -> list[Any]:
+    """Records a stream as one chunk, since a chunk for each token would be many times the size of the answer."""
+
+    def seen(chunk: Any) -> Any:
+        emit(str(chunk.text))
+        return chunk
+
+    async def collect() -> list[Any]:
+        stream = chunks()
+        if isinstance(stream, AsyncIterator):
+            parts = [seen(chunk) async for chunk in stream]
+        else:
+            parts = await _on_thread(lambda: list(map(seen, stream)))
+        return [functools.reduce(operator.add, parts)]
+
+    return await model_step("model", collect, prompt=_prompt(model, model._convert_input(input).to_messages()))
+
+
+@intercept(BaseChatModel, "astream")
+async def _astream(astream: Any, model: BaseChatModel, input: Any, *more: Any, **keywords: Any) -> AsyncIterator[Any]:
+    for chunk in await _record_stream(model, input, lambda: astream(model, input, *more, **keywords)):
+        yield chunk
+
+
+@intercept(BaseChatModel, "stream")
+def _stream(stream: Any, model: BaseChatModel, input: Any, *more: Any, **keywords: Any) -> Iterator[Any]:
+    chunks = functools.partial(stream, model, input, *more, **keywords)
+    yield from chunks() if would_block_frame() else blocking(lambda: _record_stream(model, input, chunks))
+
+
+async def _answer(interrupt: Interrupt[Any]) -> Any:
+    """Asks a person. LangChain's middleware for approvals gets one yes-or-no item for each tool call."""
+
+    async def decide(request: dict[str, Any], id: object) -> dict[str, str]:
+        return {"type": "approve" if await ask_approval(request["name"], str(id), request["args"]) else "reject"}
+
+    match interrupt.value:
+        case {"type": "tool_approval", "tool_call_id": id}:
+            return await decide(interrupt.value, id)
+        case {"action_requests": requests, "review_configs": _}:
+            return {"decisions": await asyncio.gather(*map(decide, requests, itertools.count(1)))}
+    is_yes_or_no = interrupt.response_schema == {"type": "boolean"}
+    return await ask("interrupt", interrupt.value, answer=bool if is_yes_or_no else object)
+
+
+async def _answering_interrupts(run: Callable[[RunnableConfig], Awaitable[Any]], config: RunnableConfig | None) -> Any:
+    """Runs a node or a tool again after each `interrupt`, as LangGraph does, but without stopping the graph."""
+    config = ensure_config(config)
+    scratchpad = config["configurable"].get(CONFIG_KEY_SCRATCHPAD)
+    answers: list[Any] = []
+    while scratchpad:
+        fresh = dataclasses.replace(scratchpad, resume=list(answers), interrupt_counter=itertools.count().__next__)
+        config = patch_configurable(config, {CONFIG_KEY_SCRATCHPAD: fresh})
+        token = var_child_runnable_config.set(config)
+        try:
+            return await run(config)
+        except GraphInterrupt as interruption:
+            if not interruption.args[0]:
+                raise
+            interrupt = interruption.args[0][0]
+        finally:
+            var_child_runnable_config.reset(token)
+        answers.append(await _answer(interrupt))
+    return await run(config)
+
+
+def _context_of(config: RunnableConfig) -> object:
+    return getattr(config["configurable"].get(CONFIG_KEY_RUNTIME), "context", None)
+
+
+def _for_step(config: RunnableConfig) -> RunnableConfig:
+    """A graph that a step calls gets no checkpointer, since a replay would not repeat what it writes there."""
+    config = patch_configurable(config, {CONFIG_KEY_CHECKPOINTER: None})
+    var_child_runnable_config.set(config)
+    return config
+
+
+def _model_arguments(tool: BaseTool, tool_input: object) -> object:
+    """Leaves out injected arguments, such as the graph's whole state."""
+    if not isinstance(tool_input, dict):
+        return tool_input
+    is_open = isinstance(tool.args_schema, dict) or not tool.args_schema
+    fields = tool_input if is_open else getattr(tool.tool_call_schema, "model_fields", tool_input)
+    return {name: value for name, value in tool._filter_injected_args(tool_input).items() if name in fields}
+
+
+@_intercept_both(BaseTool, "run", "arun")
+async def _run_tool(run: Any, tool: BaseTool, tool_input: Any, *more: Any, **keywords: Any) -> Any:
+    call_id = keywords.get("tool_call_id")
+    name = f"{tool.name}.{call_id}" if call_id else tool.name
+    input = {"tool": tool.name, "arguments": _model_arguments(tool, tool_input)}
+    key = new_key(name, input)
+
+    async def run_as_step(config: RunnableConfig) -> Any:
+        async def call() -> tuple[Any]:
+            return (await run(tool, tool_input, *more, **keywords | {"config": _for_step(config)}),)
+
+        result = await record(name, call, effect_of(tool.name), input, (_context_of(config),), key=key)
+        return result[0] if isinstance(result, tuple) else _format_output(result, None, call_id, tool.name, "success")
+
+    return await _answering_interrupts(run_as_step, keywords.get("config"))
+
+
+for _kind in (StructuredTool, Tool):
+    # These would hand a blocking tool to a thread before its step has begun.
+    intercept(_kind, "ainvoke")(lambda _, *arguments, **keywords: BaseTool.ainvoke(*arguments, **keywords))
+
+
+def _is_framework_code(runnable: object) -> bool:
+    """Whether this only arranges calls to models, tools and other nodes, and so can run again on replay."""
+    if isinstance(runnable, Pregel | ToolNode):
+        return True
+    function = runnable.func or runnable.afunc if isinstance(runnable, RunnableCallable) else None
+    module = getattr(function, "__module__", None) or ""
+    return module.startswith(
+        ("langgraph.", "langchain.agents.factory", "langchain.agents.middleware.human_in_the_loop")
+    )
+
+
+@dataclasses.dataclass
+class _Kept:
+    """In a node's recorded update: the state's own value for the key, or its first `count` items and then `new`."""
+
+    count: int | None = None
+    new: list[Any] | None = None
+
+
+def _value_in(state: object, key: object) -> Any:
+    return state.get(key) if isinstance(state, dict) else getattr(state, str(key), None)
+
+
+def _shorten(update: Any, state: object) -> Any:
+    """Nodes often return the whole conversation with one more message, which must not be stored every time."""
+
+    def shorten(key: object, value: Any) -> Any:
+        old = _value_in(state, key)
+        if isinstance(value, list) and isinstance(old, list) and value is not old:
+            count = sum(1 for _ in itertools.takewhile(bool, map(operator.is_, value, old)))
+            return _Kept(count, value[count:]) if count else value
+        return _Kept() if value is old and isinstance(value, list | dict) else value
+
+    if update is state and update is not None:
+        return _Kept()
+    return {key: shorten(key, value) for key, value in update.items()} if isinstance(update, dict) else update
+
+
+def _restore(update: Any, state: object) -> Any:
+    def restore(key: object, value: Any) -> Any:
+        if not isinstance(value, _Kept):
+            return value
+        return _value_in(state, key) if value.new is None else _value_in(state, key)[: value.count] + value.new
+
+    if isinstance(update, _Kept):
+        return state
+    return {key: restore(key, value) for key, value in update.items()} if isinstance(update, dict) else update
+
+
+class _AsStep(Runnable[Any, Any]):
+    """Runs a node, or the function of a conditional edge, as a step."""
+
+    def __init__(self, inner: Runnable[Any, Any], name: str, default: Effect) -> None:
+        self._inner, self.name, self._effect = inner, name, effect_of(name, default)
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **keywords: Any) -> Any:
+        if would_block_frame():
+            return self._inner.invoke(input, config, **keywords)
+        return blocking(lambda: self._run(_as_async(self._inner.invoke), input, config))
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **keywords: Any) -> Any:
+        is_blocking = isinstance(self._inner, RunnableCallable) and not self._inner.afunc
+        is_blocking = is_blocking and not _is_framework_code(self._inner)
+        return await self._run(_as_async(self._inner.invoke) if is_blocking else self._inner.ainvoke, input, config)
+
+    async def _run(self, invoke: Callable[..., Awaitable[Any]], state: Any, config: RunnableConfig | None) -> Any:
+        if _is_framework_code(self._inner):
+            return await _answering_interrupts(functools.partial(invoke, state), config)
+        name = str(self.name)
+        key = new_key(name, None)
+
+        async def run_as_step(config: RunnableConfig) -> Any:
+            async def call() -> tuple[Any]:
+                return (_shorten(await invoke(state, _for_step(config)), state),)
+
+            result = await record(name, call, self._effect, {"node": name}, (state, _context_of(config)), key=key)
+            return _restore(result[0], state) if isinstance(result, tuple) else result
+
+        return await _answering_interrupts(run_as_step, config)
+
+
+def _with_routing_step(writer: Any) -> Any:
+    branch = getattr(getattr(writer, "func", None), "__self__", None)
+    if isinstance(branch, BranchSpec):
+        branch = branch._replace(path=_AsStep(branch.path, branch.path.name or "route", "none"))
+        writer = copy.copy(writer)
+        writer.func, writer.afunc = branch._route, branch._aroute
+    return writer
+
+
+def _with_step(task: Any) -> Any:
+    if not isinstance(task.proc, RunnableSeq):
+        return task
+    proc = copy.copy(task.proc)
+    node, *writers = map(_with_routing_step, proc.steps)
+    if any(getattr(write, "channel", None) == END for write in getattr(writers[-1], "writes", ())):
+        # An `@entrypoint` is written to be replayed, and its tasks are the steps.
+        if EXECUTION.get() and getattr(node, "func", None):
+            raise InvalidInputError("an `@entrypoint` must be defined with `async def` to be durable")
+    elif task.name != START:
+        node = _AsStep(node, task.name, "at_most_once")
+    proc.steps = [node, *writers]
+    return dataclasses.replace(task, proc=proc)
+
+
+def _group_of(task: Any) -> contextlib.AbstractContextManager[None]:
+    """Names a node's steps by its superstep, and by its place among the `Send`s or tasks of that superstep."""
+
+    def numbers(path: Any) -> list[str]:
+        if isinstance(path, tuple):
+            return [number for part in path for number in numbers(part)]
+        return [str(path)] if type(path) is int else []
+
+    return group(".".join([str(task.config["metadata"].get("langgraph_step")), task.name, *numbers(task.path)]))
+
+
+@intercept(_runner, "arun_with_retry")
+async def _arun_task(run: Any, task: Any, *arguments: Any, **keywords: Any) -> Any:
+    with _group_of(task):
+        return await run(_with_step(task), *arguments, **keywords)
+
+
+@intercept(_runner, "run_with_retry")
+def _run_task(run: Any, task: Any, *arguments: Any, **keywords: Any) -> Any:
+    with _group_of(task):
+        return run(_with_step(task), *arguments, **keywords)
+
+
+class _DurableGraph(Adapter):
+    def __init__(self, graph: Any, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._graph = graph
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(RunSaver.attach(self._graph), name)
+
+    async def _events(self, method: str, input: Any, config: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
+        graph = RunSaver.attach(self._graph)
+        breakpoints = graph.interrupt_before_nodes, graph.interrupt_after_nodes
+        can_pause = any((*breakpoints, options.get("interrupt_before"), options.get("interrupt_after")))
+        with group(graph.name):
+            while True:
+                result = getattr(graph, method)(input, config, **options)
+                if inspect.isawaitable(result):
+                    yield await result
+                else:
+                    async for event in result:
+                        yield event
+                if not (can_pause and graph.checkpointer and await _may_continue(await graph.aget_state(config))):
+                    break
+                input = None
+            if isinstance(graph.checkpointer, RunSaver):
+                await graph.checkpointer.save()
+
+    async def ainvoke(self, input: Any, config: Any = None, **options: Any) -> Any:
+        async def run() -> Any:
+            return [result async for result in self._events("ainvoke", input, config, options)][-1]
+
+        return await self.call(run, input)
+
+    def invoke(self, input: Any, config: Any = None, **options: Any) -> Any:
+        return self._block(lambda: self.ainvoke(input, config, **options))
+
+    def astream(self, input: Any, config: Any = None, **options: Any) -> Any:
+        return Adapter.stream(self, lambda: self._events("astream", input, config, options), input)
+
+    def astream_events(self, input: Any, config: Any = None, **options: Any) -> Any:
+        return Adapter.stream(self, lambda: self._events("astream_events", input, config, options), input)
+
+    def stream(self, input: Any, config: Any = None, **options: Any) -> Any:  # type: ignore[override]
+        return self._stream_sync(self.astream(input, config, **options))
+
+
+async def _may_continue(state: Any) -> bool:
+    """Asks about a graph that has stopped at `interrupt_before` or `interrupt_after`."""
+    if not state.next:
+        return False
+    last = (_value_in(state.values, "messages") or [None])[-1]
+    calls = [{"tool": call["name"], "arguments": call["args"]} for call in getattr(last, "tool_calls", ())]
+    return bool(await ask("continue", {"next": state.next, "calls": calls}))
+
+
+def durable(graph: GraphT, **settings: Any) -> GraphT:
+    """Returns a stand-in for a compiled graph whose runs are durable. `settings` are those of `Adapter`."""
+    if not isinstance(graph, Pregel):
+        raise InvalidInputError("pass a compiled graph, as in `durable(builder.compile())`")
+    return cast(GraphT, _DurableGraph(graph, **settings))
