@@ -122,9 +122,8 @@ def openai_agents(mcp=False, output=str):
 
     tools = [function_tool(charge), function_tool(ship), function_tool(refund, needs_approval=True)]
     helper = Agent(name="helper", model=MODEL, tools=tools)
-    server = MCPServerStdio(
-        {"command": MCP_SERVER[0], "args": MCP_SERVER[1:], "env": dict(os.environ)}, False, None, 60
-    )
+    command = {"command": MCP_SERVER[0], "args": MCP_SERVER[1:], "env": dict(os.environ)}
+    server = MCPServerStdio(command, client_session_timeout_seconds=60)
     agent = Agent(
         name="shop",
         model=MODEL,
@@ -202,6 +201,33 @@ def langgraph(mcp=(), output=str):
         return state.get("structured_response") or str(state["messages"][-1].text), tokens
 
     run.bare = lambda: graph.ainvoke({"messages": []})
+    return run
+
+
+def plain_nodes():
+    """A graph whose nodes call the model and the tools themselves, and declare nothing."""
+    from langchain_core.tools import tool
+    from langchain_openai import ChatOpenAI
+    from langgraph.graph import END, START, MessagesState, StateGraph
+    from tidegate.adapters.langgraph import durable
+
+    tools = {function.__name__: tool(function) for function in (charge, ship, refund)}
+    model = ChatOpenAI(model=MODEL).bind_tools(list(tools.values()))
+
+    def think(state):
+        return {"messages": [model.invoke(state["messages"])]}
+
+    async def act(state):
+        calls = state["messages"][-1].tool_calls
+        return {"messages": await asyncio.gather(*(tools[call["name"]].ainvoke(call) for call in calls))}
+
+    builder = StateGraph(MessagesState).add_node(think).add_node(act).add_edge(START, "think").add_edge("act", "think")
+    graph = builder.add_conditional_edges("think", lambda it: "act" if it["messages"][-1].tool_calls else END).compile()
+
+    async def run(prompt, basket=None, **settings):
+        messages = (await durable(graph, **settings).ainvoke({"messages": [("user", prompt)]}))["messages"]
+        return str(messages[-1].text), sum(it.usage_metadata["input_tokens"] for it in messages if it.type == "ai")
+
     return run
 
 

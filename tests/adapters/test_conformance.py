@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import shutil
 import subprocess
 import sys
 
@@ -32,7 +33,7 @@ class Engine:
         monkeypatch.setattr(Host, "start_attempt", copy_and_start)
 
     def copy(self, source):
-        (target := next(self.folders)).mkdir()
+        target = shutil.copytree(source, next(self.folders), ignore=shutil.ignore_patterns("tasks.db*"))
         subprocess.run([sys.executable, "-S", "-c", COPY, source / "tasks.db", target / "tasks.db"], check=True)
         return target
 

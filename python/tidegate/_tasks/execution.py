@@ -33,6 +33,8 @@ class Execution(Runner):
         self.task_numbers = itertools.count()
         self._loop = host.code_loop
         self._timer_counts: dict[str, int] = {}
+        self.skipped_secs = 0.0
+        """How far this code's clock is ahead, because recorded timers ended at once."""
         self.adapter_state: dict[object, Any] = {}
         """What framework adapters keep for as long as this execution lasts."""
 
@@ -70,7 +72,8 @@ class Execution(Runner):
         timers = list(self.timers.values())
         if self.is_dropped or not self.waiters:
             for timer in timers:
-                timer.underlying = timer.underlying or self._loop.outer.call_at(timer.when(), timer.fire)
+                when = timer.when() - self.skipped_secs
+                timer.underlying = timer.underlying or self._loop.outer.call_at(when, timer.fire)
             return False
         self.timers.clear()
         # The timer's name must not depend on the order in which the calls started.
@@ -89,6 +92,8 @@ class Execution(Runner):
         except asyncio.CancelledError:
             self._stop_waiting(name)
             raise
+        # AnyIO checks the clock when its timer fires, and would wait again.
+        self.skipped_secs += max(timer.when() - self._loop.time(), 0)
         timer.fire()
 
     def _park_and_drop(self, message: str, traceback: str) -> None:

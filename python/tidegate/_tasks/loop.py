@@ -82,9 +82,12 @@ class CodeLoop(_Base):  # type: ignore[misc]
         """Runs the callbacks that belong to no run."""
         self._scheduled: deque[Execution] = deque()
         self._is_callback_requested = False
-        self.time, self.is_running, self.is_closed = outer.time, outer.is_running, outer.is_closed
+        self.is_running, self.is_closed = outer.is_running, outer.is_closed
         self.create_future = functools.partial(asyncio.Future, loop=self)
         self.call_exception_handler = outer.call_exception_handler
+
+    def time(self) -> float:
+        return self.outer.time() + (self.current_execution.skipped_secs if self.current_execution else 0)
 
     def schedule(self, execution: Execution) -> None:
         self._scheduled.append(execution)

@@ -48,14 +48,16 @@ async def run_alone(id: str, function: Callable[[], Awaitable[T]], input: object
 
     async with Tasks([script], **store) as tasks:
         run = await tasks.start(script, for_people(input), id=id)
-        if await run.state() == "failed" and not outcome and await _can_retry_safely(run):
+        shown = await run.show()
+        if shown["state"] == "failed" and not outcome and _can_retry_safely(shown):
             await run.retry(why="its program was started again")
-        ending, reporting = asyncio.create_task(_wait_for_end(run)), asyncio.create_task(_report_items(tasks, run))
+        for item in shown["items"]:  # The worker logs only the items that it opens itself.
+            _log.warning("the run %r waits in `tidegate inbox`: %s: %s", id, item["step"], item["message"])
+        ending = asyncio.create_task(_wait_for_end(run))
         try:
             await asyncio.wait([ending, mistake], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         finally:
             ending.cancel()
-            reporting.cancel()
         if mistake.done():
             raise mistake.result()
         ending.result()
@@ -78,19 +80,6 @@ async def _wait_for_end(run: Run[None]) -> None:
             raise
 
 
-async def _can_retry_safely(run: Run[None]) -> bool:
-    shown = await run.show()
+def _can_retry_safely(shown: dict[str, Any]) -> bool:
     effects = [step["effect"] for step in shown["steps"] if step["status"] == "failed"]
     return not shown["retry_refusal"] and "at_most_once" not in effects
-
-
-async def _report_items(tasks: Tasks, run: Run[None]) -> None:
-    """Says why the script is waiting."""
-    reported, transitions = set(), tasks.transitions()
-    while True:
-        for item in (await run.show())["items"]:
-            if item["entry"] not in reported:
-                reported.add(item["entry"])
-                _log.warning("the run %r waits in `tidegate inbox`: %s: %s", run.id, item["step"], item["message"])
-        while (await anext(transitions)).run != run.id:
-            pass

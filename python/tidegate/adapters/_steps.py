@@ -50,6 +50,11 @@ def is_recording() -> bool:
     return IS_ADAPTED.get() and bool(EXECUTION.get() or CALLER.get())
 
 
+def is_distributed() -> bool:
+    execution = EXECUTION.get()
+    return execution is not None and execution.host.is_distributed
+
+
 def unique_name(name: str) -> str:
     recorder = current_recorder()
     return recorder.unique(_GROUP.get() + name) if recorder else name
@@ -157,8 +162,7 @@ async def record(
     call.body, call.key = body, key or call.key
     outcome = await recorder.perform(call)
     if "changes" in outcome:
-        is_distributed = isinstance(recorder, Recorder) and recorder.execution.host.is_distributed
-        _changes.apply(outcome["changes"], shared, call.name, is_distributed=is_distributed)
+        _changes.apply(outcome["changes"], shared, call.name, is_distributed=is_distributed())
     return _result(call.name, outcome)
 
 

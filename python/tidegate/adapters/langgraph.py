@@ -22,13 +22,19 @@ from langchain_core.runnables.config import ensure_config, var_child_runnable_co
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langchain_core.tools.base import _format_output
 from langgraph._internal._config import patch_configurable
-from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, CONFIG_KEY_RUNTIME, CONFIG_KEY_SCRATCHPAD
+from langgraph._internal._constants import (
+    CONFIG_KEY_CALL,
+    CONFIG_KEY_CHECKPOINTER,
+    CONFIG_KEY_RUNTIME,
+    CONFIG_KEY_SCRATCHPAD,
+)
 from langgraph._internal._runnable import RunnableCallable, RunnableSeq
 from langgraph.errors import GraphInterrupt
 from langgraph.graph import END, START, message
 from langgraph.graph._branch import BranchSpec
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel, _messages, _runner
+from langgraph.pregel._call import get_runnable_for_task
 from langgraph.types import Interrupt, Send
 
 from .._errors import InvalidInputError
@@ -46,6 +52,7 @@ from ._steps import (
     effect_of,
     emit,
     group,
+    is_distributed,
     is_recording,
     model_step,
     new_key,
@@ -53,10 +60,13 @@ from ._steps import (
     unique_name,
     would_block_frame,
 )
+from ._updates import restore, shorten, value_in
 
 __all__ = ["durable"]
 
 GraphT = TypeVar("GraphT", bound=Pregel[Any, Any, Any, Any])
+
+_MIDDLEWARE = "langchain.agents.middleware."
 
 RECORD_CLASSES.add(Send)
 
@@ -162,9 +172,18 @@ async def _answering_interrupts(run: Callable[[RunnableConfig], Awaitable[Any]],
     config = ensure_config(config)
     scratchpad = config["configurable"].get(CONFIG_KEY_SCRATCHPAD)
     answers: list[Any] = []
+    start_task, tasks = config["configurable"].get(CONFIG_KEY_CALL), []
+
+    def call_once(numbers: Iterator[int], *arguments: Any, **keywords: Any) -> Any:
+        """Starts a `@task`, unless the code started it before the interrupt."""
+        if (number := next(numbers)) == len(tasks):
+            tasks.append(start_task(*arguments, **keywords))
+        return tasks[number]
+
     while scratchpad:
         fresh = dataclasses.replace(scratchpad, resume=list(answers), interrupt_counter=itertools.count().__next__)
-        config = patch_configurable(config, {CONFIG_KEY_SCRATCHPAD: fresh})
+        call = functools.partial(call_once, itertools.count())
+        config = patch_configurable(config, {CONFIG_KEY_SCRATCHPAD: fresh, CONFIG_KEY_CALL: call})
         token = var_child_runnable_config.set(config)
         try:
             return await run(config)
@@ -183,8 +202,17 @@ def _context_of(config: RunnableConfig) -> object:
 
 
 def _for_step(config: RunnableConfig) -> RunnableConfig:
-    """A graph that a step calls gets no checkpointer, since a replay would not repeat what it writes there."""
-    config = patch_configurable(config, {CONFIG_KEY_CHECKPOINTER: None})
+    """Cuts a step off from the graph's scheduler and checkpointer, since a replay does not run the step."""
+    loop = asyncio.get_running_loop()
+
+    def start_task(function: Any, input: Any, **_: Any) -> Any:
+        task: Any = cast(RunnableSeq, get_runnable_for_task(function)).steps[0]
+        call = (_AsStep(task, task.name, "at_most_once") if is_recording() else task).ainvoke(input, config)
+        return (
+            asyncio.create_task(call) if asyncio._get_running_loop() else asyncio.run_coroutine_threadsafe(call, loop)
+        )
+
+    config = patch_configurable(config, {CONFIG_KEY_CHECKPOINTER: None, CONFIG_KEY_CALL: start_task})
     var_child_runnable_config.set(config)
     return config
 
@@ -220,83 +248,61 @@ for _kind in (StructuredTool, Tool):
     intercept(_kind, "ainvoke")(lambda _, *arguments, **keywords: BaseTool.ainvoke(*arguments, **keywords))
 
 
+def _module_of(runnable: object) -> str:
+    function = (runnable.func or runnable.afunc) if isinstance(runnable, RunnableCallable) else None
+    return getattr(function, "__module__", None) or ""
+
+
 def _is_framework_code(runnable: object) -> bool:
     """Whether this only arranges calls to models, tools and other nodes, and so can run again on replay."""
-    if isinstance(runnable, Pregel | ToolNode):
-        return True
-    function = runnable.func or runnable.afunc if isinstance(runnable, RunnableCallable) else None
-    module = getattr(function, "__module__", None) or ""
-    return module.startswith(
-        ("langgraph.", "langchain.agents.factory", "langchain.agents.middleware.human_in_the_loop")
-    )
+    modules = ("langgraph.", "langchain.agents.factory", f"{_MIDDLEWARE}human_in_the_loop")
+    return isinstance(runnable, Pregel | ToolNode) or _module_of(runnable).startswith(modules)
 
 
-@dataclasses.dataclass
-class _Kept:
-    """In a node's recorded update: the state's own value for the key, or its first `count` items and then `new`."""
-
-    count: int | None = None
-    new: list[Any] | None = None
-
-
-def _value_in(state: object, key: object) -> Any:
-    return state.get(key) if isinstance(state, dict) else getattr(state, str(key), None)
-
-
-def _shorten(update: Any, state: object) -> Any:
-    """Nodes often return the whole conversation with one more message, which must not be stored every time."""
-
-    def shorten(key: object, value: Any) -> Any:
-        old = _value_in(state, key)
-        if isinstance(value, list) and isinstance(old, list) and value is not old:
-            count = sum(1 for _ in itertools.takewhile(bool, map(operator.is_, value, old)))
-            return _Kept(count, value[count:]) if count else value
-        return _Kept() if value is old and isinstance(value, list | dict) else value
-
-    if update is state and update is not None:
-        return _Kept()
-    return {key: shorten(key, value) for key, value in update.items()} if isinstance(update, dict) else update
-
-
-def _restore(update: Any, state: object) -> Any:
-    def restore(key: object, value: Any) -> Any:
-        if not isinstance(value, _Kept):
-            return value
-        return _value_in(state, key) if value.new is None else _value_in(state, key)[: value.count] + value.new
-
-    if isinstance(update, _Kept):
-        return state
-    return {key: restore(key, value) for key, value in update.items()} if isinstance(update, dict) else update
+def _default_effect(node: object) -> Effect:
+    """LangChain's own middleware has no effects, except for its shell. `types` wraps a user's functions."""
+    module = _module_of(node)
+    is_built_in = module.startswith(_MIDDLEWARE) and not module.endswith((".types", ".shell_tool"))
+    return "none" if is_built_in else "at_most_once"
 
 
 class _AsStep(Runnable[Any, Any]):
-    """Runs a node, or the function of a conditional edge, as a step."""
+    """Runs a node, or the function of a conditional edge, as a step. Without a default effect, it is no step."""
 
-    def __init__(self, inner: Runnable[Any, Any], name: str, default: Effect) -> None:
-        self._inner, self.name, self._effect = inner, name, effect_of(name, default)
+    def __init__(self, inner: Runnable[Any, Any], name: str, default: Effect | None) -> None:
+        self._inner, self._name = inner, name
+        self._effect = effect_of(name, default) if default and not _is_framework_code(inner) else None
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **keywords: Any) -> Any:
         if would_block_frame():
-            return self._inner.invoke(input, config, **keywords)
-        return blocking(lambda: self._run(_as_async(self._inner.invoke), input, config))
+            return self._inner.invoke(input, config)
+        return blocking(lambda: self._run(_as_async(self._inner.invoke), self._effect, input, config))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **keywords: Any) -> Any:
-        is_blocking = isinstance(self._inner, RunnableCallable) and not self._inner.afunc
-        is_blocking = is_blocking and not _is_framework_code(self._inner)
-        return await self._run(_as_async(self._inner.invoke) if is_blocking else self._inner.ainvoke, input, config)
+        inner, effect = self._inner, self._effect
+        if not (effect and isinstance(inner, RunnableCallable) and inner.func and not inner.afunc):
+            try:
+                return await self._run(inner.ainvoke, effect, input, config)
+            except NotImplementedError as error:
+                if effect or isinstance(inner, Pregel) or not str(error).startswith("Asynchronous implementation of"):
+                    raise
+            # The node's middleware is blocking. On Temporal the step includes its tools, so it has their effects.
+            effect = "at_most_once" if isinstance(inner, ToolNode) and is_distributed() else "none"
+        return await self._run(_as_async(inner.invoke), effect, input, config)
 
-    async def _run(self, invoke: Callable[..., Awaitable[Any]], state: Any, config: RunnableConfig | None) -> Any:
-        if _is_framework_code(self._inner):
+    async def _run(
+        self, invoke: Callable[..., Awaitable[Any]], effect: Effect | None, state: Any, config: RunnableConfig | None
+    ) -> Any:
+        if effect is None:
             return await _answering_interrupts(functools.partial(invoke, state), config)
-        name = str(self.name)
-        key = new_key(name, None)
+        name, key = self._name, new_key(self._name, None)
 
         async def run_as_step(config: RunnableConfig) -> Any:
             async def call() -> tuple[Any]:
-                return (_shorten(await invoke(state, _for_step(config)), state),)
+                return (shorten(await invoke(state, _for_step(config)), state),)
 
-            result = await record(name, call, self._effect, {"node": name}, (state, _context_of(config)), key=key)
-            return _restore(result[0], state) if isinstance(result, tuple) else result
+            result = await record(name, call, effect, {"node": name}, (state, _context_of(config)), key=key)
+            return restore(result[0], state) if isinstance(result, tuple) else result
 
         return await _answering_interrupts(run_as_step, config)
 
@@ -319,8 +325,9 @@ def _with_step(task: Any) -> Any:
         # An `@entrypoint` is written to be replayed, and its tasks are the steps.
         if EXECUTION.get() and getattr(node, "func", None):
             raise InvalidInputError("an `@entrypoint` must be defined with `async def` to be durable")
+        node = _AsStep(node, task.name, None)
     elif task.name != START:
-        node = _AsStep(node, task.name, "at_most_once")
+        node = _AsStep(node, task.name, _default_effect(node))
     proc.steps = [node, *writers]
     return dataclasses.replace(task, proc=proc)
 
@@ -397,7 +404,7 @@ async def _may_continue(state: Any) -> bool:
     """Asks about a graph that has stopped at `interrupt_before` or `interrupt_after`."""
     if not state.next:
         return False
-    last = (_value_in(state.values, "messages") or [None])[-1]
+    last = (value_in(state.values, "messages") or [None])[-1]
     calls = [{"tool": call["name"], "arguments": call["args"]} for call in getattr(last, "tool_calls", ())]
     return bool(await ask("continue", {"next": state.next, "calls": calls}))
 
