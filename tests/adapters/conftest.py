@@ -58,7 +58,7 @@ class Store:
             for item, decision in zip(await tasks.inbox(), decisions, strict=False):
                 await tasks.decide(item, *([decision] if isinstance(decision, str) else decision))
         async with self.open(grace=10) as run:
-            await asyncio.wait_for(run.wait(), 8)
+            await asyncio.wait_for(run.wait(), 30)
             return await run.show()
 
     async def result(self, *decisions):

@@ -99,7 +99,7 @@ def pydantic_ai(mcp=False, output=str):
             result = await durable(agent, **settings).run(prompt, deps=basket)
         return result.output, result.usage.input_tokens
 
-    run.bare = lambda: agent.run("{}")
+    run.bare = [lambda: agent.run("{}"), lambda: agent.run_sync("{}")]
     return run
 
 
@@ -143,7 +143,7 @@ def openai_agents(mcp=False, output=str):
             result = await durable(Runner, **settings).run(agent, prompt, context=basket, max_turns=100)
         return result.final_output, result.context_wrapper.usage.input_tokens
 
-    run.bare, run.server = lambda: Runner.run(agent, "{}"), server
+    run.bare, run.server = [lambda: Runner.run(agent, "{}"), lambda: Runner.run_sync(agent, "{}")], server
     return run
 
 
@@ -200,7 +200,7 @@ def langgraph(mcp=(), output=str):
         tokens = sum(counts["input_tokens"] for counts in usage.usage_metadata.values())
         return state.get("structured_response") or str(state["messages"][-1].text), tokens
 
-    run.bare = lambda: graph.ainvoke({"messages": []})
+    run.bare = [lambda: graph.ainvoke({"messages": []}), lambda: graph.invoke({"messages": []})]
     return run
 
 

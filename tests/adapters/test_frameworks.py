@@ -134,8 +134,9 @@ async def test_mcp_tools_are_steps(framework, store):
     assert len({line["worker"] for line in shop.ledger()[:2]}) == 1
 
 
-async def test_a_bare_call_says_what_to_write(agent, framework, store, provider):
-    store.define(lambda ctx: agent.bare())
+@pytest.mark.parametrize("is_blocking", [False, True])
+async def test_a_bare_call_says_what_to_write(agent, framework, store, provider, is_blocking):
+    store.define(lambda ctx: agent.bare[is_blocking]())
     item = await store.item()
     assert item["reason"] == "parked" and f"from tidegate.adapters.{framework} import durable" in item["message"]
     assert not provider.requests

@@ -3,6 +3,7 @@ import uuid
 
 import pydantic
 import pytest
+import tidegate
 from pydantic_ai import Agent, FunctionToolset, ModelRetry, Tool
 from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -64,6 +65,23 @@ async def test_an_argument_with_a_random_default_does_not_disagree_with_the_jour
     replayed(store, lambda: durable(Agent(NAME, tools=[place])).run(script([["place", {}]])))
     await store.item()
     assert await store.result("approve") == f'{{"id":"{effects()[0]}"}}' and len(effects()) == 1
+
+
+@tidegate.step(effect="at_most_once")
+async def save_messages(step, messages: str):
+    note("saved")
+
+
+async def test_a_runs_messages_are_the_same_on_replay(store):
+    @store.define
+    async def _(ctx):
+        result = await durable(Agent(NAME, tools=[charge])).run(script([CHARGE]), timeout=60)
+        await ctx.step("save", save_messages, result.all_messages_json().decode())
+        await ctx.ask("replay")
+
+    await store.item()
+    await store.result("approve")
+    assert effects() == ["charge 1", "saved"]
 
 
 async def test_a_tools_exception_ends_the_agents_run_as_itself(store):

@@ -431,6 +431,49 @@ def test_a_tasks_input_is_parsed_into_its_pydantic_model(block, reader):
     assert reader.python("import datetime, decimal, uuid, pydantic", block, after) == "1.10\n"
 
 
+BOOK_BERTH = """
+    def book_berth(port: str):
+        print("booked")
+"""
+
+
+@runs("frameworks.md", "run_sync")
+def test_a_durable_script_is_not_paid_for_twice(block, reader, sim):
+    output = reader.python(BOOK_BERTH, block)
+    assert output == "booked\n" + reader.python(BOOK_BERTH, block) and stats(sim)["served"] == 2
+
+
+@runs("frameworks.md", "@tidegate.task")
+def test_an_agent_runs_in_a_task(block, reader):
+    start = find("frameworks.md", "run_sync").text.partition("result =")[0]
+    after = """
+        async with tidegate.Tasks([arrival]) as tasks:
+            print(await (await tasks.start(arrival, "Dover")).wait())
+    """
+    assert reader.python(BOOK_BERTH, start, block, after) == "booked\ncompleted\n"
+
+
+@runs("frameworks.md", "adapters.Adapter")
+def test_another_framework_is_adapted(block, reader):
+    before = """
+        async def call_model(prompt):
+            return {"tool": "book"}
+
+        def call_tool(plan):
+            print("booked")
+            return "berth 4"
+
+        async def approve():
+            async with tidegate.Tasks() as tasks:
+                while not (items := await tasks.inbox()):
+                    await asyncio.sleep(0.05)
+                await tasks.decide(items[0], "approve")
+
+        person = asyncio.create_task(approve())
+    """
+    assert reader.python(before, block) + reader.python(before, block) == "booked\nberth 4\nberth 4\n"
+
+
 @runs("inbox.md", "tidegate audit")
 def test_the_audit_trail_is_exported_and_verified(block, reader):
     reader.python(ORDERS % "wait")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from .._native import ContextCall
 from .definitions import Step, StepInfo, step
-from .values import PLAIN
+from .values import PLAIN, Codec
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -38,7 +38,7 @@ _STEPS: dict[Kind, Step[Any, Any]] = {
 async def run_closure(execution: Execution, name: str, kind: Kind, input: object, closure: Closure) -> Any:
     """Runs `closure` as a step, or returns its recorded result. The input and the result are plain JSON."""
 
-    def request() -> object:
+    def request() -> Codec:
         text = PLAIN.encode("input", input)
         execution.offer_closure(name, text, closure)
         execution.step(name, _STEPS[kind]._step_options, text, None)

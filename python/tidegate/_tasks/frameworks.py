@@ -31,7 +31,7 @@ class _Framework(NamedTuple):
 
 
 _FRAMEWORKS = (
-    _Framework("pydantic_ai.agent", "Agent", ("iter", "run_sync"), "pydantic_ai", "durable(agent).run(...)"),
+    _Framework("pydantic_ai.agent", "Agent", ("_prepare_run",), "pydantic_ai", "durable(agent).run(...)"),
     _Framework(
         "agents.run",
         "AgentRunner",
@@ -70,8 +70,8 @@ def guard_frameworks() -> None:
 
 
 def reject_framework_on_stack() -> None:
-    """Gives the same advice for a framework that the task's code has only just imported."""
+    """Gives the same advice where the guards do not reach, as for a framework that was only just imported."""
     packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(None)}
-    for framework in _unguarded:
+    for framework in _FRAMEWORKS:
         if framework.module.partition(".")[0] in packages and not IS_ADAPTED.get():
             raise framework.error()

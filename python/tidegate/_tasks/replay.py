@@ -99,4 +99,4 @@ class Replay(Execution):
     def _ignore(self, *_: object, **__: object) -> None:
         pass
 
-    step = child = sleep = ask = cancel_call = release_closure = _ignore  # type: ignore[assignment]
+    step = child = sleep = ask = cancel_call = release_closure = _ignore

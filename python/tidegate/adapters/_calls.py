@@ -146,6 +146,8 @@ class Recorder(Names):
         super().__init__()
         self.execution, self._host = execution, execution.host
         self.outcome_count = 0
+        self.time: float | None = None
+        """When the latest step ended: a clock that reads the same on replay."""
         self._step_names = Names()
         self._finished: dict[str, Outcome] = {}
         """The outcomes of the calls that functions have made, for when a function runs again."""
@@ -185,7 +187,10 @@ class Recorder(Names):
         except StepFailed as failure:
             result = {"failed": str(failure), FINISHED_AT: None}
         self.outcome_count += 1
-        return result if is_recorded(result) else {"answer": result}
+        if not is_recorded(result):
+            return {"answer": result}
+        self.time = result[FINISHED_AT] or self.time
+        return dict(result)
 
     async def _perform_in_parts(self, name: str, kind: Kind, call: Call) -> Outcome:
         frames, run = self._host.closures, self.execution.run_id
@@ -202,7 +207,8 @@ class Recorder(Names):
             frame = frame or Frame(call, step, self._finished)
             outcome: Outcome = await frame.advance(outcomes)
             if "calls" in outcome:
-                frames.put((run, step.name, "paused"), frame)
+                frames.put(key := (run, step.name, "paused"), frame)
+                frames.expire(key, _PAUSED_SECS)
             return outcome
 
         try:

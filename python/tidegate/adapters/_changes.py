@@ -135,8 +135,8 @@ def _apply(container: Any, change: dict[str, Any], is_distributed: bool) -> str 
     """Makes one change. Returns what is wrong, if the container may not end up as the step left it."""
     if container is _MISSING or "lost" in change:
         return change.get("lost", "the object no longer has that part")  # type: ignore[no-any-return]
-    key, value = change.get("set", change.get("add", change.get("remove"))), change.get("value")
-    current = _get(container, key)
+    key: Any = change.get("set", change.get("add", change.get("remove")))
+    value, current = change.get("value"), _get(container, key)
     if "items" in change:
         container[:] = change["items"]
     elif isinstance(container, set):

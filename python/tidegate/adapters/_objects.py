@@ -70,7 +70,8 @@ def _find_class(name: str) -> Any:
     if isinstance(found, type):
         return found
     # A class that a function defines, or a generic model, is not an attribute of its module.
-    kinds, seen = [object], set()
+    kinds = [object]
+    seen: set[int] = set()
     while kinds:
         kind = kinds.pop()
         if _name_of(kind) == name:
@@ -125,10 +126,10 @@ def _encode_error(error: BaseException) -> dict[str, Any]:
         details = [(it["type"], it["msg"], it["loc"], _encode_or_repr(it["input"])) for it in error.errors()]
         return {"$title": error.title, "$details": encode(details)}
     values = {"$args": list(map(_encode_or_repr, error.args)), "$text": str(error)}
+    # This leaves out what may have an API key: a failed HTTP request, and the agents in the Agents SDK's `run_data`.
     for name, value in attributes(error).items():
-        # This leaves out a failed HTTP request, whose headers have the API key.
         with contextlib.suppress(InvalidInputError, RecursionError):
-            values[name] = encode(value)
+            values[name] = None if name == "run_data" else encode(value)
     return values
 
 

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import inspect
 import json
+import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -58,6 +59,13 @@ def is_distributed() -> bool:
 def unique_name(name: str) -> str:
     recorder = current_recorder()
     return recorder.unique(_GROUP.get() + name) if recorder else name
+
+
+def stable_uuid(purpose: str) -> uuid.UUID:
+    """Returns a new id. In a task's code, it is the same on replay."""
+    if (execution := EXECUTION.get()) is None:
+        return uuid.uuid4()
+    return uuid.uuid5(uuid.NAMESPACE_URL, f"{execution.run_id}/{unique_name(purpose)}")
 
 
 @contextlib.contextmanager
@@ -167,8 +175,9 @@ async def record(
 
 
 def new_key(name: str, input: object) -> str | None:
+    """Returns a `key` for `record`."""
     recorder = current_recorder()
-    return recorder and _new_call(recorder, name, "none", input, "key").key
+    return _new_call(recorder, name, "none", input, "key").key if recorder else None
 
 
 @overload

@@ -17,6 +17,7 @@ from typing import Any, TypeVar, cast
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
@@ -57,7 +58,7 @@ from ._steps import (
     model_step,
     new_key,
     record,
-    unique_name,
+    stable_uuid,
     would_block_frame,
 )
 from ._updates import restore, shorten, value_in
@@ -92,9 +93,7 @@ def _as_async(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 
 def _uuid4() -> uuid.UUID:
     """Message ids must be the same on replay, since a recorded update may name a message to replace or remove."""
-    if (execution := EXECUTION.get()) and is_recording():
-        return uuid.uuid5(uuid.NAMESPACE_URL, f"{execution.run_id}/{unique_name(':message')}")
-    return uuid.uuid4()
+    return stable_uuid(":message") if is_recording() else uuid.uuid4()
 
 
 vars(message)["uuid"] = vars(_messages)["uuid"] = types.SimpleNamespace(**vars(uuid) | {"uuid4": _uuid4})
@@ -103,8 +102,10 @@ vars(_messages)["uuid4"] = _uuid4
 
 class _EmitText(BaseCallbackHandler):
     run_inline = True
+    has_streamed = False
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
+        self.has_streamed = True
         emit(str(chunk.text) if chunk else token)
 
 
@@ -115,9 +116,13 @@ def _prompt(model: BaseChatModel, messages: list[Any]) -> object:
 @_intercept_both(BaseChatModel, "_generate_with_cache", "_agenerate_with_cache")
 async def _generate(generate: Any, model: BaseChatModel, messages: list[Any], *arguments: Any, **keywords: Any) -> Any:
     async def run() -> Any:
+        emitter = _EmitText()
         if manager := keywords.get("run_manager"):
-            manager.handlers = [*manager.handlers, _EmitText()]
-        return await generate(model, messages, *arguments, **keywords)
+            manager.handlers = [*manager.handlers, emitter]
+        result = await generate(model, messages, *arguments, **keywords)
+        if not emitter.has_streamed:
+            emit("".join(generation.text for generation in result.generations[:1]))
+        return result
 
     return await model_step("model", run, prompt=_prompt(model, messages))
 
@@ -172,7 +177,8 @@ async def _answering_interrupts(run: Callable[[RunnableConfig], Awaitable[Any]],
     config = ensure_config(config)
     scratchpad = config["configurable"].get(CONFIG_KEY_SCRATCHPAD)
     answers: list[Any] = []
-    start_task, tasks = config["configurable"].get(CONFIG_KEY_CALL), []
+    tasks: list[Any] = []
+    start_task: Any = config["configurable"].get(CONFIG_KEY_CALL)
 
     def call_once(numbers: Iterator[int], *arguments: Any, **keywords: Any) -> Any:
         """Starts a `@task`, unless the code started it before the interrupt."""
@@ -361,10 +367,17 @@ class _DurableGraph(Adapter):
         self._graph = graph
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("batch", "abatch", "batch_as_completed", "abatch_as_completed", "stream_events"):
+            raise InvalidInputError(f"`{name}` cannot be made durable; use `ainvoke` or `astream` for each input")
         return getattr(RunSaver.attach(self._graph), name)
 
+    def with_config(self, *arguments: Any, **keywords: Any) -> _DurableGraph:
+        configured = object.__new__(_DurableGraph)
+        vars(configured).update(vars(self), _graph=self._graph.with_config(*arguments, **keywords))
+        return configured
+
     async def _events(self, method: str, input: Any, config: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
-        graph = RunSaver.attach(self._graph)
+        graph, input = RunSaver.attach(self._graph), _copy_input(input)
         breakpoints = graph.interrupt_before_nodes, graph.interrupt_after_nodes
         can_pause = any((*breakpoints, options.get("interrupt_before"), options.get("interrupt_after")))
         with group(graph.name):
@@ -398,6 +411,15 @@ class _DurableGraph(Adapter):
 
     def stream(self, input: Any, config: Any = None, **options: Any) -> Any:  # type: ignore[override]
         return self._stream_sync(self.astream(input, config, **options))
+
+
+def _copy_input(value: Any) -> Any:
+    """A graph changes its input, if only by giving messages ids, and a replay must start from the original."""
+    if type(value) is dict:
+        return {key: _copy_input(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_copy_input, value))
+    return value.model_copy() if isinstance(value, BaseMessage) else value
 
 
 async def _may_continue(state: Any) -> bool:

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import AsyncIterator, Callable
 from typing import Any, cast
 
@@ -45,7 +46,11 @@ def _prompt(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> object:
 
 
 async def _get_response(get_response: Any, model: object, *arguments: Any, **keywords: Any) -> Any:
-    run = _bound(get_response, model, *arguments, **keywords)
+    async def run() -> Any:
+        response = await get_response(model, *arguments, **keywords)
+        emit("".join(agents.ItemHelpers.extract_text(item) or "" for item in response.output))
+        return response
+
     return await model_step("model", run, prompt=_prompt(arguments, keywords))
 
 
@@ -116,22 +121,25 @@ def _as_step(tool: str, function: Callable[..., Any], describe: Callable[..., ob
     return call
 
 
-class _Editor:
-    def __init__(self, tool: agents.ApplyPatchTool) -> None:
-        for name in ("create_file", "update_file", "delete_file"):
-            describe = lambda it: {"type": it.type, "path": it.path, "diff": it.diff}  # noqa: E731
-            setattr(self, name, _as_step(tool.name, getattr(tool.editor, name), describe))
+def _editor_with_steps(tool: agents.ApplyPatchTool) -> object:
+    def describe(operation: Any) -> object:
+        return {"type": operation.type, "path": operation.path, "diff": operation.diff}
+
+    names = ("create_file", "update_file", "delete_file")
+    return types.SimpleNamespace(**{name: _as_step(tool.name, getattr(tool.editor, name), describe) for name in names})
 
 
 def _with_steps(tool: Any) -> Any:
     """Adapts the tools that run locally and are not function tools."""
-    adapted = copy.copy(tool) if not isinstance(tool, agents.FunctionTool) else tool
+    if isinstance(tool, agents.FunctionTool):
+        return tool
+    adapted = copy.copy(tool)
     if isinstance(tool, agents.ShellTool | agents.LocalShellTool) and tool.executor:
         adapted.executor = _as_step(tool.name, tool.executor, lambda request: request.data.action)
     elif isinstance(tool, agents.CustomTool):
         adapted.on_invoke_tool = _as_step(tool.name, tool.on_invoke_tool, lambda _, text: text)
     elif isinstance(tool, agents.ApplyPatchTool):
-        adapted.editor = _Editor(tool)
+        adapted.editor = _editor_with_steps(tool)
     elif isinstance(tool, agents.ComputerTool):
         raise InvalidInputError("a `ComputerTool` cannot be made durable, since a replay cannot restore its screen")
     else:
@@ -181,7 +189,7 @@ def _adapt_hooks(hooks: object) -> None:
 
 def _with_callback_step(handoff: Any, call_id: str) -> Any:
     invoke, target = handoff.on_invoke_handoff, handoff._agent_ref and handoff._agent_ref()
-    with contextlib.suppress(AttributeError, IndexError, KeyError):
+    with contextlib.suppress(AttributeError, IndexError, KeyError):  # With no callback, there is nothing to record.
         if inspect.getclosurevars(invoke.args[0]).nonlocals["on_handoff"] is None:
             _adapt_hooks(target.hooks)
             return handoff

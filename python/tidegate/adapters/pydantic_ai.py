@@ -8,9 +8,10 @@ import contextvars
 import copy
 import dataclasses
 import functools
-import uuid
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
 from contextvars import ContextVar
+from datetime import datetime, timezone
 from typing import Any, TypeVar, cast
 
 from pydantic_ai import Agent, AgentRunResultEvent, RunContext, UserError, _output, _system_prompt, _utils
@@ -29,9 +30,19 @@ from .._tasks.closures import Kind
 from .._tasks.context import Context
 from .._tasks.definitions import EXECUTION
 from ._adapter import Adapter
-from ._calls import ATTEMPT, CALLER
+from ._calls import ATTEMPT, CALLER, Recorder
 from ._patching import intercept
-from ._steps import ask_approval, current_recorder, effect_of, emit, group, parse_arguments, record, unique_name
+from ._steps import (
+    ask_approval,
+    current_recorder,
+    effect_of,
+    emit,
+    group,
+    parse_arguments,
+    record,
+    stable_uuid,
+    unique_name,
+)
 
 __all__ = ["TidegateDurability", "durable"]
 
@@ -76,6 +87,17 @@ async def _record(name: str, function: Callable[[], Awaitable[Any]], kind: Kind,
     return await record(name, with_threads, kind, *rest, **more)
 
 
+def _now() -> datetime:
+    """The time for messages' timestamps. A task's code may pass them to a step, so they must be the same on replay."""
+    recorder = Recorder.current()
+    return datetime.fromtimestamp((recorder and recorder.time) or time.time(), timezone.utc)
+
+
+async def _start_clock() -> datetime:
+    await _record("clock", functools.partial(asyncio.sleep, 0), "none")
+    return _now()
+
+
 def _prompt(messages: Sequence[Any]) -> list[object]:
     return [str(getattr(part, "content", None) or getattr(part, "args", "")) for it in messages for part in it.parts]
 
@@ -93,7 +115,10 @@ class _Operation(engine.BoundDurableOperation[Any, Any, Any]):
         if sessions := _SESSIONS.get():
             await sessions.open(getattr(id, "toolset_id", ""))
         with engine.durable_unit_scope():
-            return self._operation.result_codec.dump(await self._operation.handler(params))
+            result = await self._operation.handler(params)
+        if isinstance(id, engine.ModelRequestId) and not id.streaming:
+            emit(result.text)
+        return self._operation.result_codec.dump(result)
 
     async def _call_tool(self, params: Any) -> object:
         context: RunContext[Any] = params.ctx
@@ -179,9 +204,14 @@ class TidegateDurability(engine.BaseDurabilityCapability[Any]):
     def get_durable_operation_backend(self) -> _Backend:
         return _Backend()
 
+    def get_run_clock(self) -> Callable[[], datetime] | None:
+        return _now if EXECUTION.get() else None
+
+    async def get_run_start_time(self, run_id: str) -> datetime | None:
+        return await _start_clock() if EXECUTION.get() else None
+
     def get_default_run_id(self) -> str | None:
-        execution = EXECUTION.get()
-        return execution and str(uuid.uuid5(uuid.NAMESPACE_URL, f"{execution.run_id}/{unique_name(':run')}"))
+        return str(stable_uuid(":run")) if EXECUTION.get() else None
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
         return engine.conversation_id_from_run_id(run_id) if EXECUTION.get() else None
@@ -194,9 +224,11 @@ class TidegateDurability(engine.BaseDurabilityCapability[Any]):
         if not self.in_durable_context:
             return await handler()
         with contextlib.ExitStack() as stack:
-            if EXECUTION.get():
-                stack.enter_context(_utils.disable_threads())
             stack.enter_context(group(self.name))
+            if EXECUTION.get():
+                await _start_clock()
+                stack.enter_context(_utils.override_now_utc(_now))
+                stack.enter_context(_utils.disable_threads())
             stack.callback(_SESSIONS.reset, _SESSIONS.set(sessions := _Sessions()))
             stack.callback(sessions.close)
             return await super().wrap_run(ctx, handler=handler)
@@ -264,7 +296,8 @@ def _add_capability(bind: Any, agent: Agent[Any, Any], capabilities: list[Any]) 
     """This also reaches an agent that another agent's tool calls."""
     if TidegateDurability.from_agent(agent):
         return bind(agent, capabilities)
-    return bind(agent, [*capabilities, TidegateDurability(name=agent.name or "agent")])
+    # Not the agent's own name, which Pydantic AI may infer differently in another process.
+    return bind(agent, [*capabilities, TidegateDurability(name="agent")])
 
 
 @intercept(DurableMCPToolset, "get_tools")
