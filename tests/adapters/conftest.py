@@ -47,6 +47,15 @@ class Store:
         self.task = tidegate.task(name="main")(main)
         return function
 
+    def define_replayed(self, function):
+        """Defines a task that waits for a person after `function`, so that its result comes from a replay."""
+
+        @self.define
+        async def _(ctx):
+            result = await function()
+            await ctx.ask("replay")
+            return result
+
     @contextlib.asynccontextmanager
     async def open(self, grace=0):
         async with tidegate.Tasks([self.task], data_dir=self.folder, grace=grace) as self.tasks:

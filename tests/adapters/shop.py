@@ -57,7 +57,7 @@ def pack(basket, item):
 
 
 def pydantic_ai(mcp=False, output=str):
-    from pydantic_ai import Agent, ModelRetry, RunContext, Tool
+    from pydantic_ai import Agent, ModelRetry, RunContext, RunUsage, Tool
     from tidegate.adapters.pydantic_ai import durable
 
     toolsets = []
@@ -88,7 +88,7 @@ def pydantic_ai(mcp=False, output=str):
 
     async def run(prompt, basket=None, on_text=None, **settings):
         if on_text:
-            async with durable(agent, **settings).run_stream_events(prompt, deps=basket) as events:
+            async with durable(agent, **settings).run_stream_events(prompt, deps=basket, usage=RunUsage()) as events:
                 async for event in events:
                     if event.event_kind == "part_start":
                         on_text(getattr(event.part, "content", ""))

@@ -177,8 +177,8 @@ async def test_scripts_that_are_unloaded_while_they_wait_see_each_change_and_eve
     async def run(name):
         basket, parts = Basket(), []
         prompt = script([["add", {"item": name}]], [REFUND])
-        output, _ = await shop.FRAMEWORKS[name]()(prompt, basket, parts.append, id=name, data_dir=store.folder)
-        return basket.items == [name] and "".join(parts) == output == f"pack {name}|refund 1"
+        output, tokens = await shop.FRAMEWORKS[name]()(prompt, basket, parts.append, id=name, data_dir=store.folder)
+        return (basket.items, tokens) == ([name], 30) and "".join(parts) == output == f"pack {name}|refund 1"
 
     scripts = asyncio.gather(*map(run, shop.FRAMEWORKS))
     async with tidegate.Tasks(data_dir=store.folder) as tasks:

@@ -36,16 +36,6 @@ def chain(*nodes, state=Log, **options):
     return builder.add_edge(START, next(iter(builder.nodes))).compile(**options)
 
 
-def replayed(store, function):
-    """Defines a task that waits for a person after `function`, so that its result comes from a replay."""
-
-    @store.define
-    async def _(ctx):
-        result = await function()
-        await ctx.ask("replay")
-        return result
-
-
 async def test_a_plain_node_that_is_cut_off_is_in_doubt(store):
     async def notify(state):
         return {"log": [await ship("1", pause=0.3)]}
@@ -93,6 +83,16 @@ async def test_interrupts_are_questions_and_the_calls_before_them_are_not_repeat
     assert (await store.item(("answer", {"port": "Dover"})))["value"] == "sure?"
     assert await store.result("reject") == {"log": ["charge 1", {"port": "Dover"}, False]}
     assert effects() == ["charge 1"]
+
+
+async def test_an_interrupt_that_cannot_reach_the_inbox_is_an_error(store):
+    inner = chain(("ask", lambda state: {"log": [interrupt(note("ask"))]}))
+
+    async def blocks(state):
+        return inner.invoke(state)
+
+    store.define(lambda ctx: durable(chain(blocks)).ainvoke({"log": []}))
+    assert "add that graph as a node" in (await store.item())["message"] and effects() == ["ask"]
 
 
 def tool_loop(tools, *, interrupt_before=None, checkpointer=None, **options):
@@ -157,7 +157,7 @@ async def test_subgraphs_sends_commands_and_routing_replay_the_same(store):
 
     builder = StateGraph(Log).add_node(work).add_node("inner", chain(hand_off)).add_node(last)
     graph = builder.add_conditional_edges(START, fan_out).add_edge("work", "inner").compile()
-    replayed(store, lambda: durable(graph).ainvoke({"log": []}))
+    store.define_replayed(lambda: durable(graph).ainvoke({"log": []}))
     await store.item()
     assert sorted((await store.result("approve"))["log"]) == effects() and len(effects()) == 4
 
@@ -169,7 +169,7 @@ async def test_a_nodes_retry_policy_still_applies(store):
         return {"log": ["done"]}
 
     builder = StateGraph(Log).add_node(flaky, retry_policy=RetryPolicy(initial_interval=0.01, jitter=False))
-    replayed(store, lambda: durable(builder.add_edge(START, "flaky").compile()).ainvoke({"log": []}))
+    store.define_replayed(lambda: durable(builder.add_edge(START, "flaky").compile()).ainvoke({"log": []}))
     await store.item()
     assert await store.result("approve") == {"log": ["done"]} and len(effects()) == 2
 
@@ -209,7 +209,7 @@ async def test_a_node_that_returns_the_whole_state_does_not_store_it_each_time(s
 
     builder = StateGraph(State).add_node(grow).add_edge(START, "grow")
     graph = builder.add_conditional_edges("grow", lambda it: "grow" if len(it["lines"]) < 20 else END).compile()
-    replayed(store, lambda: durable(graph).ainvoke({"lines": []}))
+    store.define_replayed(lambda: durable(graph).ainvoke({"lines": []}))
     await store.item()
     assert run_command("audit", "export", "--data-dir", store.folder).count("x" * 1000) == 20
     assert await store.result("approve") == {"lines": ["x" * 1000] * 20}

@@ -4,7 +4,7 @@ import uuid
 import pydantic
 import pytest
 import tidegate
-from pydantic_ai import Agent, FunctionToolset, ModelRetry, Tool
+from pydantic_ai import AbstractToolset, Agent, FunctionToolset, ModelRetry, Tool
 from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.models.openai import OpenAIChatModel
 from tidegate.adapters.pydantic_ai import TidegateDurability, durable
@@ -19,19 +19,17 @@ NAME = f"openai-chat:{MODEL}"
 CHARGE, REFUND = ["charge", {"order": "1"}], ["refund", {"order": "1"}]
 
 
-def replayed(store, function):
-    @store.define
-    async def _(ctx):
-        result = await function()
-        await ctx.ask("replay")
-        return result.output
+async def output_of(run):
+    return (await run).output
 
 
 @pytest.mark.parametrize("model", [lambda: NAME, lambda: OpenAIChatModel(MODEL)])
 async def test_models_and_toolsets_need_no_ids_and_can_be_given_to_the_run(store, provider, model):
     agent = Agent(toolsets=[lambda _: FunctionToolset([ship])])
     prompt = script([CHARGE, ["ship", {"order": "1"}]])
-    replayed(store, lambda: durable(agent).run(prompt, model=model(), toolsets=[FunctionToolset([charge])]))
+    store.define_replayed(
+        lambda: output_of(durable(agent).run(prompt, model=model(), toolsets=[FunctionToolset([charge])]))
+    )
     await store.item()
     assert await store.result("approve") == "charge 1|ship 1"
     assert effects() == ["charge 1", "ship 1"] and len(provider.requests) == 2
@@ -49,7 +47,9 @@ async def test_output_functions_and_validators_run_once(store):
             raise ModelRetry("again")
         return output
 
-    replayed(store, lambda: durable(agent).run(script(*([["final_result", {"order": n}]] for n in "12"))))
+    store.define_replayed(
+        lambda: output_of(durable(agent).run(script(*([["final_result", {"order": n}]] for n in "12"))))
+    )
     await store.item()
     assert await store.result("approve") == "ship 2" and effects() == ["check", "check", "ship 1", "ship 2"]
 
@@ -62,7 +62,7 @@ async def test_an_argument_with_a_random_default_does_not_disagree_with_the_jour
         note(str(order.id))
         return order
 
-    replayed(store, lambda: durable(Agent(NAME, tools=[place])).run(script([["place", {}]])))
+    store.define_replayed(lambda: output_of(durable(Agent(NAME, tools=[place])).run(script([["place", {}]]))))
     await store.item()
     assert await store.result("approve") == f'{{"id":"{effects()[0]}"}}' and len(effects()) == 1
 
@@ -107,7 +107,7 @@ async def test_a_tools_exception_ends_the_agents_run_as_itself(store):
 async def test_a_failed_model_call_falls_back(store, provider):
     provider.failures = 1
     agent = Agent(NAME, capabilities=[ModelFallback(OpenAIChatModel("spare"))])
-    replayed(store, lambda: durable(agent).run(script(answer="done")))
+    store.define_replayed(lambda: output_of(durable(agent).run(script(answer="done"))))
     await store.item()
     assert await store.result("approve") == "done" and len(provider.requests) == 1
 
@@ -127,6 +127,27 @@ async def test_concurrent_runs_of_an_agent_with_the_capability_keep_their_own_re
 
     await store.item()
     assert await store.result("approve") == ["ship slow|refund 1", "ship quick"] and len(effects()) == 3
+
+
+async def test_a_toolset_of_the_users_own_class_has_steps(store):
+    class Custom(AbstractToolset):
+        id = None
+
+        async def get_tools(self, ctx):
+            return await FunctionToolset([charge]).get_tools(ctx)
+
+        async def call_tool(self, name, arguments, ctx, tool):
+            return note(name)
+
+    async def iterate():
+        async with durable(Agent(NAME, toolsets=[Custom()])).iter(script([CHARGE])) as run:
+            async for _ in run:
+                pass
+        return run.result.output
+
+    store.define_replayed(iterate)
+    await store.item()
+    assert [await store.result("approve")] == effects() == ["charge"]
 
 
 async def test_a_script_can_read_a_streamed_result(store):

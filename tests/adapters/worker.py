@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import tempfile
+from unittest import mock
 
 import tidegate
 
@@ -32,8 +33,9 @@ async def serve():
         await tasks.serve()
 
 
-with tempfile.TemporaryDirectory() as folder:  # The first run finishes the imports.
-    asyncio.run(agent(script(answer="ready"), id="first", data_dir=folder))
+# A first run finishes the framework's lazy imports.
+with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, LEDGER=os.devnull):
+    asyncio.run(agent(script([["ship", {"order": "first"}]]), id="first", data_dir=folder))
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 for _ in sys.stdin:
     if os.fork() == 0:

@@ -431,16 +431,13 @@ def test_a_tasks_input_is_parsed_into_its_pydantic_model(block, reader):
     assert reader.python("import datetime, decimal, uuid, pydantic", block, after) == "1.10\n"
 
 
-BOOK_BERTH = """
-    def book_berth(port: str):
-        print("booked")
-"""
+BOOK_BERTH = "def book_berth(port: str): ..."
 
 
 @runs("frameworks.md", "run_sync")
 def test_a_durable_script_is_not_paid_for_twice(block, reader, sim):
     output = reader.python(BOOK_BERTH, block)
-    assert output == "booked\n" + reader.python(BOOK_BERTH, block) and stats(sim)["served"] == 2
+    assert output.startswith("ok.") and output == reader.python(BOOK_BERTH, block) and stats(sim)["served"] == 1
 
 
 @runs("frameworks.md", "@tidegate.task")
@@ -450,7 +447,7 @@ def test_an_agent_runs_in_a_task(block, reader):
         async with tidegate.Tasks([arrival]) as tasks:
             print(await (await tasks.start(arrival, "Dover")).wait())
     """
-    assert reader.python(BOOK_BERTH, start, block, after) == "booked\ncompleted\n"
+    assert reader.python(BOOK_BERTH, start, block, after) == "completed\n"
 
 
 @runs("frameworks.md", "adapters.Adapter")

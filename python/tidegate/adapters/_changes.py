@@ -104,7 +104,8 @@ class Watcher:
                 self._baselines[key] = _Baseline(_snapshot(value, set()))
             self._baselines[key].watchers += 1
 
-    def changes(self) -> dict[str, Any] | None:
+    def changes(self) -> dict[str, Any]:
+        """Returns what to add to the step's outcome."""
         id, changes = uuid.uuid4().hex, []
         for index, key in enumerate(self._keys):
             baseline = self._baselines[key]
@@ -115,13 +116,21 @@ class Watcher:
                     changes.append(encode(change))
                 except (InvalidInputError, RecursionError) as error:
                     changes.append({"path": encode(change["path"]), "lost": str(error)})
-        return {"id": id, "list": changes} if changes else None
+        return {"changes": {"id": id, "list": changes}} if changes else {}
 
     def close(self) -> None:
         for key in self._keys:
             self._baselines[key].watchers -= 1
             if not self._baselines[key].watchers:
                 del self._baselines[key]
+
+
+def is_new_to(observer: object, id: str) -> bool:
+    """Whether this is the first time that `observer` is told of `id`."""
+    seen = _applied.to(observer)
+    is_new = id not in seen
+    seen.add(id)
+    return is_new
 
 
 def _get(container: Any, key: Any) -> Any:

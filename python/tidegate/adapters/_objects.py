@@ -125,7 +125,7 @@ def _encode_error(error: BaseException) -> dict[str, Any]:
     if isinstance(error, ValidationError):
         details = [(it["type"], it["msg"], it["loc"], _encode_or_repr(it["input"])) for it in error.errors()]
         return {"$title": error.title, "$details": encode(details)}
-    values = {"$args": list(map(_encode_or_repr, error.args)), "$text": str(error)}
+    values: dict[str, Any] = {"$args": list(map(_encode_or_repr, error.args)), "$text": str(error)}
     # This leaves out what may have an API key: a failed HTTP request, and the agents in the Agents SDK's `run_data`.
     for name, value in attributes(error).items():
         with contextlib.suppress(InvalidInputError, RecursionError):

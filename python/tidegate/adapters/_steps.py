@@ -121,7 +121,7 @@ def _result(name: str, outcome: Outcome) -> Any:
     return outcome["answer"] if "answer" in outcome else decode(outcome["value"])
 
 
-async def _outcome(function: Callable[[], Any], kind: Kind) -> Outcome:
+async def _outcome(function: Callable[[], Any], kind: Kind, watcher: _changes.Watcher) -> Outcome:
     _GROUP.set("")
     try:
         value = await _call(function)
@@ -129,12 +129,13 @@ async def _outcome(function: Callable[[], Any], kind: Kind) -> Outcome:
         if kind == "request" and SETTINGS.get().on_failure == "ask":
             raise
         # Retrying a run repeats its failed steps. That helps after a failed request, even one that a function let
-        # through, and after a bug in a function that is safe to repeat.
-        if kind == "request" or _FAILURE in vars(error) or (kind == "none" and _is_bug(error)):
+        # through, and after a bug in a function that is safe to repeat. But a failed step cannot record changes.
+        changes = watcher.changes()
+        if not changes and (kind == "request" or _FAILURE in vars(error) or (kind == "none" and _is_bug(error))):
             raise StepFailed(vars(error).get(_FAILURE) or _failure_message(error)) from error
-        return {"error": encode(error), "traceback": format_traceback(error)}
+        return {"error": encode(error), "traceback": format_traceback(error)} | changes
     try:
-        return {"value": encode(value)}
+        return {"value": encode(value)} | watcher.changes()
     except (InvalidInputError, RecursionError) as error:
         raise InvalidInputError(f"it has run, but its result is lost: {error}") from None
 
@@ -163,8 +164,7 @@ async def record(
 
     async def body() -> Outcome:
         with contextlib.closing(_changes.Watcher(recorder, shared)) as watcher:
-            outcome = await _outcome(function, kind)
-            return outcome | ({"changes": changes} if (changes := watcher.changes()) else {})
+            return await _outcome(function, kind, watcher)
 
     call = _new_call(recorder, name, kind, input, identity)
     call.body, call.key = body, key or call.key

@@ -22,6 +22,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langchain_core.tools.base import _format_output
+from langchain_core.tracers import BaseTracer
 from langgraph._internal._config import patch_configurable
 from langgraph._internal._constants import (
     CONFIG_KEY_CALL,
@@ -43,6 +44,7 @@ from .._service import Effect
 from .._tasks.attempts import _on_thread
 from .._tasks.definitions import EXECUTION
 from ._adapter import Adapter
+from ._changes import is_new_to
 from ._checkpoints import RunSaver
 from ._objects import RECORD_CLASSES
 from ._patching import intercept
@@ -115,16 +117,22 @@ def _prompt(model: BaseChatModel, messages: list[Any]) -> object:
 
 @_intercept_both(BaseChatModel, "_generate_with_cache", "_agenerate_with_cache")
 async def _generate(generate: Any, model: BaseChatModel, messages: list[Any], *arguments: Any, **keywords: Any) -> Any:
-    async def run() -> Any:
+    manager = keywords.get("run_manager")
+
+    async def run() -> tuple[Any, str]:
         emitter = _EmitText()
-        if manager := keywords.get("run_manager"):
+        if manager:
             manager.handlers = [*manager.handlers, emitter]
         result = await generate(model, messages, *arguments, **keywords)
         if not emitter.has_streamed:
             emit("".join(generation.text for generation in result.generations[:1]))
-        return result
+        return result, uuid.uuid4().hex
 
-    return await model_step("model", run, prompt=_prompt(model, messages))
+    result, id = await model_step("model", run, prompt=_prompt(model, messages))
+    if manager:
+        # A callback that outlives a replay, such as one that counts tokens, must not see this answer twice.
+        manager.handlers = [it for it in manager.handlers if isinstance(it, BaseTracer) or is_new_to(it, id)]
+    return result
 
 
 async def _record_stream(model: BaseChatModel, input: Any, chunks: Callable[[], Any]) -> list[Any]:
@@ -207,20 +215,27 @@ def _context_of(config: RunnableConfig) -> object:
     return getattr(config["configurable"].get(CONFIG_KEY_RUNTIME), "context", None)
 
 
-def _for_step(config: RunnableConfig) -> RunnableConfig:
-    """Cuts a step off from the graph's scheduler and checkpointer, since a replay does not run the step."""
-    loop = asyncio.get_running_loop()
+async def _in_step(run: Callable[[RunnableConfig], Awaitable[Any]], config: RunnableConfig) -> Any:
+    """Runs a node or a tool apart from the graph's scheduler and checkpointer, since a replay does not run it."""
+    loop, counter = asyncio.get_running_loop(), itertools.count()
 
     def start_task(function: Any, input: Any, **_: Any) -> Any:
         task: Any = cast(RunnableSeq, get_runnable_for_task(function)).steps[0]
         call = (_AsStep(task, task.name, "at_most_once") if is_recording() else task).ainvoke(input, config)
-        return (
-            asyncio.create_task(call) if asyncio._get_running_loop() else asyncio.run_coroutine_threadsafe(call, loop)
-        )
+        is_async = asyncio._get_running_loop() is not None
+        return asyncio.create_task(call) if is_async else asyncio.run_coroutine_threadsafe(call, loop)
 
-    config = patch_configurable(config, {CONFIG_KEY_CHECKPOINTER: None, CONFIG_KEY_CALL: start_task})
+    changes: dict[str, Any] = {CONFIG_KEY_CHECKPOINTER: None, CONFIG_KEY_CALL: start_task}
+    if scratchpad := config["configurable"].get(CONFIG_KEY_SCRATCHPAD):
+        changes[CONFIG_KEY_SCRATCHPAD] = dataclasses.replace(scratchpad, interrupt_counter=counter.__next__)
+    config = patch_configurable(config, changes)
     var_child_runnable_config.set(config)
-    return config
+    try:
+        return await run(config)
+    except GraphInterrupt:
+        if scratchpad and next(counter) <= len(scratchpad.resume):
+            raise InvalidInputError("a graph that this step calls was interrupted; add that graph as a node") from None
+        raise
 
 
 def _model_arguments(tool: BaseTool, tool_input: object) -> object:
@@ -241,7 +256,7 @@ async def _run_tool(run: Any, tool: BaseTool, tool_input: Any, *more: Any, **key
 
     async def run_as_step(config: RunnableConfig) -> Any:
         async def call() -> tuple[Any]:
-            return (await run(tool, tool_input, *more, **keywords | {"config": _for_step(config)}),)
+            return (await _in_step(lambda it: run(tool, tool_input, *more, **keywords | {"config": it}), config),)
 
         result = await record(name, call, effect_of(tool.name), input, (_context_of(config),), key=key)
         return result[0] if isinstance(result, tuple) else _format_output(result, None, call_id, tool.name, "success")
@@ -305,7 +320,7 @@ class _AsStep(Runnable[Any, Any]):
 
         async def run_as_step(config: RunnableConfig) -> Any:
             async def call() -> tuple[Any]:
-                return (shorten(await invoke(state, _for_step(config)), state),)
+                return (shorten(await _in_step(functools.partial(invoke, state), config), state),)
 
             result = await record(name, call, effect, {"node": name}, (state, _context_of(config)), key=key)
             return restore(result[0], state) if isinstance(result, tuple) else result

@@ -368,8 +368,20 @@ class _DurableAgent(Adapter):
         if not EXECUTION.get():
             await self._agent.__aexit__(*error)
 
+    def _starter(self, method: str, prompt: Any, options: dict[str, Any]) -> Callable[[], Any]:
+        """A script's own `usage` outlives a replay, so each execution starts by resetting it."""
+        usage = None if self._is_in_run() else options.get("usage")
+        initial = copy.deepcopy(usage)
+
+        def start() -> Any:
+            if usage is not None:
+                usage.__dict__ = vars(copy.deepcopy(initial))
+            return getattr(self._agent, method)(prompt, **options)
+
+        return start
+
     async def run(self, user_prompt: Any = None, **options: Any) -> Any:
-        return await self.call(lambda: self._agent.run(user_prompt, infer_name=False, **options), user_prompt)
+        return await self.call(self._starter("run", user_prompt, options), user_prompt)
 
     def run_sync(self, user_prompt: Any = None, **options: Any) -> Any:
         return self._block(lambda: self.run(user_prompt, **options))
@@ -384,14 +396,16 @@ class _DurableAgent(Adapter):
 
     @contextlib.asynccontextmanager
     async def run_stream(self, user_prompt: Any = None, **options: Any) -> AsyncIterator[Any]:
+        start = self._starter("run_stream", user_prompt, options)
+
         async def finish() -> Any:
-            async with self._agent.run_stream(user_prompt, **options) as result:
+            async with start() as result:
                 await result.get_output()
             return result
 
         if self._is_in_run():
             with self._adapted():
-                async with self._agent.run_stream(user_prompt, **options) as result:
+                async with start() as result:
                     yield result
         else:
             yield await self.call(finish, user_prompt)
@@ -401,8 +415,10 @@ class _DurableAgent(Adapter):
 
     @contextlib.asynccontextmanager
     async def run_stream_events(self, user_prompt: Any = None, **options: Any) -> AsyncIterator[_Events]:
+        start = self._starter("run_stream_events", user_prompt, options)
+
         async def events() -> AsyncIterator[Any]:
-            async with self._agent.run_stream_events(user_prompt, **options) as stream:
+            async with start() as stream:
                 async for event in stream:
                     yield event
 
