@@ -30,14 +30,13 @@ async def order(ctx, prompt): ...
 
 
 class Workers:
-    def __init__(self, **settings):
-        command = [sys.executable, "-m", "adapters.worker", json.dumps(settings)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.parent = subprocess.Popen(command, cwd=ROOT / "tests", text=True, start_new_session=True, **pipes)
+    def __init__(self, parent):
+        self.parent, self.running = parent, set()
 
-    def start(self):
-        print(file=self.parent.stdin, flush=True)
-        return int(self.parent.stdout.readline())
+    def start(self, agent, **place):
+        print(json.dumps({"agent": agent, "env": dict(os.environ), "place": place}), file=self.parent.stdin, flush=True)
+        self.running.add(pid := int(self.parent.stdout.readline()))
+        return pid
 
     def stop(self, pid, how=signal.SIGKILL):
         def has_ended():
@@ -47,10 +46,28 @@ class Workers:
 
         os.kill(pid, how)
         until(has_ended)
+        self.running.remove(pid)
 
-    def close(self):
-        os.killpg(self.parent.pid, signal.SIGKILL)
-        self.parent.communicate()
+
+@pytest.fixture(scope="module")
+def parent():
+    command = [sys.executable, "-m", "adapters.worker"]
+    env = {name: value for name, value in os.environ.items() if name in ("PATH", "PYTHONPATH")}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT / "tests", env=env, text=True, **pipes) as process:
+        yield process
+
+
+@pytest.fixture
+def workers(parent):
+    workers = Workers(parent)
+    yield workers
+    for pid in list(workers.running):
+        workers.stop(pid)
+
+
+def has_answer(step):
+    return step["function"] == "tidegate:request" and "value" in (step["result"] or {})
 
 
 async def act_as_person(tasks, decided):
@@ -65,7 +82,7 @@ async def act_as_person(tasks, decided):
 
 
 @pytest.mark.parametrize("name", [*shop.FRAMEWORKS, "plain_nodes"])
-async def test_no_effect_is_repeated_and_no_finished_model_call_is_made_again(name, provider, tmp_path, request):
+async def test_no_effect_is_repeated_and_no_answer_is_paid_for_twice(name, workers, provider, tmp_path, request):
     asked = request.config.getoption("--kills")
     kills = asked if any("--kills" in word for word in request.config.invocation_params.args) else 8
     rng, provider.latency, expected, decided = random.Random(6), 0.02, {}, {}
@@ -83,26 +100,23 @@ async def test_no_effect_is_repeated_and_no_finished_model_call_is_made_again(na
 
     async def finished_model_calls():
         runs = [await tasks.run(run.id).show() for run in await tasks.runs(limit=2 * AT_ONCE + 10)]
-        is_model = lambda step: step["step"].endswith("/model") or "/model#" in step["step"]  # noqa: E731
-        is_answered = lambda step: "value" in (step["result"] or {})  # noqa: E731
-        return {run["id"]: sum(is_model(step) and is_answered(step) for step in run["steps"]) for run in runs}
+        return {run["id"]: sum(map(has_answer, run["steps"])) for run in runs}
 
-    with contextlib.closing(Workers(agent=name, data_dir=str(tmp_path / "state"))) as workers:
-        async with tidegate.Tasks(data_dir=tmp_path / "state") as tasks:
-            for _ in range(kills):
-                await keep_busy()
-                await act_as_person(tasks, decided)
-                pid = workers.start()
-                await asyncio.sleep(rng.uniform(0, 0.3))
-                workers.stop(pid)
-                finished_at_kills.append((len(provider.requests), await finished_model_calls()))
-            workers.start()
-            for _ in range(1200):
-                await act_as_person(tasks, decided)
-                if len(await tasks.runs(state="completed", limit=10**6)) == len(expected):
-                    break
-                await asyncio.sleep(0.05)
-            results = {id: (await tasks.run(id).show())["result"] for id in expected}
+    async with tidegate.Tasks(data_dir=(folder := str(tmp_path / "state"))) as tasks:
+        for _ in range(kills):
+            await keep_busy()
+            await act_as_person(tasks, decided)
+            pid = workers.start(name, data_dir=folder)
+            await asyncio.sleep(rng.uniform(0, 0.3))
+            workers.stop(pid)
+            finished_at_kills.append((len(provider.requests), await finished_model_calls()))
+        workers.start(name, data_dir=folder)
+        for _ in range(1200):
+            await act_as_person(tasks, decided)
+            if len(await tasks.runs(state="completed", limit=10**6)) == len(expected):
+                break
+            await asyncio.sleep(0.05)
+        results = {id: (await tasks.run(id).show())["result"] for id in expected}
 
     assert results == {id: ["|".join(done), 50, []] for id, done in expected.items()}
     assert effects() == sorted(effect for done in expected.values() for effect in done)
@@ -110,39 +124,37 @@ async def test_no_effect_is_repeated_and_no_finished_model_call_is_made_again(na
         assert all(it["turn"] >= finished.get(it["run"], 0) for it in provider.requests[count:])
     calls = Counter((it["run"], it["turn"]) for it in provider.requests if it["run"])
     cut, in_doubt = calls.total() - len(calls), Counter(decided.values())["in_doubt"]
-    assert cut + in_doubt > 0
+    assert cut + in_doubt > 0 and any(any(finished.values()) for _, finished in finished_at_kills)
     print(
         f"\n{name}: {kills} kills, {len(expected)} runs, {len(effects())} effects, {len(calls)} model calls.",
         f"{cut} model calls were cut off and made again, and {in_doubt} steps were in doubt.",
     )
 
 
-async def test_a_tool_finishes_after_sigterm(framework, tmp_path):
-    with contextlib.closing(Workers(agent=framework, data_dir=str(tmp_path / "state"))) as workers:
-        async with tidegate.Tasks(data_dir=tmp_path / "state") as tasks:
-            pid = workers.start()
-            calls = [["ship", {"order": "1"}], *([tool, {"order": "2", "pause": 0.3}] for tool in ("charge", "ship"))]
-            run = await tasks.start(order, script(calls))
-            until(effects)
-            workers.stop(pid, signal.SIGTERM)
-            workers.start()
-            assert await asyncio.wait_for(run.wait(), 30) == "completed"
+async def test_a_tool_finishes_after_sigterm(framework, workers, tmp_path):
+    async with tidegate.Tasks(data_dir=(folder := str(tmp_path / "state"))) as tasks:
+        pid = workers.start(framework, data_dir=folder)
+        calls = [["ship", {"order": "1"}], *([tool, {"order": "2", "pause": 0.3}] for tool in ("charge", "ship"))]
+        run = await tasks.start(order, script(calls))
+        until(effects)
+        workers.stop(pid, signal.SIGTERM)
+        workers.start(framework, data_dir=folder)
+        assert await asyncio.wait_for(run.wait(), 30) == "completed"
     assert effects() == ["charge 2", "ship 1", "ship 2"]
 
 
-async def test_two_workers_on_temporal_share_a_runs_steps(framework, temporal, provider):  # noqa: F811
+async def test_two_workers_on_temporal_share_a_runs_steps(framework, workers, temporal, provider):  # noqa: F811
     place = {"temporal": temporal.address, "namespace": temporal.new_namespace()}
     turns = [[["add", {"item": f"{n}{item}"}] for item in "ab"] for n in range(4)]
     turns += [[["broken", {}]], [["refund", {"order": "1"}]], [["delegate", {"input": script(answer="inner")}]]]
-    with contextlib.closing(Workers(agent=framework, **place)) as workers:
-        pids = {workers.start(), workers.start()}
-        async with tidegate.Tasks(**place) as tasks:
-            run = await tasks.start(order, script(*turns, run="run"))
-            assert await asyncio.wait_for(run.wait(), 60) == "needs_person"
-            (item,) = (await run.show())["items"]
-            await run.answer(item["step"], True)
-            assert await asyncio.wait_for(run.wait(), 60) == "completed", (await run.show())["items"]
-            output, tokens, items = (await run.show())["result"]
+    pids = {workers.start(framework, **place) for _ in range(2)}
+    async with tidegate.Tasks(**place) as tasks:
+        run = await tasks.start(order, script(*turns, run="run"))
+        assert await asyncio.wait_for(run.wait(), 60) == "needs_person"
+        (item,) = (await run.show())["items"]
+        await run.answer(item["step"], True)
+        assert await asyncio.wait_for(run.wait(), 60) == "completed", (await run.show())["items"]
+        output, tokens, items = (await run.show())["result"]
     assert items == [f"{n}{item}" for n in range(4) for item in "ab"]
     assert output.endswith("|refund 1|inner") and "out of stock" in output
     assert effects() == ["broken", *(f"pack {item}" for item in items), "refund 1"]
