@@ -147,7 +147,9 @@ async def test_two_workers_on_temporal_share_a_runs_steps(framework, workers, te
     place = {"temporal": temporal.address, "namespace": temporal.new_namespace()}
     turns = [[["add", {"item": f"{n}{item}"}] for item in "ab"] for n in range(4)]
     turns += [[["broken", {}]], [["refund", {"order": "1"}]], [["delegate", {"input": script(answer="inner")}]]]
-    pids = {workers.start(framework, **place) for _ in range(2)}
+    # Each worker takes one step at a time, so two slow tools go to both, and one must replay the run to get its tool.
+    turns.insert(4, [["ship", {"order": order, "pause": 0.5}] for order in "12"])
+    pids = {workers.start(framework, concurrency=1, **place) for _ in range(2)}
     async with tidegate.Tasks(**place) as tasks:
         run = await tasks.start(order, script(*turns, run="run"))
         assert await asyncio.wait_for(run.wait(), 60) == "needs_person"
@@ -157,6 +159,6 @@ async def test_two_workers_on_temporal_share_a_runs_steps(framework, workers, te
         output, tokens, items = (await run.show())["result"]
     assert items == [f"{n}{item}" for n in range(4) for item in "ab"]
     assert output.endswith("|refund 1|inner") and "out of stock" in output
-    assert effects() == ["broken", *(f"pack {item}" for item in items), "refund 1"]
-    assert [it["turn"] for it in provider.requests if it["run"]] == list(range(8))
+    assert effects() == ["broken", *(f"pack {item}" for item in items), "refund 1", "ship 1", "ship 2"]
+    assert [it["turn"] for it in provider.requests if it["run"]] == list(range(9))
     assert {line["worker"] for line in shop.ledger()} == pids
