@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hyper::server::conn::http1;
@@ -15,11 +15,12 @@ use parking_lot::RwLock;
 use tidegate_engine::config::Settings;
 use tidegate_engine::{Engine, Io};
 use tidegate_monitor::{Monitor, Options};
-use tidegate_tasks::temporal::TemporalClient;
+use tidegate_tasks::RunStore;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
+use crate::resume::AnswerStore;
 use crate::socket::{Phase, Socket};
 use crate::state::{GatewayState, Shared};
 use crate::{ListenerSecurity, routes};
@@ -56,11 +57,16 @@ impl Gateway {
         engine: Arc<Engine>,
         security: ListenerSecurity,
         options: Options,
-        temporal: Option<TemporalClient>,
+        run_store: Option<RunStore>,
     ) -> Gateway {
-        let state = GatewayState { monitor: Monitor::new(engine.clone(), options), engine, security, temporal };
+        let state = GatewayState { monitor: Monitor::new(engine.clone(), options), engine, security, run_store };
         let (current, draining) = (RwLock::new(Arc::new(state)), watch::Sender::new(false));
-        Gateway { shared: Arc::new(Shared { current, draining, histories: Arc::default() }) }
+        Gateway { shared: Arc::new(Shared { current, draining, histories: Arc::default(), answers: OnceLock::new() }) }
+    }
+
+    /// Serves the answers in `store` again, and adds new ones to it. A gateway keeps the first store that it is given.
+    pub fn resume_from(&self, store: Arc<AnswerStore>) {
+        let _ = self.shared.answers.set(store);
     }
 
     fn state(&self) -> Arc<GatewayState> {
@@ -76,8 +82,8 @@ impl Gateway {
         if old.security.keys().is_some() && security.keys().is_none() {
             return Err("the new settings have no Tidegate keys; running without keys needs a restart".into());
         }
-        let (engine, monitor, temporal) = (old.engine.reloaded(settings)?, old.monitor.clone(), old.temporal.clone());
-        *self.shared.current.write() = Arc::new(GatewayState { engine, security, monitor, temporal });
+        let (engine, monitor, run_store) = (old.engine.reloaded(settings)?, old.monitor.clone(), old.run_store.clone());
+        *self.shared.current.write() = Arc::new(GatewayState { engine, security, monitor, run_store });
         Ok(())
     }
 
