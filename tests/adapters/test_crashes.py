@@ -14,7 +14,7 @@ import pytest
 import tidegate
 from conftest import ROOT
 from helpers import until
-from tasks.conftest import temporal  # noqa: F401
+from tasks.conftest import postgres, temporal  # noqa: F401
 
 from . import shop
 from .conftest import effects
@@ -141,6 +141,19 @@ async def test_a_tool_finishes_after_sigterm(framework, workers, tmp_path):
         workers.start(framework, data_dir=folder)
         assert await asyncio.wait_for(run.wait(), 30) == "completed"
     assert effects() == ["charge 2", "ship 1", "ship 2"]
+
+
+async def test_a_run_on_postgres_moves_to_another_worker(framework, workers, postgres, provider):  # noqa: F811
+    async with tidegate.Tasks(postgres=(url := postgres.new_database())) as tasks:
+        pid = workers.start(framework, postgres=url)
+        run = await tasks.start(order, script([["add", {"item": "a"}]], [["refund", {"order": "1"}]], run="run"))
+        assert await asyncio.wait_for(run.wait(), 30) == "needs_person"
+        workers.stop(pid)
+        workers.start(framework, postgres=url)
+        await tasks.decide(*await tasks.inbox(), "approve")
+        await asyncio.wait_for(run.wait(), 30)
+        assert (await run.show())["result"] == ["pack a|refund 1", 30, ["a"]]
+    assert effects() == ["pack a", "refund 1"] and sum(it["run"] == "run" for it in provider.requests) == 3
 
 
 async def test_two_workers_on_temporal_share_a_runs_steps(framework, workers, temporal, provider):  # noqa: F811

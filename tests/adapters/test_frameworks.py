@@ -38,6 +38,8 @@ async def test_a_replay_after_an_approval_repeats_nothing_and_restores_everythin
     assert output.startswith("charge 1|ship 1|pack a|pack b|") and output.endswith("|refund 1")
     before, after = ([it for it in req["items"] if "out of stock" in str(it)] for req in provider.requests[2:])
     assert before == after != []
+    async with store.open() as run:
+        assert [event.value async for event in run.events()] == [output]
     assert b"sk-of-the-provider" not in store.bytes() and b"sk-in-the-basket" not in store.bytes()
 
 

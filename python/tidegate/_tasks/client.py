@@ -87,7 +87,7 @@ class Tasks:
             from ..temporal._worker import open_tasks
 
             backend, worker, self._temporal_task = await open_tasks(fields, tasks, self._temporal, self._connection)
-        self._open = backend, Host(worker, self._program)
+        self._open = backend, Host(worker, self._program, backend, is_distributed=self._temporal is not None)
         self._listener = signals.Listener(asyncio.get_running_loop(), self._drain)
         signals.add(self._listener)
         return self

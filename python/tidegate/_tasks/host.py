@@ -24,11 +24,7 @@ _INTERRUPTED = _native.AttemptReport.interrupted(False)
 
 class Host:
     def __init__(
-        self,
-        worker: _native.Worker,
-        program: Program,
-        backend: _native.TaskBackend | None = None,
-        is_distributed: bool = False,
+        self, worker: _native.Worker, program: Program, backend: _native.TaskBackend, *, is_distributed: bool
     ) -> None:
         self.worker, self.program, self.backend = worker, program, backend
         self.is_distributed = is_distributed

@@ -42,7 +42,6 @@ class Replay(Execution):
 
     async def replay(self, run: str) -> tuple[str, Closure] | None:
         """Replays until the code ends, or reaches the wanted step."""
-        assert self.host.backend
         shown = json.loads(await wait(self.host.backend.show(run)))
         finished = [step for step in shown["steps"] if step["status"] in ("completed", "failed", "unanswered")]
         # The view lists calls in the order in which they began. Closure steps also say when they ended.
@@ -99,4 +98,4 @@ class Replay(Execution):
     def _ignore(self, *_: object, **__: object) -> None:
         pass
 
-    step = child = sleep = ask = cancel_call = release_closure = _ignore
+    step = child = sleep = ask = event = cancel_call = release_closure = _ignore

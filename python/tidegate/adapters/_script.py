@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from .._errors import InvalidInputError, RunFailed
-from .._tasks.client import Run, Tasks
+from .._tasks.client import Tasks
 from .._tasks.context import Context
 from .._tasks.definitions import task
 from .._tasks.mistakes import describe
 from .._tasks.replay import Replay
+from .._tasks.run import Run
 from ._objects import for_people
 
 T = TypeVar("T")

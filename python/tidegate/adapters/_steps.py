@@ -29,6 +29,7 @@ T = TypeVar("T")
 # A failed step keeps 2,000 bytes of its error. The exception follows the message, after this separator.
 _EXCEPTION_SEPARATOR = "\nexception: "
 _MAX_FAILURE_BYTES = 2000
+_MAX_EMITTED_CHARS = 16_000
 _FAILURE = "_tidegate_failure"
 
 
@@ -85,9 +86,15 @@ def effect_of(name: str, default: Effect = "at_most_once") -> Effect:
 
 
 def emit(value: object) -> None:
-    """Publishes `value` as an event of the running step. Outside a step, it does nothing."""
-    if value and (attempt := ATTEMPT.get()):
-        getattr(attempt, "emit", lambda _: None)(value)
+    """Adds `value` to the run's progress, as `StepInfo.emit` does. Outside a step, it does nothing."""
+    if attempt := ATTEMPT.get():
+        attempt.emit(value)
+
+
+def emit_text(text: str | None) -> None:
+    """Emits a model's text, if there is any, in pieces that are within the limit on an event's size."""
+    for start in range(0, len(text or ""), _MAX_EMITTED_CHARS):
+        emit(str(text)[start : start + _MAX_EMITTED_CHARS])
 
 
 async def _call(function: Callable[[], Any]) -> Any:

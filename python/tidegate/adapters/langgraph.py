@@ -53,7 +53,7 @@ from ._steps import (
     ask_approval,
     blocking,
     effect_of,
-    emit,
+    emit_text,
     group,
     is_distributed,
     is_recording,
@@ -108,7 +108,7 @@ class _EmitText(BaseCallbackHandler):
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
         self.has_streamed = True
-        emit(str(chunk.text) if chunk else token)
+        emit_text(str(chunk.text) if chunk else token)
 
 
 def _prompt(model: BaseChatModel, messages: list[Any]) -> object:
@@ -125,7 +125,7 @@ async def _generate(generate: Any, model: BaseChatModel, messages: list[Any], *a
             manager.handlers = [*manager.handlers, emitter]
         result = await generate(model, messages, *arguments, **keywords)
         if not emitter.has_streamed:
-            emit("".join(generation.text for generation in result.generations[:1]))
+            emit_text("".join(generation.text for generation in result.generations[:1]))
         return result, uuid.uuid4().hex
 
     result, id = await model_step("model", run, prompt=_prompt(model, messages))
@@ -139,7 +139,7 @@ async def _record_stream(model: BaseChatModel, input: Any, chunks: Callable[[], 
     """Records a stream as one chunk, since a chunk for each token would be many times the size of the answer."""
 
     def seen(chunk: Any) -> Any:
-        emit(str(chunk.text))
+        emit_text(str(chunk.text))
         return chunk
 
     async def collect() -> list[Any]:

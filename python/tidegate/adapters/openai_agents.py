@@ -25,7 +25,7 @@ from .._tasks.definitions import EXECUTION
 from ._adapter import Adapter
 from ._objects import encode
 from ._patching import intercept
-from ._steps import ask_approval, effect_of, emit, group, model_step, parse_arguments, record, step
+from ._steps import ask_approval, effect_of, emit_text, group, model_step, parse_arguments, record, step
 
 __all__ = ["durable"]
 
@@ -48,7 +48,7 @@ def _prompt(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> object:
 async def _get_response(get_response: Any, model: object, *arguments: Any, **keywords: Any) -> Any:
     async def run() -> Any:
         response = await get_response(model, *arguments, **keywords)
-        emit("".join(agents.ItemHelpers.extract_text(item) or "" for item in response.output))
+        emit_text("".join(agents.ItemHelpers.extract_text(item) or "" for item in response.output))
         return response
 
     return await model_step("model", run, prompt=_prompt(arguments, keywords))
@@ -59,7 +59,7 @@ async def _stream_response(stream: Any, model: object, *arguments: Any, **keywor
         events: list[tuple[Any, Any]] = []
         async for event in stream(model, *arguments, **keywords):
             if event.type == _TEXT_DELTA:
-                emit(event.delta)
+                emit_text(event.delta)
             last = events[-1][0] if events else None
             # Deltas are joined, since an event for each token would be many times the size of the answer.
             if last and _continues(last, event):

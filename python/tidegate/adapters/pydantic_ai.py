@@ -36,7 +36,7 @@ from ._steps import (
     ask_approval,
     current_recorder,
     effect_of,
-    emit,
+    emit_text,
     group,
     parse_arguments,
     record,
@@ -117,7 +117,7 @@ class _Operation(engine.BoundDurableOperation[Any, Any, Any]):
         with engine.durable_unit_scope():
             result = await self._operation.handler(params)
         if isinstance(id, engine.ModelRequestId) and not id.streaming:
-            emit(result.text)
+            emit_text(result.text)
         return self._operation.result_codec.dump(result)
 
     async def _call_tool(self, params: Any) -> object:
@@ -246,16 +246,16 @@ class TidegateDurability(engine.BaseDurabilityCapability[Any]):
     def _model_stream_event_handler(self) -> Any:
         handler = super()._model_stream_event_handler()
 
-        async def emit_text(events: AsyncIterable[Any]) -> AsyncIterator[Any]:
+        async def emitting(events: AsyncIterable[Any]) -> AsyncIterator[Any]:
             async for event in events:
                 if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
-                    emit(event.part.content)
+                    emit_text(event.part.content)
                 elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
-                    emit(event.delta.content_delta)
+                    emit_text(event.delta.content_delta)
                 yield event
 
         async def handle(ctx: RunContext[Any], events: AsyncIterable[Any]) -> None:
-            events = emit_text(events)
+            events = emitting(events)
             if handler:
                 await handler(ctx, events)
             async for _ in events:
