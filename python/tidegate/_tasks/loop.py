@@ -126,6 +126,9 @@ class CodeLoop(_Base):  # type: ignore[misc]
         return execution.add_callback(context, (callback, *args))
 
     def call_soon_threadsafe(self, callback: Any, *args: object, context: contextvars.Context | None = None) -> Any:
+        # A detour through the outer loop would let a replay run ahead of the callback.
+        if asyncio._get_running_loop() is self:
+            return self.call_soon(callback, *args, context=context)
         return self.outer.call_soon_threadsafe(functools.partial(self.call_soon, callback, *args, context=context))
 
     def call_later(self, delay: float, callback: Any, *args: object, context: Any = None) -> Timer:
