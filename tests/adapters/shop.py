@@ -26,8 +26,8 @@ def note(effect):
     return effect
 
 
-def ledger(path=None):
-    return [json.loads(line) for line in Path(path or os.environ["LEDGER"]).read_text().splitlines()]
+def ledger():
+    return [json.loads(line) for line in Path(os.environ["LEDGER"]).read_text().split("\n")[:-1]]
 
 
 def charge(order: str, pause: float = 0) -> str:

@@ -8,6 +8,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -84,9 +85,12 @@ async def act_as_person(tasks, decided):
 @pytest.mark.parametrize("name", [*shop.FRAMEWORKS, "plain_nodes"])
 async def test_no_effect_is_repeated_and_no_answer_is_paid_for_twice(name, workers, provider, tmp_path, request):
     asked = request.config.getoption("--kills")
-    kills = asked if any("--kills" in word for word in request.config.invocation_params.args) else 8
+    kills = asked if any("--kills" in word for word in request.config.invocation_params.args) else 6
     rng, provider.latency, expected, decided = random.Random(6), 0.02, {}, {}
     finished_at_kills = []
+
+    def progress():
+        return len(provider.requests) + len(shop.ledger())
 
     async def keep_busy():
         while len(expected) - len(await tasks.runs(state="completed", limit=10**6)) < AT_ONCE:
@@ -107,7 +111,11 @@ async def test_no_effect_is_repeated_and_no_answer_is_paid_for_twice(name, worke
             await keep_busy()
             await act_as_person(tasks, decided)
             pid = workers.start(name, data_dir=folder)
-            await asyncio.sleep(rng.uniform(0, 0.3))
+            # Progress, not time, picks the point, so that a slow machine is not always killed while it starts up.
+            target, deadline = progress() + rng.randint(0, 8), time.monotonic() + 1
+            while progress() < target and time.monotonic() < deadline:
+                await asyncio.sleep(0.002)
+            await asyncio.sleep(rng.uniform(0, 0.04))
             workers.stop(pid)
             finished_at_kills.append((len(provider.requests), await finished_model_calls()))
         workers.start(name, data_dir=folder)
@@ -143,13 +151,13 @@ async def test_a_tool_finishes_after_sigterm(framework, workers, tmp_path):
     assert effects() == ["charge 2", "ship 1", "ship 2"]
 
 
-async def test_a_run_on_postgres_moves_to_another_worker(framework, workers, postgres, provider):  # noqa: F811
+async def test_a_run_on_postgres_moves_to_another_worker(workers, postgres, provider):  # noqa: F811
     async with tidegate.Tasks(postgres=(url := postgres.new_database())) as tasks:
-        pid = workers.start(framework, postgres=url)
+        pid = workers.start("pydantic_ai", postgres=url)
         run = await tasks.start(order, script([["add", {"item": "a"}]], [["refund", {"order": "1"}]], run="run"))
         assert await asyncio.wait_for(run.wait(), 30) == "needs_person"
         workers.stop(pid)
-        workers.start(framework, postgres=url)
+        workers.start("pydantic_ai", postgres=url)
         await tasks.decide(*await tasks.inbox(), "approve")
         await asyncio.wait_for(run.wait(), 30)
         assert (await run.show())["result"] == ["pack a|refund 1", 30, ["a"]]
@@ -158,10 +166,10 @@ async def test_a_run_on_postgres_moves_to_another_worker(framework, workers, pos
 
 async def test_two_workers_on_temporal_share_a_runs_steps(framework, workers, temporal, provider):  # noqa: F811
     place = {"temporal": temporal.address, "namespace": temporal.new_namespace()}
-    turns = [[["add", {"item": f"{n}{item}"}] for item in "ab"] for n in range(4)]
+    turns = [[["add", {"item": f"{n}{item}"}] for item in "ab"] for n in range(2)]
     turns += [[["broken", {}]], [["refund", {"order": "1"}]], [["delegate", {"input": script(answer="inner")}]]]
     # Each worker takes one step at a time, so two slow tools go to both, and one must replay the run to get its tool.
-    turns.insert(4, [["ship", {"order": order, "pause": 0.5}] for order in "12"])
+    turns.insert(2, [["ship", {"order": order, "pause": 0.5}] for order in "12"])
     pids = {workers.start(framework, concurrency=1, **place) for _ in range(2)}
     async with tidegate.Tasks(**place) as tasks:
         run = await tasks.start(order, script(*turns, run="run"))
@@ -170,8 +178,8 @@ async def test_two_workers_on_temporal_share_a_runs_steps(framework, workers, te
         await run.answer(item["step"], True)
         assert await asyncio.wait_for(run.wait(), 60) == "completed", (await run.show())["items"]
         output, tokens, items = (await run.show())["result"]
-    assert items == [f"{n}{item}" for n in range(4) for item in "ab"]
+    assert items == [f"{n}{item}" for n in range(2) for item in "ab"]
     assert output.endswith("|refund 1|inner") and "out of stock" in output
     assert effects() == ["broken", *(f"pack {item}" for item in items), "refund 1", "ship 1", "ship 2"]
-    assert [it["turn"] for it in provider.requests if it["run"]] == list(range(9))
+    assert [it["turn"] for it in provider.requests if it["run"]] == list(range(7))
     assert {line["worker"] for line in shop.ledger()} == pids

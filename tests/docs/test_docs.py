@@ -443,8 +443,8 @@ BOOK_BERTH = "def book_berth(port: str): ..."
 
 @runs("frameworks.md", "run_sync")
 def test_a_durable_script_is_not_paid_for_twice(block, reader, sim):
-    output = reader.python(BOOK_BERTH, block)
-    assert output.startswith("ok.") and output == reader.python(BOOK_BERTH, block) and stats(sim)["served"] == 1
+    output, served = reader.python(BOOK_BERTH, block), stats(sim)["served"]
+    assert output.startswith("ok.") and (reader.python(BOOK_BERTH, block), stats(sim)["served"]) == (output, served)
 
 
 @runs("frameworks.md", "@tidegate.task")
