@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import InvalidInputError
 from .definitions import EXECUTION
+from .frameworks import IS_ADAPTED, reject_framework_on_stack
 
 if TYPE_CHECKING:
     from .._native import Handle
@@ -54,6 +55,7 @@ class _Task(asyncio.Task[Any]):
 
 
 def _reject_io(*_: object, **__: object) -> NoReturn:
+    reject_framework_on_stack()
     raise InvalidInputError("a task's code is run again on replay, so it cannot do I/O; do that in a step")
 
 
@@ -80,9 +82,12 @@ class CodeLoop(_Base):  # type: ignore[misc]
         """Runs the callbacks that belong to no run."""
         self._scheduled: deque[Execution] = deque()
         self._is_callback_requested = False
-        self.time, self.is_running, self.is_closed = outer.time, outer.is_running, outer.is_closed
+        self.is_running, self.is_closed = outer.is_running, outer.is_closed
         self.create_future = functools.partial(asyncio.Future, loop=self)
         self.call_exception_handler = outer.call_exception_handler
+
+    def time(self) -> float:
+        return self.outer.time() + (self.current_execution.skipped_secs if self.current_execution else 0)
 
     def schedule(self, execution: Execution) -> None:
         self._scheduled.append(execution)
@@ -121,6 +126,9 @@ class CodeLoop(_Base):  # type: ignore[misc]
         return execution.add_callback(context, (callback, *args))
 
     def call_soon_threadsafe(self, callback: Any, *args: object, context: contextvars.Context | None = None) -> Any:
+        # A detour through the outer loop would let a replay run ahead of the callback.
+        if asyncio._get_running_loop() is self:
+            return self.call_soon(callback, *args, context=context)
         return self.outer.call_soon_threadsafe(functools.partial(self.call_soon, callback, *args, context=context))
 
     def call_later(self, delay: float, callback: Any, *args: object, context: Any = None) -> Timer:
@@ -144,6 +152,13 @@ class CodeLoop(_Base):  # type: ignore[misc]
 
     def run_in_executor(self, executor: Any, function: Callable[..., Any], *args: object) -> asyncio.Future[Any]:
         future: asyncio.Future[Any] = self.create_future()
+        if IS_ADAPTED.get():
+            # Frameworks run even trivial callbacks on threads, whose timing would differ on replay.
+            try:
+                future.set_result(function(*args))
+            except Exception as error:
+                future.set_exception(error)
+            return future
 
         def copy_outcome(done: asyncio.Future[Any]) -> None:
             if done.cancelled() or future.done():
