@@ -190,3 +190,14 @@ def test_tls_is_checked_as_sslmode_says_and_no_error_shows_the_password(site, mo
     assert error(url.replace(f":{PASSWORD}", "")) is None
     with pytest.raises(tidegate.InvalidInputError, match="one place"):
         tidegate.Client(postgres=url, data_dir=site.folder).runs()
+
+
+def test_a_worker_that_has_just_been_declared_lost_starts_no_further_step(site):
+    worker = site.worker(lease=600)
+    worker.start(op("at_most_once", "pay", pause=1), op("at_most_once", "ship"))
+    site.until_ledger("begin", "pay")
+    sql(site, "DELETE FROM tidegate.workers").check_returncode()
+    until(lambda: "another has taken its runs" in worker.log.read_text())
+    assert site.steps("begin") == ["pay"] and site.trail()[-1]["event"]["type"] == "attempting"
+    worker.start(op("at_most_once", "pay"), id="next")
+    assert worker.result("next") == ["pay"]

@@ -77,10 +77,13 @@ impl Schedule {
 
     fn parse_cron(&self) -> Result<Cron, Error> {
         // As in Vixie cron, a list of hours runs each once when the clocks change.
-        let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).sloppy_ranges(true).year(Year::Disallowed);
+        let parser =
+            CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).sloppy_ranges(true).year(Year::Disallowed);
         let invalid = |error: &dyn ToString| Error::invalid("cron", error.to_string());
         match self.cron.split(' ').count() {
-            ..5 | 7.. if !self.cron.starts_with('@') => Err(invalid(&"must have five fields, or six with seconds first")),
+            ..5 | 7.. if !self.cron.starts_with('@') => {
+                Err(invalid(&"must have five fields, or six with seconds first"))
+            }
             _ => parser.build().parse(&self.cron).map_err(|error| invalid(&error)),
         }
     }

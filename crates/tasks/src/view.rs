@@ -125,7 +125,18 @@ impl RunDetail {
         };
         let closed_items = run.map(Run::closed_items).unwrap_or_default();
         let (stopping, queued_events) = (run.and_then(Run::stopping), run.map(Run::queued_events).unwrap_or_default());
-        RunDetail { run: view, input, result, steps, items, closed_items, queued_events, stopping, on_cancel, retry_refusal }
+        RunDetail {
+            run: view,
+            input,
+            result,
+            steps,
+            items,
+            closed_items,
+            queued_events,
+            stopping,
+            on_cancel,
+            retry_refusal,
+        }
     }
 }
 

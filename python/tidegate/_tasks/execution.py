@@ -143,7 +143,7 @@ class Execution(Runner):
         self._park_if_unawaited(has_ended=False)
 
     def deliver_failure(self, waiter: asyncio.Future[str], name: str, error: str | None) -> None:
-        unanswered = f"the question {name!r} was not answered in time"
+        unanswered = f"{name!r} was not answered in time"
         waiter.set_exception(Unanswered(unanswered) if error is None else StepFailed(error, step=name))
 
     def on_undecodable(self, name: str, error: BaseException) -> None:

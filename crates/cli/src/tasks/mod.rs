@@ -36,7 +36,11 @@ pub struct ServerArgs {
 }
 
 fn open_sql(location: &Location, creates: bool) -> anyhow::Result<Option<RunStore>> {
-    let client = if creates { Some(SqlClient::open(location, wall_time)?) } else { SqlClient::open_existing(location, wall_time)? };
+    let client = if creates {
+        Some(SqlClient::open(location, wall_time)?)
+    } else {
+        SqlClient::open_existing(location, wall_time)?
+    };
     Ok(client.map(RunStore::Sql))
 }
 

@@ -104,7 +104,9 @@ pub async fn read_body(engine: &Engine, route: &Route, request: Request<Incoming
         return body::read(engine, request, engine.settings().max_body_bytes).await;
     }
     body::read(engine, request, MAX_BODY_BYTES).await.map_err(|refusal| match refusal.class {
-        Class::TooLarge => Refusal::new(Class::TooLarge, format!("the request body is over {} KB", MAX_BODY_BYTES >> 10)),
+        Class::TooLarge => {
+            Refusal::new(Class::TooLarge, format!("the request body is over {} KB", MAX_BODY_BYTES >> 10))
+        }
         _ => refusal,
     })
 }

@@ -183,7 +183,9 @@ pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request
     // The SQLite store does not exist until a task has been run with this data directory.
     let store = match (&state.run_store, state.engine.settings().data_dir.clone().map(Location::Sqlite)) {
         (Some(store), _) => Some(store.clone()),
-        (None, Some(dir)) if matches!(route, Route::Start) => Some(RunStore::Sql(SqlClient::open(&dir, wall_time).map_err(to_refusal)?)),
+        (None, Some(dir)) if matches!(route, Route::Start) => {
+            Some(RunStore::Sql(SqlClient::open(&dir, wall_time).map_err(to_refusal)?))
+        }
         (None, Some(dir)) => SqlClient::open_existing(&dir, wall_time).map_err(to_refusal)?.map(RunStore::Sql),
         (None, None) => None,
     };

@@ -228,7 +228,10 @@ impl CommitState {
             || !lost.is_empty()
             || self.membership.is_heartbeat_due();
         if must_write || (should_poll && !self.due_runs(journal, 1)?.is_empty()) {
-            self.commit(journal, &lost, should_poll)?;
+            match self.commit(journal, &lost, should_poll) {
+                Err(Error::Damaged(_)) if journal.heartbeat(self.membership.id)?.is_none() => self.rejoin(journal)?,
+                committed => committed?,
+            }
         }
         let after_commit = std::mem::take(&mut self.after_commit);
         self.with_state(|shared| shared.runs.mark_commit_stored(after_commit));
@@ -288,10 +291,10 @@ impl CommitState {
         let (tx, now) = (journal.begin_write()?, self.now());
         // Restore the cached heads only if the commit succeeds: after a rollback, they would be ahead of the store.
         let mut heads = std::mem::take(&mut self.heads);
-        let Some(beat) = self.membership.check_in(&tx)? else {
+        if !self.membership.check_in(&tx)? {
             drop(tx);
             return self.rejoin(journal);
-        };
+        }
         lost.iter().try_for_each(|(id, beat, loss)| tx.remove_worker(*id, Some(*beat), *loss))?;
         for change in &self.changes {
             let mut head = heads.remove(&change.number).map_or_else(|| tx.head(change.number), Ok)?;
@@ -331,7 +334,7 @@ impl CommitState {
         }
         match tx.commit() {
             Err(error @ Error::Store(_)) if self.settings.location.is_postgres() => {
-                self.confirm_commit(journal, beat, error)?
+                self.confirm_commit(journal, error)?
             }
             committed => committed?,
         }
@@ -352,8 +355,8 @@ impl CommitState {
     }
 
     /// Finds out whether a commit that ended in `error` was stored all the same, as when the connection is lost after
-    /// the server has it. That commit set the heartbeat counter to `beat`. Returns `error` if it was not stored.
-    fn confirm_commit(&mut self, journal: &Journal, beat: i64, error: Error) -> Result<(), Error> {
+    /// the server has it. Returns `error` if it was not stored.
+    fn confirm_commit(&mut self, journal: &Journal, error: Error) -> Result<(), Error> {
         // These callers keep waiting, since their runs may exist.
         let starts = std::mem::take(&mut self.starts);
         let stored_beat = loop {
@@ -370,7 +373,7 @@ impl CommitState {
             }
         };
         self.starts = starts;
-        if stored_beat == Some(beat) { Ok(()) } else { Err(error) }
+        if stored_beat == Some(self.membership.beat) { Ok(()) } else { Err(error) }
     }
 
     fn warn_about(&mut self, item: &Item) {
@@ -383,7 +386,9 @@ impl CommitState {
         self.with_state(|shared| {
             shared.runs.clear();
             if !self.settings.tasks.is_empty() {
-                shared.runs.warn("this worker was frozen or cut off for so long that another has taken its runs".into());
+                shared
+                    .runs
+                    .warn("this worker was frozen or cut off for so long that another has taken its runs".into());
             }
             shared.wake_requested = true;
         });

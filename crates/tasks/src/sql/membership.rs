@@ -24,6 +24,8 @@ pub(super) struct Membership {
     location: Location,
     _lock: Option<File>,
     lease: Duration,
+    /// The heartbeat counter that this worker last tried to store.
+    pub beat: i64,
     last_beat: Instant,
     last_check: Instant,
     /// Each other worker's heartbeat counter, and when it was last seen to change. No wall clock is involved.
@@ -80,7 +82,16 @@ impl Membership {
         tasks.iter().try_for_each(|task| tx.wake_parked(task))?;
         tx.commit()?;
         let (location, lease, now) = (location.clone(), *lease, Instant::now());
-        Ok(Membership { id, location, _lock, lease, last_beat: now, last_check: now, other_beats: HashMap::new() })
+        Ok(Membership {
+            id,
+            location,
+            _lock,
+            lease,
+            beat: 0,
+            last_beat: now,
+            last_check: now,
+            other_beats: HashMap::new(),
+        })
     }
 
     pub fn heartbeat_interval(&self) -> Duration {
@@ -91,15 +102,21 @@ impl Membership {
         self.last_beat.elapsed() >= self.heartbeat_interval()
     }
 
-    /// Returns the heartbeat counter, or `None` if this worker has been declared lost and must not write. On Postgres
-    /// every commit advances the counter, which shows whether a commit that got no answer was stored.
-    pub fn check_in(&mut self, journal: &Journal) -> Result<Option<i64>, Error> {
-        if !self.is_heartbeat_due() && !self.location.is_postgres() {
-            return journal.heartbeat(self.id);
+    /// Begins a commit. Returns `false` if this worker has been declared lost and must not write.
+    ///
+    /// On Postgres every commit sets the heartbeat counter, which shows whether a commit that got no answer was stored.
+    /// To save a round trip, a lost worker is then usually found out by the failure of its transaction.
+    pub fn check_in(&mut self, journal: &Journal) -> Result<bool, Error> {
+        let (is_due, is_postgres) = (self.is_heartbeat_due(), self.location.is_postgres());
+        if (is_due || !is_postgres) && journal.heartbeat(self.id)?.is_none() {
+            return Ok(false);
         }
-        let beat = journal.record_heartbeat(self.id)?;
-        self.last_beat = Instant::now();
-        Ok(beat)
+        if is_due || is_postgres {
+            self.beat += 1;
+            journal.record_heartbeat(self.id, self.beat)?;
+            self.last_beat = Instant::now();
+        }
+        Ok(true)
     }
 
     /// The workers that are dead or frozen.

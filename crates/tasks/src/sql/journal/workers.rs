@@ -30,9 +30,9 @@ impl Journal<'_> {
         self.first("SELECT beat FROM workers WHERE id = ?1", values![worker])
     }
 
-    /// Like `heartbeat`, but first advances the counter.
-    pub fn record_heartbeat(&self, worker: i64) -> Result<Option<i64>, Error> {
-        self.first("UPDATE workers SET beat = beat + 1 WHERE id = ?1 RETURNING beat", values![worker])
+    /// Sets the worker's heartbeat counter. If the worker has been removed, the transaction fails as damaged.
+    pub fn record_heartbeat(&self, worker: i64, beat: i64) -> Result<(), Error> {
+        self.0.execute_expecting_change("UPDATE workers SET beat = ?2 WHERE id = ?1", values![worker, beat])
     }
 
     /// The id and the heartbeat counter of every worker.

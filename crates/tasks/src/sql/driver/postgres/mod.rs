@@ -1,7 +1,7 @@
 //! Runs the journal's statements on Postgres.
 //!
-//! The statements of a transaction are sent together, when a result is needed or at the commit, so a commit takes two
-//! round trips however many runs it changes. Settings last for one transaction, which suits connection poolers.
+//! The statements of a transaction are sent together, when a result is needed or at the commit, so a commit of steps takes
+//! one round trip however many runs it changes. Settings last for one transaction, which suits connection poolers.
 
 mod link;
 mod schema;

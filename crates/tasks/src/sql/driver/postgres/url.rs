@@ -82,7 +82,10 @@ impl PostgresUrl {
         let parsed = format!("postgresql://{address}?{}", other_options.join("&")).parse::<Config>();
         let mut config = parsed.map_err(|error| invalid(&super::describe(&error)))?;
         if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
-            config.host(variable("PGHOST").ok_or_else(|| invalid("names no host; for a Unix socket, add ?host=/var/run/postgresql"))?);
+            config.host(
+                variable("PGHOST")
+                    .ok_or_else(|| invalid("names no host; for a Unix socket, add ?host=/var/run/postgresql"))?,
+            );
         }
 
         let file = roots.as_deref().filter(|roots| *roots != "system").map(PathBuf::from);
@@ -160,7 +163,8 @@ mod tests {
 
     #[test]
     fn variables_supply_only_what_the_url_leaves_out() {
-        let variables = [("PGSSLMODE", "verify-full"), ("PGUSER", "me"), ("PGHOST", "h"), ("PGPORT", "6432"), ("PGDATABASE", "d")];
+        let variables =
+            [("PGSSLMODE", "verify-full"), ("PGUSER", "me"), ("PGHOST", "h"), ("PGPORT", "6432"), ("PGDATABASE", "d")];
         let parse = |url| {
             let variable = |name: &str| Some(variables.iter().find(|(known, _)| *known == name)?.1.to_owned());
             let url = PostgresUrl::parse_with(url, variable).unwrap();
@@ -169,7 +173,10 @@ mod tests {
         assert_eq!(parse("postgresql://"), ("postgresql://me@h:6432/d".into(), Verification::Name(None)));
         assert_eq!(parse("postgresql://[::1]/shop").0, "postgresql://me@[::1]:6432/shop");
         let whole = "postgresql://app@db:5432/shop";
-        assert_eq!(parse("postgresql://app@db:5432/shop?sslmode=disable&keepalives_count=3"), (whole.into(), Verification::None));
+        assert_eq!(
+            parse("postgresql://app@db:5432/shop?sslmode=disable&keepalives_count=3"),
+            (whole.into(), Verification::None)
+        );
     }
 
     #[test]
