@@ -101,7 +101,9 @@ pub(super) fn format_item(item: &Item, with_traceback: bool) -> String {
     let lines = [
         Some(item.message.clone()),
         value.map(|value| truncate(value, 2000)),
-        schema.map(|schema| format!("The answer has to fit {}", truncate(schema.as_str(), 2000))),
+        schema
+            .filter(|schema| schema.as_str() != "{}")
+            .map(|schema| format!("The answer has to fit {}", truncate(schema.as_str(), 2000))),
     ];
     let lines: String = lines.into_iter().flatten().map(|line| format!("  {}\n", sanitize(&line))).collect();
     let details: String =
