@@ -1,6 +1,6 @@
 """Stores objects that have no annotation, such as a tool's result or exception, as JSON that names their classes.
 
-Unlike `pickle`, decoding imports nothing and calls no constructor of the stored class.
+Unlike `pickle`, decoding imports nothing and calls no constructor that the stored data names.
 """
 
 from __future__ import annotations
@@ -25,8 +25,10 @@ from pydantic_core import PydanticCustomError
 
 from .._errors import InvalidInputError
 from .._tasks.mistakes import is_user_code
+from . import _http
 
 _TAG = "$type"
+_HTTP = "http"
 RECORD_CLASSES: set[type] = {types.SimpleNamespace}
 """Library classes, other than dataclasses and models, whose attributes are all of their state."""
 
@@ -59,7 +61,10 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def _name_of(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    members, name = getattr(sys.modules.get(kind.__module__), "__dict__", {}), kind.__qualname__
+    if members.get(name, kind) is not kind:  # A class may take another's name, as Pydantic AI's HTTP errors do.
+        name = next((key for key, member in members.items() if member is kind), name)
+    return f"{kind.__module__}:{name}"
 
 
 def _find_class(name: str) -> Any:
@@ -121,15 +126,27 @@ def _encode_or_repr(value: object) -> Any:
         return f"<{type(value).__name__}>"
 
 
+def _encode_error_attribute(name: str, value: object) -> Any:
+    """Leaves out what may have a key: some of an HTTP exchange, and the agents in the Agents SDK's `run_data`."""
+    if exchange := _http.to_json(value):
+        return {_TAG: _HTTP} | exchange
+    if name == "headers" and isinstance(value, dict):
+        return encode(_http.safe_headers(value))
+    return None if name == "run_data" else encode(value)
+
+
+def is_response(stored: object) -> bool:
+    return isinstance(stored, dict) and stored.get(_TAG) == _HTTP and "status" in stored
+
+
 def _encode_error(error: BaseException) -> dict[str, Any]:
     if isinstance(error, ValidationError):
         details = [(it["type"], it["msg"], it["loc"], _encode_or_repr(it["input"])) for it in error.errors()]
         return {"$title": error.title, "$details": encode(details)}
     values: dict[str, Any] = {"$args": list(map(_encode_or_repr, error.args)), "$text": str(error)}
-    # This leaves out what may have an API key: a failed HTTP request, and the agents in the Agents SDK's `run_data`.
     for name, value in attributes(error).items():
         with contextlib.suppress(InvalidInputError, RecursionError):
-            values[name] = None if name == "run_data" else encode(value)
+            values[name] = _encode_error_attribute(name, value)
     return values
 
 
@@ -197,6 +214,8 @@ def decode(stored: Any) -> Any:
     values = {key: decode(item) for key, item in stored.items() if key != _TAG}
     if (name := stored.get(_TAG)) is None:
         return values
+    if name == _HTTP:
+        return _http.from_json(values)
     if name in _SCALARS:
         return _SCALARS[name][2](values["value"])
     if name in _COLLECTIONS or name == "dict":

@@ -19,16 +19,13 @@ from .._tasks.attempts import _on_thread
 from .._tasks.closures import Kind
 from .._tasks.definitions import EXECUTION
 from .._tasks.frameworks import IS_ADAPTED
-from .._tasks.mistakes import describe, format_traceback, is_programming_error
-from . import _changes
+from .._tasks.mistakes import format_traceback, is_programming_error
+from . import _changes, _failures
 from ._calls import ATTEMPT, CALLER, Call, Frame, Outcome, Recorder, digest
 from ._objects import decode, encode, for_people
 
 T = TypeVar("T")
 
-# A failed step keeps 2,000 bytes of its error. The exception follows the message, after this separator.
-_EXCEPTION_SEPARATOR = "\nexception: "
-_MAX_FAILURE_BYTES = 2000
 _MAX_EMITTED_CHARS = 16_000
 _FAILURE = "_tidegate_failure"
 
@@ -105,41 +102,37 @@ def _is_bug(error: Exception) -> bool:
     return type(error).__module__ == "builtins" and is_programming_error(error)
 
 
-def _failure_message(error: Exception) -> str:
-    """Describes an error, with as much of the exception as fits, so that it can be raised again."""
-    stored, message = encode(error), describe(error).encode()[:300].decode(errors="ignore")
-    sizes = {key: len(json.dumps(value)) for key, value in stored.items() if key not in ("$type", "$title")}
-    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        if len(message.encode()) + len(_EXCEPTION_SEPARATOR) + len(json.dumps(stored)) > _MAX_FAILURE_BYTES:
-            stored[key] = {"$args": [], "$details": [], "$text": json.dumps(str(error))[1:500]}.get(key)
-    return f"{message}{_EXCEPTION_SEPARATOR}{json.dumps(stored)}"
-
-
-def _result(name: str, outcome: Outcome) -> Any:
+def _exception(name: str, outcome: Outcome, original: Exception | None) -> Exception:
+    """Returns the exception that the step's function raised, or else builds it from the record."""
+    if original:
+        # A traceback decides whether an error parks the run, and a replay has none, so it is kept only as text.
+        traceback, error = format_traceback(original), original.with_traceback(None)
+    elif "error" in outcome:
+        traceback, error = outcome.get("traceback", ""), decode(outcome["error"])
+    else:
+        traceback, error = "", _failures.from_message(outcome["failed"]) or StepFailed(outcome["failed"], step=name)
     if "failed" in outcome:
-        message, separator, stored = outcome["failed"].rpartition(_EXCEPTION_SEPARATOR)
-        error = decode(json.loads(stored)) if separator else StepFailed(stored, step=name)
         vars(error)[_FAILURE] = outcome["failed"]
-        raise error
-    if "error" in outcome:
-        error = decode(outcome["error"])
-        error.__cause__ = TidegateError(f"recorded by the step {name!r}:\n{outcome.get('traceback')}")
-        raise error
-    return outcome["answer"] if "answer" in outcome else decode(outcome["value"])
+    if traceback and error.__cause__ is None:
+        error.__cause__ = TidegateError(f"recorded by the step {name!r}:\n{traceback}")
+    return error
 
 
-async def _outcome(function: Callable[[], Any], kind: Kind, watcher: _changes.Watcher) -> Outcome:
+async def _outcome(
+    function: Callable[[], Any], kind: Kind, watcher: _changes.Watcher, raised: list[Exception]
+) -> Outcome:
     _GROUP.set("")
     try:
         value = await _call(function)
     except Exception as error:
         if kind == "request" and SETTINGS.get().on_failure == "ask":
             raise
+        raised.append(error)
         # Retrying a run repeats its failed steps. That helps after a failed request, even one that a function let
         # through, and after a bug in a function that is safe to repeat. But a failed step cannot record changes.
         changes = watcher.changes()
         if not changes and (kind == "request" or _FAILURE in vars(error) or (kind == "none" and _is_bug(error))):
-            raise StepFailed(vars(error).get(_FAILURE) or _failure_message(error)) from error
+            raise StepFailed(vars(error).get(_FAILURE) or _failures.to_message(error)) from error
         return {"error": encode(error), "traceback": format_traceback(error)} | changes
     try:
         return {"value": encode(value)} | watcher.changes()
@@ -169,16 +162,21 @@ async def record(
     if recorder is None:
         return await _call(function)
 
+    raised: list[Exception] = []
+
     async def body() -> Outcome:
+        raised.clear()
         with contextlib.closing(_changes.Watcher(recorder, shared)) as watcher:
-            return await _outcome(function, kind, watcher)
+            return await _outcome(function, kind, watcher, raised)
 
     call = _new_call(recorder, name, kind, input, identity)
     call.body, call.key = body, key or call.key
     outcome = await recorder.perform(call)
     if "changes" in outcome:
         _changes.apply(outcome["changes"], shared, call.name, is_distributed=is_distributed())
-    return _result(call.name, outcome)
+    if "failed" in outcome or "error" in outcome:
+        raise _exception(call.name, outcome, raised.pop() if raised else None)
+    return outcome["answer"] if "answer" in outcome else decode(outcome["value"])
 
 
 def new_key(name: str, input: object) -> str | None:
