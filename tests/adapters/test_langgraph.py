@@ -15,6 +15,7 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, RetryPolicy, Send, interrupt
+from tidegate import adapters
 from tidegate.adapters.langgraph import durable
 
 from . import shop
@@ -255,3 +256,54 @@ def test_a_blocking_script_can_invoke_and_stream_with_blocking_middleware(store,
         *_, last = graph.stream({"messages": [script(answer="again")]})
         assert last["model"]["messages"][0].text == "again"
     assert effects() == ["audit"] * 3 + ["charge 1"] and len(provider.requests) == 3
+
+
+THREAD = {"configurable": {"thread_id": 1}}
+
+
+def flaky_graph(failures, is_nested=False):
+    """`pay` has an effect. It runs beside `quote`, which fails as often as `failures` has items."""
+
+    async def pay(state):
+        return {"log": [note("pay")]}
+
+    async def call_model():
+        await asyncio.sleep(0.2)
+        if failures:
+            raise ConnectionError(failures.pop())
+
+    async def quote(state):
+        await adapters.model_step("model", call_model)
+        return {"log": ["quote"]}
+
+    builder = StateGraph(Log).add_node(pay).add_node(quote).add_edge(START, "pay").add_edge(START, "quote")
+    if is_nested:
+        builder = StateGraph(Log).add_node("inner", builder.compile()).add_edge(START, "inner")
+    return builder.compile(InMemorySaver())
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_a_failed_turn_is_in_the_thread_and_resumes_without_its_effects(store, is_nested):
+    async def program(graph, runner):
+        with pytest.raises(ConnectionError):
+            await runner.ainvoke({"log": ["hello"]}, THREAD)
+        state = graph.get_state(THREAD)
+        return state.values, state.next, await runner.ainvoke(None, THREAD), graph.get_state(THREAD).values
+
+    plain, graph, restarted = (flaky_graph(["down"], is_nested) for _ in range(3))
+    expected = await program(plain, plain)
+    assert await program(graph, durable(graph, id="r", data_dir=store.folder)) == expected
+    assert effects() == ["pay", "pay"]
+    history = list(graph.get_state_history(THREAD))
+    for each in (graph, restarted):
+        assert (await program(each, durable(each, id="r", data_dir=store.folder)))[2:] == expected[2:]
+    assert effects() == ["pay", "pay"] and list(graph.get_state_history(THREAD)) == history
+
+
+async def test_saving_a_failed_turn_leaves_the_run_able_to_retry(store):
+    graph = flaky_graph(["down"])
+    store.define(lambda ctx: durable(graph, effects={"quote": "none"}).ainvoke({"log": []}, THREAD))
+    assert (await store.advance())["state"] == "failed" and graph.get_state(THREAD).next == ("quote",)
+    run_command("tasks", "retry", "run", "--yes", "--data-dir", store.folder)
+    assert await store.result() == graph.get_state(THREAD).values == {"log": ["pay", "quote"]}
+    assert effects() == ["pay"]

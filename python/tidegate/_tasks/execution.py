@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import logging
 import sys
 import zlib
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import InvalidInputError, StepFailed, Unanswered
@@ -37,6 +39,7 @@ class Execution(Runner):
         """How far this code's clock is ahead, because recorded timers ended at once."""
         self.adapter_state: dict[object, Any] = {}
         """What framework adapters keep for as long as this execution lasts."""
+        self.unrecorded_count = 0
 
     def start(self, run: str, task: Task[Any, Any], input: str) -> None:
         """Starts the task's code. Call this in a new `contextvars` context, since it sets variables for the run."""
@@ -53,6 +56,15 @@ class Execution(Runner):
     def release_closure(self, name: str, *, has_finished: bool) -> None:
         # An attempt may still start after the code has stopped waiting for it.
         self.host.closures.expire((self.run_id, name), 0 if has_finished else _ABANDONED_CLOSURE_SECS)
+
+    async def run_unrecorded(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Lets the task's code do I/O that is not a step. Every replay does it again, so it must be idempotent."""
+        future = contextvars.Context().run(asyncio.run_coroutine_threadsafe, function(), self.host.loop)
+        self.unrecorded_count += 1
+        try:
+            await asyncio.wrap_future(future)
+        finally:
+            self.unrecorded_count -= 1
 
     def drop(self) -> None:
         self.mark_dropped()

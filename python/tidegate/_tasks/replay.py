@@ -27,6 +27,7 @@ _STALL_SECS = 2
 class Replay(Execution):
     def __init__(self, host: Host, slot: int) -> None:
         super().__init__(host, slot)
+        self.stall_secs: float = _STALL_SECS
         self._outcomes: dict[str, dict[str, Any]] = {}
         self._wanted: str | None = None
         self._reached: asyncio.Future[tuple[str, Closure] | None] = host.loop.create_future()
@@ -64,7 +65,8 @@ class Replay(Execution):
             self._stall_timer.cancel()
         ready = [self._outcomes[name] for name in self.waiters if name in self._outcomes]
         if not ready:
-            self._stall_timer = self.host.loop.call_later(_STALL_SECS, self.park, "it waits for another call", None)
+            if not self.unrecorded_count:
+                self._stall_timer = self.host.loop.call_later(self.stall_secs, self._report_stall)
             return False
         step = min(ready, key=lambda step: step["order"])
         self.new_call_names.clear()
@@ -76,6 +78,11 @@ class Replay(Execution):
         else:
             self.deliver_failure(waiter, step["step"], step["error"] if step["status"] == "failed" else None)
         return True
+
+    def _report_stall(self) -> None:
+        names = ", ".join(map(repr, sorted(self.waiters)))
+        cause = f"{names}, for which the run has no result" if names else "something that is not a step"
+        self.park(f"its code waits for {cause}; the code, or what it reads, may have changed since the run began", None)
 
     def offer_closure(self, name: str, input: str, closure: Closure) -> None:
         if name == self._wanted and not self._reached.done():

@@ -148,6 +148,8 @@ class Recorder(Names):
         self.outcome_count = 0
         self.time: float | None = None
         """When the latest step ended: a clock that reads the same on replay."""
+        self.on_cancel: list[Callable[[], Awaitable[None]]] = []
+        """What to do if a script's caller cancels the run, since its code is then dropped and cannot clean up."""
         self._step_names = Names()
         self._finished: dict[str, Outcome] = {}
         """The outcomes of the calls that functions have made, for when a function runs again."""

@@ -23,6 +23,7 @@ from langchain_core.runnables.config import ensure_config, var_child_runnable_co
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langchain_core.tools.base import _format_output
 from langchain_core.tracers import BaseTracer
+from langgraph._internal._config import ensure_config as ensure_graph_config
 from langgraph._internal._config import patch_configurable
 from langgraph._internal._constants import (
     CONFIG_KEY_CALL,
@@ -395,7 +396,10 @@ class _DurableGraph(Adapter):
         graph, input = RunSaver.attach(self._graph), _copy_input(input)
         breakpoints = graph.interrupt_before_nodes, graph.interrupt_after_nodes
         can_pause = any((*breakpoints, options.get("interrupt_before"), options.get("interrupt_after")))
-        with group(graph.name):
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(group(graph.name))
+            if isinstance(graph.checkpointer, RunSaver):
+                await stack.enter_async_context(graph.checkpointer.saving(self._thread_id(config)))
             while True:
                 result = getattr(graph, method)(input, config, **options)
                 if inspect.isawaitable(result):
@@ -406,8 +410,10 @@ class _DurableGraph(Adapter):
                 if not (can_pause and graph.checkpointer and await _may_continue(await graph.aget_state(config))):
                     break
                 input = None
-            if isinstance(graph.checkpointer, RunSaver):
-                await graph.checkpointer.save()
+
+    def _thread_id(self, config: Any) -> str | None:
+        id = ensure_graph_config(self._graph.config, config)["configurable"].get("thread_id")
+        return None if id is None else str(id)
 
     async def ainvoke(self, input: Any, config: Any = None, **options: Any) -> Any:
         async def run() -> Any:
