@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import threading
+import time
 
 import pydantic
 import pytest
@@ -154,18 +156,34 @@ async def test_the_journal_grows_linearly(agent, store):
     assert await journal_bytes(16) < 4.2 * await journal_bytes(4)
 
 
-async def test_a_script_gets_the_models_error_and_resumes_when_started_again(agent, store, provider):
+async def test_a_script_gets_the_models_error_and_resumes_once_it_is_retried(agent, store, provider, caplog):
     prompt, settings = script([CHARGE]), {"id": "order-1", "data_dir": store.folder}
     provider.failures = 1
     with pytest.raises(Exception, match="not now") as raised:
         await agent(prompt, **settings)
     assert raised.value.status_code == 400 and b"sk-of-the-provider" not in store.bytes()
+    with pytest.raises(raised.type, match="not now"):
+        await agent(prompt, **settings)
+    assert "`tidegate tasks retry order-1`" in caplog.text and not provider.requests
+    run_command("tasks", "retry", "order-1", "--yes", "--data-dir", store.folder)
     assert await agent(prompt, **settings) == await agent(prompt, **settings) == ("charge 1", 20)
     assert effects() == ["charge 1"] and len(provider.requests) == 2
     with pytest.raises(tidegate.ConflictError):
         await agent(json.dumps({}), **settings)
     with pytest.raises(tidegate.InvalidInputError, match="id="):
         await agent(prompt)
+
+
+async def test_a_script_with_other_deps_conflicts_but_secrets_times_and_clients_may_change(agent, store, provider):
+    def run(user):
+        basket = Basket(secret=f"private-{time.time()}")
+        vars(basket).update(user=user, began=time.time(), client=threading.Event())
+        return agent(script(answer="hello"), basket, id="r", data_dir=store.folder)
+
+    assert await run("private-alice") == await run("private-alice") and len(provider.requests) == 1
+    with pytest.raises(tidegate.ConflictError, match=r"differs in `(deps|context)\.user`;"):
+        await run("bob")
+    assert b"private-" not in store.bytes()
 
 
 async def test_a_failed_model_call_can_go_to_the_inbox(agent, store, provider):

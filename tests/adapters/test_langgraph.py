@@ -15,7 +15,7 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, RetryPolicy, Send, interrupt
-from tidegate import adapters
+from tidegate import ConflictError, adapters
 from tidegate.adapters.langgraph import durable
 
 from . import shop
@@ -307,3 +307,21 @@ async def test_saving_a_failed_turn_leaves_the_run_able_to_retry(store):
     run_command("tasks", "retry", "run", "--yes", "--data-dir", store.folder)
     assert await store.result() == graph.get_state(THREAD).values == {"log": ["pay", "quote"]}
     assert effects() == ["pay"]
+
+
+async def test_a_turn_that_its_caller_cancels_is_in_the_thread(store):
+    async def wait(state):
+        await asyncio.sleep(30)
+
+    graph = chain(("pay", lambda state: {"log": [note("pay")]}), wait, checkpointer=InMemorySaver())
+    runner = durable(graph, id="r", data_dir=store.folder, effects={"wait": "none"})
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(runner.ainvoke({"log": []}, THREAD), 1.5)
+    assert (graph.get_state(THREAD).values, graph.get_state(THREAD).next) == ({"log": ["pay"]}, ("wait",))
+
+
+async def test_a_script_with_another_thread_conflicts(store):
+    graph = chain(("pay", lambda state: {"log": [note("pay")]}), checkpointer=InMemorySaver())
+    await durable(graph, id="r", data_dir=store.folder).ainvoke({"log": []}, THREAD)
+    with pytest.raises(ConflictError, match="differs in `thread_id`"):
+        await durable(graph, id="r", data_dir=store.folder).with_config(thread_id=2).ainvoke({"log": []})

@@ -6,6 +6,7 @@ from agents import Agent, GuardrailFunctionOutput, RunHooks, Runner, SQLiteSessi
 from agents.models import openai_provider
 from agents.testing import ScriptedModel, assistant_message
 from openai.types.responses import ResponseCustomToolCall
+from tidegate import ConflictError
 from tidegate.adapters.openai_agents import durable
 
 from .conftest import effects
@@ -117,3 +118,15 @@ async def test_a_streamed_chat_completion_goes_on_after_an_approval(store):
 
     await store.item()
     assert await store.result("approve") == ["charge 1|refund 1", 2]
+
+
+async def test_a_script_with_another_session_or_agent_conflicts(store):
+    def run(agent, user):
+        runner = durable(Runner, id="r", data_dir=store.folder)
+        return runner.run(Agent(name=agent, model=MODEL), script(answer="hello"), session=SQLiteSession(user))
+
+    await run("shop", "alice")
+    with pytest.raises(ConflictError, match="differs in `session`;"):
+        await run("shop", "bob")
+    with pytest.raises(ConflictError, match="differs in `agent`;"):
+        await run("bank", "alice")

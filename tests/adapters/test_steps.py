@@ -15,6 +15,7 @@ import anyio
 import pydantic
 import pytest
 import tidegate
+from conftest import run_command
 from tidegate import adapters
 from tidegate.adapters._objects import decode, encode
 
@@ -136,6 +137,7 @@ def test_a_script_resumes_once_its_bug_is_fixed(store):
 
     with pytest.raises(KeyError, match="price"):
         run(lambda: {}["price"])
+    run_command("tasks", "retry", "order", "--yes", "--data-dir", store.folder)
     assert run(lambda: 3) == ["pay", 3] and effects() == ["pay"]
 
 

@@ -16,7 +16,8 @@ from .._service import Effect
 from .._tasks.client import Tasks
 from .._tasks.frameworks import IS_ADAPTED
 from ._calls import ATTEMPT, Names, Recorder
-from ._script import run_alone
+from ._objects import for_people
+from ._script import LEAVE, Script
 from ._steps import SETTINGS, Settings, blocking, current_recorder
 
 T = TypeVar("T")
@@ -73,8 +74,11 @@ class Adapter:
             reset_var(SETTINGS, tokens[0])
             reset_var(IS_ADAPTED, tokens[1])
 
-    async def call(self, function: Callable[[], Awaitable[T]], input: object = None) -> T:
-        """Runs `function`, which calls the framework, as a task's code. `input` is stored as a new run's input."""
+    async def call(self, function: Callable[[], Awaitable[T]], input: object = None, **identity: object) -> T:
+        """Runs `function`, which calls the framework, as a task's code.
+
+        In a script, `input` and `identity`, such as a user's id, are stored, and must be the same when the run resumes.
+        """
 
         async def adapted() -> T:
             with self._adapted():
@@ -84,16 +88,19 @@ class Adapter:
             return await adapted()
         if self._id is None:
             raise InvalidInputError('outside a task, name the run so that it can resume: `durable(..., id="order-17")`')
-        return await run_alone(self._run_ids.unique(self._id), adapted, input, self._store)
+        stored = for_people({"input": input} | {name: it for name, it in identity.items() if it is not None})
+        return await Script(self._run_ids.unique(self._id), adapted, stored, self._store).call()
 
-    def call_sync(self, function: Callable[[], Awaitable[T]], input: object = None) -> T:
+    def call_sync(self, function: Callable[[], Awaitable[T]], input: object = None, **identity: object) -> T:
         """The blocking form of `call`."""
-        return self._block(lambda: self.call(function, input))
+        return self._block(lambda: self.call(function, input, **identity))
 
     def _block(self, call: Callable[[], Awaitable[T]]) -> T:
         return blocking(call) if current_recorder() else _run_blocking(call())
 
-    async def stream(self, function: Callable[[], AsyncIterable[T]], input: object = None) -> AsyncGenerator[T, None]:
+    async def stream(
+        self, function: Callable[[], AsyncIterable[T]], input: object = None, **identity: object
+    ) -> AsyncGenerator[T, None]:
         """Like `call`, for a function that yields events."""
         events: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
         is_alone, sent_until = not self._is_in_run(), -1
@@ -107,14 +114,18 @@ class Adapter:
                     sent_until = recorder.outcome_count if recorder else -1
                     events.put_nowait((event,))
 
-        producer = asyncio.ensure_future(self.call(forward, input))
+        producer = asyncio.ensure_future(self.call(forward, input, **identity))
         producer.add_done_callback(lambda _: events.put_nowait(None))
+        message: str | None = LEAVE  # A stream is also closed when its reader crashes.
         try:
             while event := await events.get():
                 yield event[0]
             await producer
+        except asyncio.CancelledError:
+            message = None
+            raise
         finally:
-            if producer.cancel() and is_alone:
+            if producer.cancel(message) and is_alone:
                 await asyncio.wait([producer])
 
     def _stream_sync(self, events: AsyncGenerator[T, None]) -> Iterator[T]:

@@ -22,7 +22,7 @@ class _Snapshot(NamedTuple):
     parts: dict[Any, _Snapshot] | None
 
 
-def _parts(value: Any) -> dict[Any, Any] | None:
+def parts_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, dict):
         return dict(value)
     if isinstance(value, list | tuple):
@@ -34,7 +34,7 @@ def _parts(value: Any) -> dict[Any, Any] | None:
 
 
 def _snapshot(value: Any, seen: set[int]) -> _Snapshot:
-    parts = None if id(value) in seen else _parts(value)
+    parts = None if id(value) in seen else parts_of(value)
     if parts is None:
         return _Snapshot(value, None)
     seen.add(id(value))

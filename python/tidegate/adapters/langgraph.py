@@ -47,6 +47,7 @@ from .._tasks.definitions import EXECUTION
 from ._adapter import Adapter
 from ._changes import is_new_to
 from ._checkpoints import RunSaver
+from ._inputs import fingerprint
 from ._objects import RECORD_CLASSES
 from ._patching import intercept
 from ._steps import (
@@ -411,6 +412,14 @@ class _DurableGraph(Adapter):
                     break
                 input = None
 
+    def _identity(self, config: Any, options: dict[str, Any]) -> dict[str, object]:
+        context = fingerprint(options.get("context"))
+        return {"graph": self._graph.name, "thread_id": self._thread_id(config), "context": context}
+
+    def _stream(self, method: str, input: Any, config: Any, options: dict[str, Any]) -> Any:
+        events = functools.partial(self._events, method, input, config, options)
+        return Adapter.stream(self, events, input, **self._identity(config, options))
+
     def _thread_id(self, config: Any) -> str | None:
         id = ensure_graph_config(self._graph.config, config)["configurable"].get("thread_id")
         return None if id is None else str(id)
@@ -419,16 +428,16 @@ class _DurableGraph(Adapter):
         async def run() -> Any:
             return [result async for result in self._events("ainvoke", input, config, options)][-1]
 
-        return await self.call(run, input)
+        return await self.call(run, input, **self._identity(config, options))
 
     def invoke(self, input: Any, config: Any = None, **options: Any) -> Any:
         return self._block(lambda: self.ainvoke(input, config, **options))
 
     def astream(self, input: Any, config: Any = None, **options: Any) -> Any:
-        return Adapter.stream(self, lambda: self._events("astream", input, config, options), input)
+        return self._stream("astream", input, config, options)
 
     def astream_events(self, input: Any, config: Any = None, **options: Any) -> Any:
-        return Adapter.stream(self, lambda: self._events("astream_events", input, config, options), input)
+        return self._stream("astream_events", input, config, options)
 
     def stream(self, input: Any, config: Any = None, **options: Any) -> Any:  # type: ignore[override]
         return self._stream_sync(self.astream(input, config, **options))

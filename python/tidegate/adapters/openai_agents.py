@@ -23,6 +23,7 @@ from agents.tool import _FunctionToolInvocationResult
 from .._errors import InvalidInputError
 from .._tasks.definitions import EXECUTION
 from ._adapter import Adapter
+from ._inputs import fingerprint
 from ._objects import encode
 from ._patching import intercept
 from ._steps import ask_approval, effect_of, emit_text, group, model_step, parse_arguments, record, step
@@ -276,6 +277,17 @@ def _resuming(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "context"}
 
 
+def _identity(agent: Agent[Any], options: dict[str, Any]) -> dict[str, object]:
+    context = options.get("context")
+    return {
+        "agent": agent.name,
+        "context": fingerprint(context.context if isinstance(context, agents.RunContextWrapper) else context),
+        "session": getattr(options.get("session"), "session_id", None),
+        "conversation_id": options.get("conversation_id"),
+        "previous_response_id": options.get("previous_response_id"),
+    }
+
+
 class _StreamedRun:
     """Stands in for the result of `run_streamed`, across the runs that approvals split it into."""
 
@@ -291,7 +303,7 @@ class _StreamedRun:
                     return
                 result = self._result = Runner.run_streamed(agent, await _decide(result), **_resuming(options))
 
-        self._events = adapter.stream(events, input)
+        self._events = adapter.stream(events, input, **_identity(agent, options))
 
     def stream_events(self) -> AsyncIterator[Any]:
         return self._events
@@ -310,7 +322,7 @@ class _DurableRunner(Adapter):
                 result = await Runner.run(starting_agent, await _decide(result), **_resuming(options))
             return result
 
-        return await self.call(run, input)
+        return await self.call(run, input, **_identity(starting_agent, options))
 
     def run_sync(self, starting_agent: Agent[Any], input: Any, **options: Any) -> Any:
         return self._block(lambda: self.run(starting_agent, input, **options))

@@ -30,7 +30,9 @@ from .._tasks.closures import Kind
 from .._tasks.context import Context
 from .._tasks.definitions import EXECUTION
 from ._adapter import Adapter
-from ._calls import ATTEMPT, CALLER, Recorder
+from ._calls import ATTEMPT, CALLER, Recorder, digest
+from ._inputs import fingerprint
+from ._objects import for_people
 from ._patching import intercept
 from ._steps import (
     ask_approval,
@@ -376,12 +378,19 @@ class _DurableAgent(Adapter):
         def start() -> Any:
             if usage is not None:
                 usage.__dict__ = vars(copy.deepcopy(initial))
-            return getattr(self._agent, method)(prompt, **options)
+            # A name that is inferred here would be that of a variable of this module, and would change the identity.
+            return getattr(self._agent, method)(prompt, **{"infer_name": False} | options)
 
         return start
 
+    def _identity(self, options: dict[str, Any]) -> dict[str, object]:
+        parts = [part for message in options.get("message_history") or () for part in message.parts]
+        prompts = [for_people(part.content) for part in parts if part.part_kind == "user-prompt"]
+        history = digest(prompts) if prompts else None
+        return {"agent": self._agent.name, "deps": fingerprint(options.get("deps")), "message_history": history}
+
     async def run(self, user_prompt: Any = None, **options: Any) -> Any:
-        return await self.call(self._starter("run", user_prompt, options), user_prompt)
+        return await self.call(self._starter("run", user_prompt, options), user_prompt, **self._identity(options))
 
     def run_sync(self, user_prompt: Any = None, **options: Any) -> Any:
         return self._block(lambda: self.run(user_prompt, **options))
@@ -408,7 +417,7 @@ class _DurableAgent(Adapter):
                 async with start() as result:
                     yield result
         else:
-            yield await self.call(finish, user_prompt)
+            yield await self.call(finish, user_prompt, **self._identity(options))
 
     def run_stream_sync(self, *_: object, **__: object) -> Any:
         raise InvalidInputError("`run_stream_sync` cannot be made durable; use `run_stream` or `run_sync`")
@@ -422,7 +431,7 @@ class _DurableAgent(Adapter):
                 async for event in stream:
                     yield event
 
-        async with contextlib.aclosing(self.stream(events, user_prompt)) as stream:
+        async with contextlib.aclosing(self.stream(events, user_prompt, **self._identity(options))) as stream:
             yield _Events(stream)
 
 
