@@ -82,6 +82,19 @@ async def test_a_session_gets_each_item_once(store, tmp_path):
     assert effects() == ["charge 1", "refund 1"]
 
 
+async def test_a_session_in_memory_gets_its_items_back_once(store, provider):
+    async def chat(session, turns):
+        runner, agent = durable(Runner, id="r", data_dir=store.folder), Agent(name="shop", model=MODEL, tools=TOOLS)
+        for prompt in [script([CHARGE]), script(answer="bye")][:turns]:
+            await runner.run(agent, prompt, session=session)
+        return await session.get_items()
+
+    before, restarted = await chat(SQLiteSession("u"), 1), SQLiteSession("u")
+    after = await chat(restarted, 2)
+    assert len(before) == 4 and after[:4] == before and len(provider.requests[-1]["items"]) == 5
+    assert await chat(restarted, 2) == after and effects() == ["charge 1"]
+
+
 async def test_a_tools_own_timeout_reaches_the_model(store):
     agent = Agent(name="shop", model=MODEL, tools=[function_tool(ship, timeout=0.05)])
 

@@ -53,6 +53,7 @@ class Script(Generic[T]):
         self._mistake: asyncio.Future[InvalidInputError] = loop.create_future()
         self._cancelled_after: asyncio.Future[float] = loop.create_future()
         self._can_resume = False
+        self._key = digest([id, repr(sorted(store.items()))])
         self._retry_hint = f"`tidegate tasks retry {id}` lets it go on"
 
     async def call(self) -> T:
@@ -123,12 +124,14 @@ class Script(Generic[T]):
             if self._mistake.done():
                 raise self._mistake.result()
             ending.result()
-            is_repeat = self._outcome is None
-            if is_repeat:  # The run had ended. Its result is the framework's own object, which only a replay can build.
+            if self._outcome is None:
+                self._log_repeat(has_failed=shown["state"] == "failed")
+                # The run had already ended. Its result is the framework's own object, which only a replay can build.
                 await self._replay(tasks)
             if isinstance(self._outcome, Exception):
                 self._can_resume = _can_retry_safely(await run.show())
-            self._log_repeat(is_repeat)
+            else:
+                _returned.add(self._key)
 
     async def _explain_conflict(self, run: Run[None], task_name: str) -> None:
         shown = await run.show()
@@ -146,18 +149,15 @@ class Script(Generic[T]):
         finally:
             replay.drop()
 
-    def _log_repeat(self, is_repeat: bool) -> None:
-        key = digest([self._id, repr(sorted(self._store.items()))])
-        if is_repeat and isinstance(self._outcome, Exception):
+    def _log_repeat(self, *, has_failed: bool) -> None:
+        if has_failed:
             _log.warning("the run %r failed earlier, so its exception is raised again; %s", self._id, self._retry_hint)
-        elif is_repeat and key in _returned:
+        elif self._key in _returned:
             _log.warning(
                 "the run %r has ended, so nothing ran and its result is returned again; for a new run, use another"
                 " `id`, or call `durable` once and reuse what it returns",
                 self._id,
             )
-        if isinstance(self._outcome, tuple):
-            _returned.add(key)
 
     async def _cancel(self, run: Run[None]) -> None:
         with contextlib.suppress(ConflictError):  # It has just ended.

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import types
+import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Any, cast
 
@@ -23,6 +24,7 @@ from agents.tool import _FunctionToolInvocationResult
 from .._errors import InvalidInputError
 from .._tasks.definitions import EXECUTION
 from ._adapter import Adapter
+from ._changes import is_new_to
 from ._inputs import fingerprint
 from ._objects import encode
 from ._patching import intercept
@@ -31,6 +33,7 @@ from ._steps import ask_approval, effect_of, emit_text, group, model_step, parse
 __all__ = ["durable"]
 
 _TEXT_DELTA = "response.output_text.delta"
+_SESSION_WRITES = ("add_items", "pop_item", "clear_session")
 
 
 async def _await_result(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -220,14 +223,31 @@ async def _execute_handoffs(execute: Any, *, run_handoffs: list[Any], **more: An
     return await execute(run_handoffs=[first, *ignored], **more)
 
 
+async def _write_to_memory(session: object, name: str, write: Callable[[], Any]) -> Any:
+    """Makes a recorded write again if this session has not had it, as after a restart."""
+
+    async def run() -> tuple[Any, str]:
+        result, id = await write(), uuid.uuid4().hex
+        is_new_to(session, id)
+        return result, id
+
+    result, id = await step(name, run, effect=effect_of(name, "none"))
+    if is_new_to(session, id):
+        await write()
+    return result
+
+
 @intercept(session_persistence, "_call_session_method")
 async def _call_session(call: Any, method: Any, *arguments: Any, **keywords: Any) -> Any:
     run, name = _bound(call, method, *arguments, **keywords), f"session.{method.__name__}"
+    session = getattr(method, "__self__", None)
+    if method.__name__ in _SESSION_WRITES and getattr(session, "_is_memory_db", False):
+        return await _write_to_memory(session, name, run)
     if method.__name__ != "get_items":
         return await step(name, run)
     # Each turn reads the whole conversation, so only what follows the previous read is recorded.
     state = execution.adapter_state if (execution := EXECUTION.get()) else {}
-    key = name, getattr(getattr(method, "__self__", None), "session_id", None)
+    key = name, getattr(session, "session_id", None)
     known: list[Any] = state.get(key, [])
 
     async def read() -> tuple[int, list[Any]]:
