@@ -67,6 +67,13 @@ async def test_a_tool_that_declares_no_effect_runs_again(agent, store):
     assert (await store.result())[0] == "ship 1" and len(effects()) == 2
 
 
+async def test_a_key_of_effects_that_names_nothing_is_logged(agent, framework, store, caplog):
+    declared = {"ship": "none", "charge": "idempotent", f"shipp_{framework}": "none"}
+    store.define(lambda ctx: agent(script([SHIP]), effects=declared))
+    await store.result()
+    assert caplog.text.count("`effects` has") == 1 and f"`effects` has 'shipp_{framework}'" in caplog.text
+
+
 async def test_tools_run_in_parallel_and_finish_when_the_worker_closes(agent, store, provider):
     store.define(lambda ctx: agent(script([[tool, {"order": "1", "pause": 0.3}] for tool in ("charge", "ship")])))
     async with store.open(grace=10):

@@ -141,6 +141,15 @@ def test_a_script_resumes_once_its_bug_is_fixed(store):
     assert run(lambda: 3) == ["pay", 3] and effects() == ["pay"]
 
 
+def test_a_replay_that_cannot_go_on_names_the_step(store):
+    def run(name):
+        return adapters.Adapter(id="order", data_dir=store.folder).call_sync(lambda: adapters.step(name, lambda: 1))
+
+    run("pay")
+    with pytest.raises(tidegate.TidegateError, match="waits for 'charge', for which the run has no result"):
+        run("charge")
+
+
 def test_wrong_settings_are_refused():
     with pytest.raises(tidegate.InvalidInputError, match="effects"):
         adapters.Adapter(effects={"pay": "never"})

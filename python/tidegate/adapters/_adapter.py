@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import logging
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar, get_args
@@ -14,7 +15,9 @@ from .._errors import InvalidInputError, invalid
 from .._scope import reset_var
 from .._service import Effect
 from .._tasks.client import Tasks
+from .._tasks.definitions import EXECUTION
 from .._tasks.frameworks import IS_ADAPTED
+from .._tasks.replay import Replay
 from ._calls import ATTEMPT, Names, Recorder
 from ._objects import for_people
 from ._script import LEAVE, Script
@@ -22,7 +25,9 @@ from ._steps import SETTINGS, Settings, blocking, current_recorder
 
 T = TypeVar("T")
 
+_log = logging.getLogger("tidegate")
 _thread = threading.local()
+_reported_names: set[str] = set()
 
 
 def _run_blocking(awaitable: Awaitable[T]) -> T:
@@ -58,7 +63,7 @@ class Adapter:
             raise invalid("on_failure", 'must be "ask" or "raise"')
         Tasks(**store)  # Raises for a misspelt argument.
         self._id, self._store, self._run_ids = id, store, Names()
-        self._settings = Settings(dict(effects or {}), on_failure)
+        self._settings = Settings(dict(effects or {}), on_failure, set(effects or ()))
 
     @staticmethod
     def _is_in_run() -> bool:
@@ -66,13 +71,22 @@ class Adapter:
 
     @contextlib.contextmanager
     def _adapted(self) -> Iterator[None]:
-        settings = Settings({**SETTINGS.get().effects, **self._settings.effects}, self._settings.on_failure)
+        outer, own = SETTINGS.get(), self._settings
+        unmatched = outer.unmatched | own.unmatched
+        settings = Settings({**outer.effects, **own.effects}, own.on_failure, unmatched)
         tokens = SETTINGS.set(settings), IS_ADAPTED.set(True)
         try:
             yield
         finally:
             reset_var(SETTINGS, tokens[0])
             reset_var(IS_ADAPTED, tokens[1])
+            outer.unmatched.intersection_update(unmatched)
+            own.unmatched.intersection_update(unmatched)
+        # A replay does not run the steps, so it misses the names that they use.
+        if not isinstance(EXECUTION.get(), Replay):
+            for name in sorted(own.unmatched - _reported_names):
+                _reported_names.add(name)
+                _log.warning("`effects` has %r, but this call met no tool, node or function with that name", name)
 
     async def call(self, function: Callable[[], Awaitable[T]], input: object = None, **identity: object) -> T:
         """Runs `function`, which calls the framework, as a task's code.

@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import json
 import uuid
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
@@ -34,6 +34,8 @@ _FAILURE = "_tidegate_failure"
 class Settings:
     effects: Mapping[str, Effect] = field(default_factory=dict)
     on_failure: Literal["ask", "raise"] = "raise"
+    unmatched: set[str] = field(default_factory=set)
+    """The keys of `effects` that have named nothing so far."""
 
 
 SETTINGS: ContextVar[Settings] = ContextVar("tidegate.adapter_settings", default=Settings())  # noqa: B039
@@ -79,7 +81,14 @@ def group(name: str) -> Iterator[None]:
 
 def effect_of(name: str, default: Effect = "at_most_once") -> Effect:
     """The effect that `effects=` declares for the tool `name`."""
+    note_names([name])
     return SETTINGS.get().effects.get(name, default)
+
+
+def note_names(names: Iterable[str]) -> None:
+    """Says that `effects=` may use these names, whether or not the run calls them."""
+    if unmatched := SETTINGS.get().unmatched:
+        unmatched.difference_update(names)
 
 
 def emit(value: object) -> None:

@@ -61,6 +61,7 @@ from ._steps import (
     is_recording,
     model_step,
     new_key,
+    note_names,
     record,
     stable_uuid,
     would_block_frame,
@@ -378,6 +379,16 @@ def _run_task(run: Any, task: Any, *arguments: Any, **keywords: Any) -> Any:
         return run(_with_step(task), *arguments, **keywords)
 
 
+def _names_in(graph: Any) -> Iterator[str]:
+    """Yields the names of a graph's nodes and tools, and of its subgraphs'."""
+    for name, node in graph.nodes.items():
+        yield name
+        yield from getattr(node.bound, "tools_by_name", ())
+        for subgraph in node.subgraphs:
+            if isinstance(subgraph, Pregel):
+                yield from _names_in(subgraph)
+
+
 class _DurableGraph(Adapter):
     def __init__(self, graph: Any, **settings: Any) -> None:
         super().__init__(**settings)
@@ -395,6 +406,7 @@ class _DurableGraph(Adapter):
 
     async def _events(self, method: str, input: Any, config: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
         graph, input = RunSaver.attach(self._graph), _copy_input(input)
+        note_names(_names_in(graph))
         breakpoints = graph.interrupt_before_nodes, graph.interrupt_after_nodes
         can_pause = any((*breakpoints, options.get("interrupt_before"), options.get("interrupt_after")))
         async with contextlib.AsyncExitStack() as stack:

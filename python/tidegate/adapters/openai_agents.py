@@ -28,7 +28,7 @@ from ._changes import is_new_to
 from ._inputs import fingerprint
 from ._objects import encode
 from ._patching import intercept
-from ._steps import ask_approval, effect_of, emit_text, group, model_step, parse_arguments, record, step
+from ._steps import ask_approval, effect_of, emit_text, group, model_step, note_names, parse_arguments, record, step
 
 __all__ = ["durable"]
 
@@ -153,7 +153,10 @@ def _with_steps(tool: Any) -> Any:
 
 @intercept(AgentBase, "get_all_tools")
 async def _get_all_tools(get_all_tools: Any, agent: Any, *arguments: Any, **keywords: Any) -> Any:
-    return list(map(_with_steps, await get_all_tools(agent, *arguments, **keywords)))
+    tools = await get_all_tools(agent, *arguments, **keywords)
+    note_names(tool.name for tool in [*tools, *agent.tools])
+    note_names(it.tool_name for it in getattr(agent, "handoffs", ()) if isinstance(it, agents.Handoff))
+    return list(map(_with_steps, tools))
 
 
 @intercept(Agent, "get_system_prompt")

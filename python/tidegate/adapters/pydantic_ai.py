@@ -40,6 +40,7 @@ from ._steps import (
     effect_of,
     emit_text,
     group,
+    note_names,
     parse_arguments,
     record,
     stable_uuid,
@@ -148,6 +149,7 @@ class _Operation(engine.BoundDurableOperation[Any, Any, Any]):
             case engine.ToolsetCallToolId():
                 payload = await self._call_tool(params)
             case engine.ModelRequestId():
+                note_names(tool.name for tool in params.model_request_parameters.function_tools)
                 payload = await _record("model", run, "request", identity=CALLER.get() and _prompt(params.messages))
             case engine.ToolsetValidateToolArgumentsId():
                 name = f"validate.{params.name}.{params.ctx.tool_call_id}"
