@@ -70,5 +70,6 @@ def watch_signals() -> Iterator[Callable[[], bool]]:
     finally:
         for signum, handler, _ in watched:
             handler.watchers -= 1
-            if not handler.watchers and signal.getsignal(signum) is handler:
+            is_replaced = signal.getsignal(signum) is not handler
+            if not handler.watchers and not is_replaced:
                 signal.signal(signum, handler.previous)
