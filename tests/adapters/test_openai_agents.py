@@ -6,6 +6,7 @@ from agents import Agent, GuardrailFunctionOutput, RunHooks, Runner, SQLiteSessi
 from agents.models import openai_provider
 from agents.testing import ScriptedModel, assistant_message
 from openai.types.responses import ResponseCustomToolCall
+from tidegate import ConflictError
 from tidegate.adapters.openai_agents import durable
 
 from .conftest import effects
@@ -81,6 +82,19 @@ async def test_a_session_gets_each_item_once(store, tmp_path):
     assert effects() == ["charge 1", "refund 1"]
 
 
+async def test_a_session_in_memory_gets_its_items_back_once(store, provider):
+    async def chat(session, turns):
+        runner, agent = durable(Runner, id="r", data_dir=store.folder), Agent(name="shop", model=MODEL, tools=TOOLS)
+        for prompt in [script([CHARGE]), script(answer="bye")][:turns]:
+            await runner.run(agent, prompt, session=session)
+        return await session.get_items()
+
+    before, restarted = await chat(SQLiteSession("u"), 1), SQLiteSession("u")
+    after = await chat(restarted, 2)
+    assert len(before) == 4 and after[:4] == before and len(provider.requests[-1]["items"]) == 5
+    assert await chat(restarted, 2) == after and effects() == ["charge 1"]
+
+
 async def test_a_tools_own_timeout_reaches_the_model(store):
     agent = Agent(name="shop", model=MODEL, tools=[function_tool(ship, timeout=0.05)])
 
@@ -117,3 +131,15 @@ async def test_a_streamed_chat_completion_goes_on_after_an_approval(store):
 
     await store.item()
     assert await store.result("approve") == ["charge 1|refund 1", 2]
+
+
+async def test_a_script_with_another_session_or_agent_conflicts(store):
+    def run(agent, user):
+        runner = durable(Runner, id="r", data_dir=store.folder)
+        return runner.run(Agent(name=agent, model=MODEL), script(answer="hello"), session=SQLiteSession(user))
+
+    await run("shop", "alice")
+    with pytest.raises(ConflictError, match="differs in `session`;"):
+        await run("shop", "bob")
+    with pytest.raises(ConflictError, match="differs in `agent`;"):
+        await run("bank", "alice")

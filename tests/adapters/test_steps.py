@@ -15,6 +15,7 @@ import anyio
 import pydantic
 import pytest
 import tidegate
+from conftest import run_command
 from tidegate import adapters
 from tidegate.adapters._objects import decode, encode
 
@@ -136,7 +137,17 @@ def test_a_script_resumes_once_its_bug_is_fixed(store):
 
     with pytest.raises(KeyError, match="price"):
         run(lambda: {}["price"])
+    run_command("tasks", "retry", "order", "--yes", "--data-dir", store.folder)
     assert run(lambda: 3) == ["pay", 3] and effects() == ["pay"]
+
+
+def test_a_replay_that_cannot_go_on_names_the_step(store):
+    def run(name):
+        return adapters.Adapter(id="order", data_dir=store.folder).call_sync(lambda: adapters.step(name, lambda: 1))
+
+    run("pay")
+    with pytest.raises(tidegate.TidegateError, match="waits for 'charge', for which the run has no result"):
+        run("charge")
 
 
 def test_wrong_settings_are_refused():

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import logging
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar, get_args
@@ -14,14 +15,19 @@ from .._errors import InvalidInputError, invalid
 from .._scope import reset_var
 from .._service import Effect
 from .._tasks.client import Tasks
+from .._tasks.definitions import EXECUTION
 from .._tasks.frameworks import IS_ADAPTED
+from .._tasks.replay import Replay
 from ._calls import ATTEMPT, Names, Recorder
-from ._script import run_alone
+from ._objects import for_people
+from ._script import LEAVE, Script
 from ._steps import SETTINGS, Settings, blocking, current_recorder
 
 T = TypeVar("T")
 
+_log = logging.getLogger("tidegate")
 _thread = threading.local()
+_reported_names: set[str] = set()
 
 
 def _run_blocking(awaitable: Awaitable[T]) -> T:
@@ -57,7 +63,7 @@ class Adapter:
             raise invalid("on_failure", 'must be "ask" or "raise"')
         Tasks(**store)  # Raises for a misspelt argument.
         self._id, self._store, self._run_ids = id, store, Names()
-        self._settings = Settings(dict(effects or {}), on_failure)
+        self._settings = Settings(dict(effects or {}), on_failure, set(effects or ()))
 
     @staticmethod
     def _is_in_run() -> bool:
@@ -65,16 +71,28 @@ class Adapter:
 
     @contextlib.contextmanager
     def _adapted(self) -> Iterator[None]:
-        settings = Settings({**SETTINGS.get().effects, **self._settings.effects}, self._settings.on_failure)
+        outer, own = SETTINGS.get(), self._settings
+        unmatched = outer.unmatched | own.unmatched
+        settings = Settings({**outer.effects, **own.effects}, own.on_failure, unmatched)
         tokens = SETTINGS.set(settings), IS_ADAPTED.set(True)
         try:
             yield
         finally:
             reset_var(SETTINGS, tokens[0])
             reset_var(IS_ADAPTED, tokens[1])
+            outer.unmatched.intersection_update(unmatched)
+            own.unmatched.intersection_update(unmatched)
+        # A replay does not run the steps, so it misses the names that they use.
+        if not isinstance(EXECUTION.get(), Replay):
+            for name in sorted(own.unmatched - _reported_names):
+                _reported_names.add(name)
+                _log.warning("`effects` has %r, but this call met no tool, node or function with that name", name)
 
-    async def call(self, function: Callable[[], Awaitable[T]], input: object = None) -> T:
-        """Runs `function`, which calls the framework, as a task's code. `input` is stored as a new run's input."""
+    async def call(self, function: Callable[[], Awaitable[T]], input: object = None, **identity: object) -> T:
+        """Runs `function`, which calls the framework, as a task's code.
+
+        In a script, `input` and `identity`, such as a user's id, are stored, and must be the same when the run resumes.
+        """
 
         async def adapted() -> T:
             with self._adapted():
@@ -84,16 +102,19 @@ class Adapter:
             return await adapted()
         if self._id is None:
             raise InvalidInputError('outside a task, name the run so that it can resume: `durable(..., id="order-17")`')
-        return await run_alone(self._run_ids.unique(self._id), adapted, input, self._store)
+        stored = for_people({"input": input} | {name: it for name, it in identity.items() if it is not None})
+        return await Script(self._run_ids.unique(self._id), adapted, stored, self._store).call()
 
-    def call_sync(self, function: Callable[[], Awaitable[T]], input: object = None) -> T:
+    def call_sync(self, function: Callable[[], Awaitable[T]], input: object = None, **identity: object) -> T:
         """The blocking form of `call`."""
-        return self._block(lambda: self.call(function, input))
+        return self._block(lambda: self.call(function, input, **identity))
 
     def _block(self, call: Callable[[], Awaitable[T]]) -> T:
         return blocking(call) if current_recorder() else _run_blocking(call())
 
-    async def stream(self, function: Callable[[], AsyncIterable[T]], input: object = None) -> AsyncGenerator[T, None]:
+    async def stream(
+        self, function: Callable[[], AsyncIterable[T]], input: object = None, **identity: object
+    ) -> AsyncGenerator[T, None]:
         """Like `call`, for a function that yields events."""
         events: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
         is_alone, sent_until = not self._is_in_run(), -1
@@ -107,14 +128,18 @@ class Adapter:
                     sent_until = recorder.outcome_count if recorder else -1
                     events.put_nowait((event,))
 
-        producer = asyncio.ensure_future(self.call(forward, input))
+        producer = asyncio.ensure_future(self.call(forward, input, **identity))
         producer.add_done_callback(lambda _: events.put_nowait(None))
+        message: str | None = LEAVE  # A stream is also closed when its reader crashes.
         try:
             while event := await events.get():
                 yield event[0]
             await producer
+        except asyncio.CancelledError:
+            message = None
+            raise
         finally:
-            if producer.cancel() and is_alone:
+            if producer.cancel(message) and is_alone:
                 await asyncio.wait([producer])
 
     def _stream_sync(self, events: AsyncGenerator[T, None]) -> Iterator[T]:

@@ -23,6 +23,7 @@ from langchain_core.runnables.config import ensure_config, var_child_runnable_co
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langchain_core.tools.base import _format_output
 from langchain_core.tracers import BaseTracer
+from langgraph._internal._config import ensure_config as ensure_graph_config
 from langgraph._internal._config import patch_configurable
 from langgraph._internal._constants import (
     CONFIG_KEY_CALL,
@@ -46,6 +47,7 @@ from .._tasks.definitions import EXECUTION
 from ._adapter import Adapter
 from ._changes import is_new_to
 from ._checkpoints import RunSaver
+from ._inputs import fingerprint
 from ._objects import RECORD_CLASSES
 from ._patching import intercept
 from ._steps import (
@@ -59,6 +61,7 @@ from ._steps import (
     is_recording,
     model_step,
     new_key,
+    note_names,
     record,
     stable_uuid,
     would_block_frame,
@@ -376,6 +379,16 @@ def _run_task(run: Any, task: Any, *arguments: Any, **keywords: Any) -> Any:
         return run(_with_step(task), *arguments, **keywords)
 
 
+def _names_in(graph: Any) -> Iterator[str]:
+    """Yields the names of a graph's nodes and tools, and of its subgraphs'."""
+    for name, node in graph.nodes.items():
+        yield name
+        yield from getattr(node.bound, "tools_by_name", ())
+        for subgraph in node.subgraphs:
+            if isinstance(subgraph, Pregel):
+                yield from _names_in(subgraph)
+
+
 class _DurableGraph(Adapter):
     def __init__(self, graph: Any, **settings: Any) -> None:
         super().__init__(**settings)
@@ -393,9 +406,13 @@ class _DurableGraph(Adapter):
 
     async def _events(self, method: str, input: Any, config: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
         graph, input = RunSaver.attach(self._graph), _copy_input(input)
+        note_names(_names_in(graph))
         breakpoints = graph.interrupt_before_nodes, graph.interrupt_after_nodes
         can_pause = any((*breakpoints, options.get("interrupt_before"), options.get("interrupt_after")))
-        with group(graph.name):
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(group(graph.name))
+            if isinstance(graph.checkpointer, RunSaver):
+                await stack.enter_async_context(graph.checkpointer.saving(self._thread_id(config)))
             while True:
                 result = getattr(graph, method)(input, config, **options)
                 if inspect.isawaitable(result):
@@ -406,23 +423,33 @@ class _DurableGraph(Adapter):
                 if not (can_pause and graph.checkpointer and await _may_continue(await graph.aget_state(config))):
                     break
                 input = None
-            if isinstance(graph.checkpointer, RunSaver):
-                await graph.checkpointer.save()
+
+    def _identity(self, config: Any, options: dict[str, Any]) -> dict[str, object]:
+        context = fingerprint(options.get("context"))
+        return {"graph": self._graph.name, "thread_id": self._thread_id(config), "context": context}
+
+    def _stream(self, method: str, input: Any, config: Any, options: dict[str, Any]) -> Any:
+        events = functools.partial(self._events, method, input, config, options)
+        return Adapter.stream(self, events, input, **self._identity(config, options))
+
+    def _thread_id(self, config: Any) -> str | None:
+        id = ensure_graph_config(self._graph.config, config)["configurable"].get("thread_id")
+        return None if id is None else str(id)
 
     async def ainvoke(self, input: Any, config: Any = None, **options: Any) -> Any:
         async def run() -> Any:
             return [result async for result in self._events("ainvoke", input, config, options)][-1]
 
-        return await self.call(run, input)
+        return await self.call(run, input, **self._identity(config, options))
 
     def invoke(self, input: Any, config: Any = None, **options: Any) -> Any:
         return self._block(lambda: self.ainvoke(input, config, **options))
 
     def astream(self, input: Any, config: Any = None, **options: Any) -> Any:
-        return Adapter.stream(self, lambda: self._events("astream", input, config, options), input)
+        return self._stream("astream", input, config, options)
 
     def astream_events(self, input: Any, config: Any = None, **options: Any) -> Any:
-        return Adapter.stream(self, lambda: self._events("astream_events", input, config, options), input)
+        return self._stream("astream_events", input, config, options)
 
     def stream(self, input: Any, config: Any = None, **options: Any) -> Any:  # type: ignore[override]
         return self._stream_sync(self.astream(input, config, **options))

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import types
+import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Any, cast
 
@@ -23,13 +24,16 @@ from agents.tool import _FunctionToolInvocationResult
 from .._errors import InvalidInputError
 from .._tasks.definitions import EXECUTION
 from ._adapter import Adapter
+from ._changes import is_new_to
+from ._inputs import fingerprint
 from ._objects import encode
 from ._patching import intercept
-from ._steps import ask_approval, effect_of, emit_text, group, model_step, parse_arguments, record, step
+from ._steps import ask_approval, effect_of, emit_text, group, model_step, note_names, parse_arguments, record, step
 
 __all__ = ["durable"]
 
 _TEXT_DELTA = "response.output_text.delta"
+_SESSION_WRITES = ("add_items", "pop_item", "clear_session")
 
 
 async def _await_result(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -149,7 +153,10 @@ def _with_steps(tool: Any) -> Any:
 
 @intercept(AgentBase, "get_all_tools")
 async def _get_all_tools(get_all_tools: Any, agent: Any, *arguments: Any, **keywords: Any) -> Any:
-    return list(map(_with_steps, await get_all_tools(agent, *arguments, **keywords)))
+    tools = await get_all_tools(agent, *arguments, **keywords)
+    note_names(tool.name for tool in [*tools, *agent.tools])
+    note_names(it.tool_name for it in getattr(agent, "handoffs", ()) if isinstance(it, agents.Handoff))
+    return list(map(_with_steps, tools))
 
 
 @intercept(Agent, "get_system_prompt")
@@ -219,14 +226,31 @@ async def _execute_handoffs(execute: Any, *, run_handoffs: list[Any], **more: An
     return await execute(run_handoffs=[first, *ignored], **more)
 
 
+async def _write_to_memory(session: object, name: str, write: Callable[[], Any]) -> Any:
+    """Makes a recorded write again if this session has not had it, as after a restart."""
+
+    async def run() -> tuple[Any, str]:
+        result, id = await write(), uuid.uuid4().hex
+        is_new_to(session, id)
+        return result, id
+
+    result, id = await step(name, run, effect=effect_of(name, "none"))
+    if is_new_to(session, id):
+        await write()
+    return result
+
+
 @intercept(session_persistence, "_call_session_method")
 async def _call_session(call: Any, method: Any, *arguments: Any, **keywords: Any) -> Any:
     run, name = _bound(call, method, *arguments, **keywords), f"session.{method.__name__}"
+    session = getattr(method, "__self__", None)
+    if method.__name__ in _SESSION_WRITES and getattr(session, "_is_memory_db", False):
+        return await _write_to_memory(session, name, run)
     if method.__name__ != "get_items":
         return await step(name, run)
     # Each turn reads the whole conversation, so only what follows the previous read is recorded.
     state = execution.adapter_state if (execution := EXECUTION.get()) else {}
-    key = name, getattr(getattr(method, "__self__", None), "session_id", None)
+    key = name, getattr(session, "session_id", None)
     known: list[Any] = state.get(key, [])
 
     async def read() -> tuple[int, list[Any]]:
@@ -276,6 +300,17 @@ def _resuming(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "context"}
 
 
+def _identity(agent: Agent[Any], options: dict[str, Any]) -> dict[str, object]:
+    context = options.get("context")
+    return {
+        "agent": agent.name,
+        "context": fingerprint(context.context if isinstance(context, agents.RunContextWrapper) else context),
+        "session": getattr(options.get("session"), "session_id", None),
+        "conversation_id": options.get("conversation_id"),
+        "previous_response_id": options.get("previous_response_id"),
+    }
+
+
 class _StreamedRun:
     """Stands in for the result of `run_streamed`, across the runs that approvals split it into."""
 
@@ -291,7 +326,7 @@ class _StreamedRun:
                     return
                 result = self._result = Runner.run_streamed(agent, await _decide(result), **_resuming(options))
 
-        self._events = adapter.stream(events, input)
+        self._events = adapter.stream(events, input, **_identity(agent, options))
 
     def stream_events(self) -> AsyncIterator[Any]:
         return self._events
@@ -310,7 +345,7 @@ class _DurableRunner(Adapter):
                 result = await Runner.run(starting_agent, await _decide(result), **_resuming(options))
             return result
 
-        return await self.call(run, input)
+        return await self.call(run, input, **_identity(starting_agent, options))
 
     def run_sync(self, starting_agent: Agent[Any], input: Any, **options: Any) -> Any:
         return self._block(lambda: self.run(starting_agent, input, **options))
