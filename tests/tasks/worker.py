@@ -23,7 +23,8 @@ LEDGER = Path(SETTINGS["ledger"])
 def note(step, what):
     line = {"run": step.run, "step": step.name, "key": step.idempotency_key, "attempt": step.attempt, "what": what}
     with LEDGER.open("a") as ledger:
-        ledger.write(json.dumps(line | {"undone": step.undone_result, "worker": os.getpid()}) + "\n")
+        # A kill can cut a write where it crosses a page. Lines of 256 bytes never do.
+        ledger.write(json.dumps(line | {"undone": step.undone_result, "worker": os.getpid()}).ljust(255) + "\n")
 
 
 def count(step, what):

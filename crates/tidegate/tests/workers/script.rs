@@ -24,7 +24,8 @@ fn seconds(value: &Value) -> Option<Duration> {
 fn note(step: &StepInfo, what: &str) {
     let line = json!({"run": step.run, "step": step.name, "key": step.idempotency_key, "attempt": step.attempt, "what": what, "undone": step.undone_result, "worker": std::process::id()});
     let mut ledger = std::fs::File::options().append(true).open(setting("ledger").unwrap()).unwrap();
-    ledger.write_all(format!("{line}\n").as_bytes()).unwrap();
+    // A kill can cut a write where it crosses a page. Lines of 256 bytes never do.
+    ledger.write_all(format!("{:255}\n", line.to_string()).as_bytes()).unwrap();
 }
 
 fn count(step: &StepInfo, what: &str) -> usize {
