@@ -56,7 +56,8 @@ def observe(vendors, endpoints):
             create_over_websocket(gateway)
         else:
             send(gateway, "GET" if upgrade else method, path, body, headers[vendor] | upgrade)
-        return vendors.seen[-1][0] if vendors.seen else None
+        # The gateway may also be polling, in the background, a job that an earlier request started.
+        return next((reached for reached, _, seen, _ in reversed(vendors.seen) if seen.partition("?")[0] == path), None)
 
     gateways = [
         vendors.behind(NO_GUARDS),

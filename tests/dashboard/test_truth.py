@@ -15,7 +15,7 @@ def site(request, tmp_path):
 
 @pytest.fixture
 def show(site, start, visit):
-    gateway = start("serve", "--upstream", "http://127.0.0.1:9", *site.flags)
+    gateway = start("serve", "--upstream", "http://127.0.0.1:9", *site.flags, env={"TMPDIR": str(site.folder / "here")})
     return lambda view: visit(gateway, view)
 
 

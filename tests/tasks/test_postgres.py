@@ -201,3 +201,13 @@ def test_a_worker_that_has_just_been_declared_lost_starts_no_further_step(site):
     assert site.steps("begin") == ["pay"] and site.trail()[-1]["event"]["type"] == "attempting"
     worker.start(op("at_most_once", "pay"), id="next")
     assert worker.result("next") == ["pay"]
+
+
+def test_a_run_shows_as_waiting_once_its_only_worker_on_another_machine_is_gone(site):
+    worker = site.worker("elsewhere", lease=2)
+    worker.start(op("idempotent", "mail", plan=["stall"]))
+    time.sleep(2.5)
+    assert site.show()["steps"][0]["status"] == "running"
+    worker.kill()
+    until(lambda: site.show()["waiting_for_worker"])
+    assert site.show()["steps"][0]["status"] == "interrupted"

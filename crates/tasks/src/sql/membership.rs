@@ -77,6 +77,7 @@ impl Membership {
         // Commit the row only after taking the lock, or other workers would treat this one as dead.
         let tx = journal.begin_write()?;
         let id = tx.add_worker(tasks)?;
+        tx.record_heartbeat(id, 0, *lease)?;
         let _lock = lock(location, id)?;
         // This worker may have the code that a parked run has been waiting for.
         tasks.iter().try_for_each(|task| tx.wake_parked(task))?;
@@ -113,7 +114,7 @@ impl Membership {
         }
         if is_due || is_postgres {
             self.beat += 1;
-            journal.record_heartbeat(self.id, self.beat)?;
+            journal.record_heartbeat(self.id, self.beat, self.lease)?;
             self.last_beat = Instant::now();
         }
         Ok(true)

@@ -4,6 +4,7 @@
 //! tried it. The last worker to try parks the run.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use tidegate_policy::Time;
 
@@ -31,8 +32,14 @@ impl Journal<'_> {
     }
 
     /// Sets the worker's heartbeat counter. If the worker has been removed, the transaction fails as damaged.
-    pub fn record_heartbeat(&self, worker: i64, beat: i64) -> Result<(), Error> {
-        self.0.execute_expecting_change("UPDATE workers SET beat = ?2 WHERE id = ?1", values![worker, beat])
+    pub fn record_heartbeat(&self, worker: i64, beat: i64, lease: Duration) -> Result<(), Error> {
+        if !self.0.is_postgres() {
+            return self
+                .0
+                .execute_expecting_change("UPDATE workers SET beat = ?2 WHERE id = ?1", values![worker, beat]);
+        }
+        let update = "UPDATE workers SET beat = ?2, expires = now() + ?3 * interval '1 second' WHERE id = ?1";
+        self.0.execute_expecting_change(update, values![worker, beat, lease.as_secs().min(u32::MAX.into())])
     }
 
     /// The id and the heartbeat counter of every worker.
@@ -40,9 +47,11 @@ impl Journal<'_> {
         self.all("SELECT id, beat FROM workers", &[])
     }
 
-    /// The tasks of each worker whose id satisfies `is_wanted`.
+    /// The tasks of each worker whose id satisfies `is_wanted`. On Postgres, a worker whose lease has ended is left
+    /// out, since no other worker may be running to remove it.
     pub fn worker_tasks(&self, is_wanted: impl Fn(i64) -> bool) -> Result<HashMap<i64, HashSet<Name>>, Error> {
-        let workers = self.all::<(i64, String)>("SELECT id, tasks FROM workers", &[])?;
+        let condition = if self.0.is_postgres() { "WHERE expires > now()" } else { "" };
+        let workers = self.all::<(i64, String)>(&format!("SELECT id, tasks FROM workers {condition}"), &[])?;
         let wanted = workers.iter().filter(|(id, _)| is_wanted(*id));
         wanted.map(|(id, tasks)| Ok((*id, serde_json::from_str(tasks)?))).collect()
     }

@@ -46,7 +46,8 @@ const MIGRATIONS: &[&str] = &["
     CREATE INDEX mail_by_run ON mail (run);
     -- An id also names the worker's lock file, so it must differ from the ids in other databases.
     CREATE TABLE workers (
-        id BIGINT PRIMARY KEY DEFAULT (random() * 9e15)::BIGINT, beat BIGINT NOT NULL DEFAULT 0, tasks TEXT NOT NULL
+        id BIGINT PRIMARY KEY DEFAULT (random() * 9e15)::BIGINT, beat BIGINT NOT NULL DEFAULT 0, tasks TEXT NOT NULL,
+        expires TIMESTAMPTZ
     );
     CREATE TABLE declined (run BIGINT, worker BIGINT, PRIMARY KEY (run, worker));
     CREATE TABLE progress (run BIGINT, through BIGINT, batch TEXT NOT NULL, PRIMARY KEY (run, through));
