@@ -68,12 +68,17 @@ pub struct ProgressPage {
     pub values: Vec<Progress>,
     /// The run's final state, if it has ended and this is the last page.
     pub ended: Option<State>,
-    pub next: ProgressCursor,
+    pub(crate) next: ProgressCursor,
 }
 
 impl ProgressPage {
     pub(crate) fn new(cursor: ProgressCursor) -> ProgressPage {
         ProgressPage { values: Vec::new(), ended: None, next: cursor }
+    }
+
+    /// Where the next page starts, unless this is the last.
+    pub fn next_cursor(&self) -> Option<ProgressCursor> {
+        self.ended.is_none().then_some(self.next)
     }
 
     /// Adds the values that the reader has not seen. `through` is the number of the batch's last value.

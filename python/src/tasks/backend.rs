@@ -164,7 +164,7 @@ impl TaskBackend {
         self.pending(async move {
             let page = backend.progress(id.into(), cursor).await?;
             let text = if as_sse { page.to_sse() } else { serde_json::to_string(&page.values).map_err(Error::from)? };
-            Ok((text, serde_json::to_string(&page.next).ok().filter(|_| page.ended.is_none())))
+            Ok((text, page.next_cursor().and_then(|cursor| serde_json::to_string(&cursor).ok())))
         })
     }
 

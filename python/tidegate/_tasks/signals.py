@@ -7,11 +7,12 @@ closed, or on a second signal. From Python 3.11 on, `asyncio.run` handles Ctrl-C
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class Listener:
 
 _listeners: set[Listener] = set()
 _caught_signals: list[int] = []
+_observers: list[Callable[[], object]] = []
 
 
 def _restore_handlers() -> None:
@@ -47,7 +49,13 @@ def _run_default_action(signum: int) -> None:
     os.kill(os.getpid(), signum)
 
 
+def _notify_observers() -> None:
+    for observer in list(_observers):
+        observer()
+
+
 def _handle(signum: int, _: object) -> None:
+    _notify_observers()
     running = [listener for listener in _listeners if listener.loop.is_running()]
     if _caught_signals or not running:
         return _run_default_action(signum)
@@ -80,6 +88,35 @@ def remove(listener: Listener) -> None:
     elif signum:
         close()
         _run_default_action(signum)
+
+
+@dataclass
+class _ObservedHandler:
+    """Wraps a program's own handler, such as that of a web server or of `asyncio.run`."""
+
+    handler: Callable[..., object]
+
+    def __call__(self, *arguments: object) -> None:
+        _notify_observers()
+        self.handler(*arguments)
+
+
+@contextlib.contextmanager
+def observe(observer: Callable[[], object]) -> Iterator[None]:
+    """Calls `observer` when a worker or the program handles SIGTERM or Ctrl-C during the block."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    for signum, default in _DEFAULT_HANDLERS.items() if is_main_thread else ():
+        handler = signal.getsignal(signum)
+        if callable(handler) and handler not in (default, _handle) and not isinstance(handler, _ObservedHandler):
+            signal.signal(signum, _ObservedHandler(handler))
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+        for signum in _DEFAULT_HANDLERS if is_main_thread and not _observers else ():
+            if isinstance(handler := signal.getsignal(signum), _ObservedHandler):
+                signal.signal(signum, handler.handler)
 
 
 def _reset_after_fork() -> None:

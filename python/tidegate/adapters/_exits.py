@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -42,34 +41,9 @@ def mark_handled() -> None:
     _raised.clear()
 
 
-class _SignalHandler:
-    """Wraps a program's own handler, such as that of `asyncio.run`, which stops the program by cancelling tasks."""
-
-    def __init__(self, previous: Callable[..., Any]) -> None:
-        self.previous, self.watchers, self.count = previous, 0, 0
-
-    def __call__(self, *arguments: Any) -> None:
-        self.count += 1
-        self.previous(*arguments)
-
-
 @contextlib.contextmanager
 def watch_signals() -> Iterator[Callable[[], bool]]:
     """Yields a function that says whether Ctrl-C or SIGTERM has come since the block began."""
-    watched: list[tuple[int, _SignalHandler, int]] = []
-    if threading.current_thread() is threading.main_thread():
-        for signum, default in signals._DEFAULT_HANDLERS.items():
-            current = signal.getsignal(signum)
-            if callable(current) and current not in (default, signals._handle):
-                handler = current if isinstance(current, _SignalHandler) else _SignalHandler(current)
-                handler.watchers += 1
-                signal.signal(signum, handler)
-                watched.append((signum, handler, handler.count))
-    try:
-        yield lambda: bool(signals._caught_signals) or any(handler.count > count for _, handler, count in watched)
-    finally:
-        for signum, handler, _ in watched:
-            handler.watchers -= 1
-            is_replaced = signal.getsignal(signum) is not handler
-            if not handler.watchers and not is_replaced:
-                signal.signal(signum, handler.previous)
+    came = threading.Event()
+    with signals.observe(came.set):
+        yield lambda: bool(signals._caught_signals) or came.is_set()

@@ -72,7 +72,7 @@ async fn print_progress(store: &RunStore, run: &Name, after: u64, as_json: bool)
             };
             print(false, &(), |()| line)?;
         }
-        cursor = page.ended.is_none().then_some(page.next);
+        cursor = page.next_cursor();
     }
     Ok(())
 }

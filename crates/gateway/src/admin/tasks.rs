@@ -171,7 +171,7 @@ fn progress_reply(engine: Arc<Engine>, store: RunStore, run: Name, after: u64) -
         async move {
             let Some(cursor) = cursor else { return Ok::<_, Error>(None) };
             let page = store.progress(&run, cursor).await?;
-            Ok(Some((page.to_sse(), page.ended.is_none().then_some(page.next))))
+            Ok(Some((page.to_sse(), page.next_cursor())))
         }
     });
     // The comment sends the headers at once.

@@ -49,6 +49,8 @@ struct CommitState {
     starts: Vec<(Start, Reply<bool>)>,
     claimed: Vec<DueRun>,
     last_poll: Instant,
+    /// When the watchers that nobody waits for were last dropped.
+    last_sweep: Instant,
     next_poll: Instant,
     failing_since: Option<Instant>,
     /// More runs were due than there was capacity for.
@@ -79,6 +81,7 @@ impl Committer {
             starts: Vec::new(),
             claimed: Vec::new(),
             last_poll: Instant::now(),
+            last_sweep: Instant::now(),
             next_poll: Instant::now(),
             failing_since: None,
             over_capacity: false,
@@ -237,7 +240,11 @@ impl CommitState {
         self.with_state(|shared| shared.runs.mark_commit_stored(after_commit));
         if should_poll {
             self.read_mail(journal)?;
-            self.watchers.drop_abandoned();
+            // This visits every watcher, which is too much work for each poll.
+            if self.last_sweep.elapsed() >= self.membership.heartbeat_interval() {
+                self.watchers.drop_abandoned();
+                self.last_sweep = Instant::now();
+            }
             self.last_poll = Instant::now();
             self.next_poll = self.last_poll + self.poll_interval(journal, now)?;
         }

@@ -145,7 +145,7 @@ impl Events {
     async fn next_page(&mut self) -> Result<Option<ProgressPage>, Error> {
         let Some(cursor) = self.cursor else { return Ok(None) };
         let page = self.backend.progress(self.run.clone(), cursor).await?;
-        self.cursor = page.ended.is_none().then_some(page.next);
+        self.cursor = page.next_cursor();
         Ok(Some(page))
     }
 
