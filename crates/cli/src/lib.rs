@@ -4,6 +4,7 @@
 
 mod admin;
 mod batch;
+mod check;
 mod demo;
 mod engine;
 mod keys;
@@ -27,7 +28,6 @@ use std::io::Write;
 
 use clap::{CommandFactory, Parser, Subcommand};
 pub use engine::{allow_many_connections, load_embedder};
-use options::ServeOptions;
 pub use tasks::{Connect, Connecting, connect};
 
 /// Keeps a fleet of LLM agents working under provider rate limits and outages.
@@ -49,7 +49,7 @@ enum Command {
     /// List and remove the answers that `run --resume` has stored
     Resume(resume::Arguments),
     /// Check the configuration, and print the effective settings or the line with an error
-    Check(ServeOptions),
+    Check(check::Arguments),
     /// Show a running gateway's limits, bottlenecks, top agents, budgets and inbox
     Status(status::Arguments),
     /// Report calls, tokens and spending by time, team, key, agent or model
@@ -78,7 +78,7 @@ async fn execute(command: Command, connect: Connect<'_>) -> anyhow::Result<u8> {
         Command::Serve(arguments) => serve::run(arguments, connect).await?,
         Command::Run(arguments) => return run::run(&arguments).await,
         Command::Resume(arguments) => resume::run(arguments)?,
-        Command::Check(options) => write!(std::io::stdout(), "{}", options.check()?)?,
+        Command::Check(arguments) => return check::run(&arguments).await,
         Command::Status(arguments) => status::run(arguments).await?,
         Command::Usage(arguments) => usage::run(arguments).await?,
         Command::Reset(arguments) => reset::run(arguments).await?,
