@@ -13,6 +13,7 @@ mod json;
 
 mod adapt;
 mod apis;
+pub mod cloud;
 mod endpoint;
 mod error;
 pub mod neutral;

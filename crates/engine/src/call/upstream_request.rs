@@ -80,7 +80,7 @@ fn path_of(api: Api, streamed: bool) -> &'static str {
         Api::Responses => "/v1/responses",
         Api::Embeddings => "/v1/embeddings",
         Api::Decisions => "/v1/decisions",
-        Api::Messages => "/v1/messages",
+        Api::Messages | Api::Converse => "/v1/messages",
         Api::Interactions => "/v1beta/interactions",
         Api::GeminiDecisions => "/v1beta/decisions",
         Api::Generate if streamed => "/v1beta/models/_:streamGenerateContent?alt=sse",

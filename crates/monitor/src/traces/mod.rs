@@ -78,7 +78,7 @@ impl CallSpan {
 
     pub fn begin(&self, info: &CallInfo) {
         let operation = match info.api {
-            Some(Api::Chat | Api::Responses | Api::Messages | Api::Interactions) => "chat",
+            Some(Api::Chat | Api::Responses | Api::Messages | Api::Converse | Api::Interactions) => "chat",
             Some(Api::Completions) => "text_completion",
             Some(Api::Generate | Api::Decisions | Api::GeminiDecisions) | None => "generate_content",
             Some(Api::Embeddings | Api::GeminiEmbeddings) => "embeddings",

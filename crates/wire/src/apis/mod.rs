@@ -5,6 +5,7 @@
 pub(crate) mod chat;
 pub(crate) mod common;
 mod completions;
+mod converse;
 mod decisions;
 mod embeddings;
 mod generate;
@@ -47,6 +48,8 @@ pub enum Api {
     Embeddings,
     Decisions,
     Messages,
+    /// Bedrock's own API. Inside Tidegate, its requests have `model` and `stream` fields, and its streams are SSE.
+    Converse,
     Generate,
     Interactions,
     GeminiEmbeddings,
@@ -62,6 +65,7 @@ impl Api {
             Api::Embeddings => &embeddings::OPENAI,
             Api::Decisions => &decisions::OPENAI,
             Api::Messages => &messages::PROTOCOL,
+            Api::Converse => &converse::PROTOCOL,
             Api::Generate => &generate::PROTOCOL,
             Api::Interactions => &interactions::PROTOCOL,
             Api::GeminiEmbeddings => &embeddings::GEMINI,

@@ -7,6 +7,7 @@ use http::header::UPGRADE;
 use http::{HeaderMap, Method, Uri};
 use vendor_hints::{VendorHints, Vendors, has_parameter};
 
+use crate::cloud::CloudScope;
 use crate::{Api, Dialect};
 
 /// The kind of paid work in a request that is passed through without queueing.
@@ -41,6 +42,8 @@ pub struct Endpoint {
     /// The vendor that the request and its credentials are for. `None` if neither path nor headers identify one.
     pub vendor: Option<Dialect>,
     pub azure: bool,
+    /// Set if the caller uses Bedrock's or Vertex's own paths.
+    pub cloud: Option<Box<CloudScope>>,
     pub operation: Operation,
     /// Byte range of the model or Azure deployment name in the path.
     pub model: Option<std::ops::Range<usize>>,
@@ -146,6 +149,7 @@ impl Endpoint {
             dialect: vendor,
             vendor: Some(vendor),
             azure: false,
+            cloud: None,
             operation,
             model: None,
             streamed: false,
