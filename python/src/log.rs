@@ -8,6 +8,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use tracing::{Level, Metadata};
 use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::prelude::*;
 
 use crate::pending::Pending;
 
@@ -60,7 +61,7 @@ pub fn clear_buffer() {
 pub fn log_lines() -> Pending {
     let log = tracing_subscriber::fmt().with_ansi(false).without_time().with_level(false).with_target(false);
     // After a fork, the subscriber is already installed.
-    let _ = log.with_writer(LineWriter::default()).try_init();
+    let _ = log.with_writer(LineWriter::default()).finish().with(tidegate_cli::own_events()).try_init();
     Pending::from_poll_fn(|py, cx| {
         let (lines, _) = std::mem::replace(&mut *LINES.lock(), (Vec::new(), Some(cx.waker().clone())));
         if lines.is_empty() { Poll::Pending } else { Poll::Ready(lines.into_py_any(py)) }

@@ -67,6 +67,7 @@ def test_a_paused_replica_catches_up_before_it_admits_a_call(redis, fleet, provi
     paused.process.send_signal(signal.SIGSTOP)
     spend_until_refused(others)
     until(lambda: healthy(others))
+    assert len(provider.requests) >= 190
     with ThreadPoolExecutor(20) as pool:
         waiting = [pool.submit(chat, paused, max_tokens=8) for _ in range(19)]
         ready = pool.submit(subprocess.run, ["curl", "-si", f"{paused.url}/readyz"], capture_output=True, text=True)
@@ -75,9 +76,10 @@ def test_a_paused_replica_catches_up_before_it_admits_a_call(redis, fleet, provi
         server.ask("client", "pause", 400)
         paused.process.send_signal(signal.SIGCONT)
         assert " 503 " in ready.result().stdout and "catching_up" in ready.result().stdout
-        assert [call.result()[1]["x-tidegate-error"] for call in waiting] == ["budget"] * 19
+        # What the others set aside for the paused replica comes back, so a call or two may still fit in the budget.
+        assert {call.result()[1]["x-tidegate-error"] for call in waiting} - {None} == {"budget"}
     until(lambda: healthy([paused, *others]))
-    assert 190 <= len(provider.requests) <= 200
+    assert len(provider.requests) <= 200
     until(lambda: get(paused, "/tidegate/v1/status")["pools"][0]["in_flight"] == 0, seconds=3)
 
 

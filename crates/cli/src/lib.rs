@@ -28,6 +28,7 @@ use std::io::Write;
 
 use clap::{CommandFactory, Parser, Subcommand};
 pub use engine::{allow_many_connections, load_embedder};
+pub use log::own_events;
 pub use tasks::{Connect, Connecting, connect};
 
 /// Keeps a fleet of LLM agents working under provider rate limits and outages.

@@ -39,6 +39,9 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
     let run_store = task_store.open(connect, true).await?;
     let (mut stop, mut hangup) = (StopSignals::catch()?, signal(SignalKind::hangup())?);
     let _log = log::start(log_format);
+    for problem in settings.route_problems(tidegate_engine::today()) {
+        tracing::warn!("{problem}");
+    }
     let traces = Traces::from_env();
     engine::allow_many_connections();
     let (engine, listener) = engine::start_and_bind(settings, Arc::new(tidegate_engine::log::write)).await?;

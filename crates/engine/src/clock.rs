@@ -32,3 +32,8 @@ impl Clock {
         self.start_instant + since_start + Duration::from_micros(2)
     }
 }
+
+/// The date in UTC.
+pub fn today() -> jiff::civil::Date {
+    jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::UTC).date()
+}

@@ -51,6 +51,11 @@ impl Secrets {
         Secrets(presented_keys(headers, uri).map(Bytes::copy_from_slice).collect())
     }
 
+    pub fn and<'a>(mut self, others: impl Iterator<Item = &'a [u8]>) -> Secrets {
+        self.0.extend(others.map(Bytes::copy_from_slice));
+        self
+    }
+
     /// A hash that identifies the owner of these keys. Duplicates are ignored, since a client may send one key in two
     /// headers.
     pub fn hash(&self) -> u64 {

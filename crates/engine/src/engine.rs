@@ -173,6 +173,7 @@ impl Engine {
             local_model,
             tasks: Mutex::new(tasks),
         });
+        settings.start_logins();
         let engine = Engine::new_version(settings, shared, limiter, clock, random);
         engine.billing.resume_jobs();
         Ok(engine)
@@ -211,7 +212,7 @@ impl Engine {
 
     /// Returns the version of the engine that new calls should use after a reload. The new limits, breaker and guard
     /// rules, and webhook also apply to calls in progress.
-    pub fn reloaded(&self, settings: Settings) -> Result<Arc<Engine>, &'static str> {
+    pub fn reloaded(&self, mut settings: Settings) -> Result<Arc<Engine>, &'static str> {
         let old = &self.settings;
         if (&settings.data_dir, &settings.redis) != (&old.data_dir, &old.redis) {
             return Err("changing the data directory or Redis needs a restart");
@@ -219,6 +220,8 @@ impl Engine {
         if settings.cache != old.cache || (settings.local_model().is_some() && self.shared.local_model.is_none()) {
             return Err("changing [cache], or adding the first semantic cache, needs a restart");
         }
+        settings.keep_logins_of(old);
+        settings.start_logins();
         self.limiter.reconfigure(&settings);
         self.shared.memory.set_cap(settings.max_body_memory_bytes);
         self.shared.records.set_max_answer_bytes(settings.max_stored_answers_bytes);

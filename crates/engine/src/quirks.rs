@@ -35,6 +35,8 @@ pub(crate) struct Quirks {
     /// When each request last used up its retries, by the target's breaker and a hash of the request (its fingerprint).
     failed: Mutex<HashMap<(CircuitId, u64), Time>>,
     latest_failure_at: Mutex<Option<Time>>,
+    /// When each target last said that it has no flex tier.
+    lacks_flex: Mutex<HashMap<CircuitId, Time>>,
     /// By the provider's index.
     finish_reasons: Mutex<HashMap<usize, FinishReasons>>,
 }
@@ -86,6 +88,16 @@ impl Quirks {
             all.clear();
         }
         all.insert(key, (repairs, now));
+    }
+
+    pub fn lacks_flex(&self, target: CircuitId, now: Time) -> bool {
+        self.lacks_flex.lock().get(&target).is_some_and(|at| now - *at < REPAIRS_TTL_SECS)
+    }
+
+    pub fn note_lacks_flex(&self, target: CircuitId, now: Time) {
+        let mut all = self.lacks_flex.lock();
+        all.retain(|_, at| now - *at < REPAIRS_TTL_SECS);
+        all.insert(target, now);
     }
 
     pub fn finish_reasons(&self, target: &Target) -> FinishReasons {

@@ -8,17 +8,28 @@ use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
 use tidegate_policy::{Account, CircuitId, Class, ConfiguredLimits, PoolId, PoolSpec, Tier};
-use tidegate_wire::{Dialect, Endpoint};
+use tidegate_wire::{Dialect, Endpoint, Operation};
 
 use crate::config::{Key, Kind, LimitGroup, Provider, Route, RouteTarget, Settings};
 use crate::credentials::{CREDENTIALS, QUOTA_SELECTORS, Secrets, with_query};
 use crate::hash::short_hash;
 use crate::keys::Grant;
+use crate::login::{Credentials, Login};
 use crate::reply::invalid;
 use crate::upstream::Origin;
 use crate::{Payload, Refusal};
 
 const MAX_MODEL_NAME_BYTES: usize = 512;
+
+pub(crate) fn check_model_name(model: &str) -> Result<(), Refusal> {
+    let is_short = model.len() <= MAX_MODEL_NAME_BYTES;
+    if is_short { Ok(()) } else { Err(invalid(format!("the model's name is over {MAX_MODEL_NAME_BYTES} bytes"))) }
+}
+
+/// Whether a model's name can go in a path without changing which operation the path is for.
+fn is_path_safe(model: &str) -> bool {
+    !model.contains(['?', '#', '%', ';', '\\']) && !model.contains("..")
+}
 
 /// A request prepared for one provider, without its body.
 pub(crate) struct Target<'a> {
@@ -37,8 +48,15 @@ pub(crate) struct Target<'a> {
     pub circuit: CircuitId,
     /// The configured limit that covers the model.
     group: Option<&'a LimitGroup>,
-    tier: Tier,
+    pub tier: Tier,
+    /// The breaker and the credential's hash in the standard tier.
+    standard: (CircuitId, u64),
     pub secrets: Secrets,
+    /// What the provider's sign-in gave for the latest attempt.
+    pub credentials: Option<Arc<Credentials>>,
+    pub operation: Operation,
+    /// The caller wrote the request for another API than this cloud's own.
+    pub is_adapted_for_cloud: bool,
     method: Method,
     pub uri: Uri,
     pub headers: HeaderMap,
@@ -77,7 +95,10 @@ pub(crate) fn set_api_key(key: &Key, uri: &Uri, headers: &mut HeaderMap) {
     for name in &CREDENTIALS {
         headers.remove(name);
     }
-    let (name, value) = key.header();
+    if let Some(Credentials::Headers(token)) = key.login().and_then(Login::current).as_deref() {
+        headers.extend(token.clone());
+    }
+    let Some((name, value)) = key.header() else { return };
     // On its OpenAI-compatible paths, Gemini expects the API key as a bearer token.
     if name == "x-goog-api-key"
         && uri.path().contains("/openai/")
@@ -99,63 +120,38 @@ pub(crate) struct Router {
 
 impl Router {
     pub(crate) fn first_target_in<'r>(&self, route: &'r Route, dialect: Dialect) -> Option<&'r RouteTarget> {
-        route.targets.iter().find(|target| self.settings.providers[target.provider].kind.dialect() == dialect)
+        route
+            .targets
+            .iter()
+            .find(|target| self.settings.providers[target.provider].dialect_for(&target.model) == dialect)
     }
 
-    /// The provider for `model`, and the model's name there.
+    /// The provider for a request that is not translated, and the model's name there.
     pub(crate) fn choose_provider<'m>(
-        &'m self,
+        &self,
         endpoint: &Endpoint,
         model: &'m str,
-    ) -> Result<(usize, &'m str), Refusal> {
-        let providers = &self.settings.providers;
-        if self.settings.sole_provider {
-            return Ok((0, model));
+    ) -> Result<(usize, Cow<'m, str>), Refusal> {
+        let settings = &self.settings;
+        if settings.sole_provider {
+            return Ok((0, model.into()));
         }
-        let is_same_vendor = |one: &Provider, other: &Provider| {
-            one.kind.dialect() == other.kind.dialect() || one.address() == other.address()
-        };
-        let sole_dialect = || {
-            let first = providers.first().filter(|first| providers.iter().all(|other| is_same_vendor(first, other)));
-            first.map(|first| first.kind.dialect())
-        };
-        let dialect = endpoint.vendor.or_else(sole_dialect).ok_or_else(|| {
-            let message = "neither this path nor the request's headers say which vendor it is for, so it was sent to \
-                           none; add the header `x-tidegate-vendor` with `openai`, `anthropic` or `gemini`";
-            Refusal::new(Class::NotFound, message)
-        })?;
+        let dialect = settings.vendor_of(endpoint)?;
         // A request that cannot fall back, such as a token count, goes to the route's first target in its dialect.
-        if let Some(target) = self.settings.routes.get(model).and_then(|route| self.first_target_in(route, dialect)) {
-            return Ok((target.provider, &target.model));
-        }
-        if let Some((name, rest)) = model.split_once('/')
-            && let Some((index, _)) = self.settings.named_provider(name)
+        if let Some(target) =
+            settings.named_route(model).as_ref().and_then(|route| self.first_target_in(route, dialect))
         {
-            let provider_dialect = providers[index].kind.dialect();
-            if provider_dialect != dialect {
-                let (provider_dialect, requested) = (provider_dialect.name(), dialect.name());
-                let message = format!(
-                    "provider `{name}` speaks the {provider_dialect} dialect, and this is a call in {requested}'s"
-                );
-                return Err(invalid(message));
-            }
-            return Ok((index, rest));
+            return Ok((target.provider, target.model.clone().into()));
         }
-        let first = |fits: &dyn Fn(&Provider) -> bool| providers.iter().position(fits);
-        let found = if endpoint.azure {
-            first(&|provider| provider.kind == Kind::Azure)
-                .or_else(|| first(&|provider| provider.configured && provider.kind == Kind::OpenaiCompatible))
-        } else {
-            first(&|provider| {
-                provider.kind.dialect() == dialect && (provider.configured || provider.kind != Kind::Azure)
-            })
-        };
-        found.map(|index| (index, model)).ok_or_else(|| {
-            let what = if endpoint.azure { "Azure OpenAI" } else { dialect.name() };
-            let message =
-                format!("no provider is set up for {what} calls; add one to the configuration, or pass --upstream");
-            Refusal::new(Class::NotFound, message)
-        })
+        let (index, model) = settings.provider_for(endpoint, model)?;
+        let provider = &settings.providers[index];
+        if provider.dialect_for(model) != dialect && !provider.is_called_natively(endpoint) {
+            let (name, spoken, requested) = (&provider.name, provider.dialect_for(model).name(), dialect.name());
+            return Err(invalid(format!(
+                "provider `{name}` speaks the {spoken} dialect, and this is a call in {requested}'s"
+            )));
+        }
+        Ok((index, model.into()))
     }
 
     pub(crate) fn target(
@@ -167,11 +163,9 @@ impl Router {
     ) -> Result<Target<'_>, Refusal> {
         let uri = head.uri.clone();
         let requested = endpoint.model_in(&uri).or(body_model).unwrap_or_default();
-        if requested.len() > MAX_MODEL_NAME_BYTES {
-            return Err(invalid(format!("the model's name is over {MAX_MODEL_NAME_BYTES} bytes")));
-        }
+        check_model_name(requested)?;
         let (provider_index, model) = self.choose_provider(endpoint, requested)?;
-        let target = self.target_at(provider_index, model, endpoint, head, credential)?;
+        let target = self.target_at(provider_index, &model, endpoint, head, credential)?;
         Ok(Target { renamed: endpoint.model.is_none() && model != requested, ..target })
     }
 
@@ -187,6 +181,9 @@ impl Router {
         let Parts { method, uri, mut headers, extensions, .. } = head;
         let (provider, mut path) = (&self.settings.providers[provider_index], Cow::Borrowed(uri.path()));
         if let Some(span) = endpoint.model.clone().filter(|span| model != &uri.path()[span.clone()]) {
+            if !is_path_safe(model) {
+                return Err(invalid("the model's name is not valid in a path"));
+            }
             path.to_mut().replace_range(span, model);
         }
         if !endpoint.missing_version.is_empty() {
@@ -199,7 +196,12 @@ impl Router {
                 rest.starts_with("deployments/") || uri.query().is_some_and(|query| query.contains("api-version=2"));
             path = [if is_versioned_by_date { "/openai/" } else { "/openai/v1/" }, rest].concat().into();
         }
-        let path = provider.base.join(&path, endpoint.dialect == Dialect::OpenAi);
+        // A cloud's own path is made for each attempt, along with its body.
+        let path = if provider.location.is_some() {
+            path.into()
+        } else {
+            provider.base.join(&path, endpoint.dialect == Dialect::OpenAi)
+        };
         let invalid_part = |what: &str| invalid(format!("the {what} is not valid in a request"));
         let upstream_uri = with_query(path, &uri, |name| provider.key.is_none() || name != "key")
             .ok_or_else(|| invalid_part("path"))?;
@@ -210,17 +212,33 @@ impl Router {
         // Ask for an uncompressed reply, so that usage and errors can be parsed.
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         if let Some(key) = &provider.key {
-            set_api_key(key, &upstream_uri, &mut headers);
+            match key.login() {
+                // A token's headers are added later, so that they cannot change which quota the call counts against.
+                Some(_) => CREDENTIALS.iter().for_each(|name| drop(headers.remove(name))),
+                None => set_api_key(key, &upstream_uri, &mut headers),
+            }
             if extensions.get::<Arc<Grant>>().is_some() {
                 QUOTA_SELECTORS.iter().for_each(|name| drop(headers.remove(name)));
             }
         }
-        let secrets = Secrets::of(&headers, &upstream_uri);
+        for (name, value) in &provider.headers {
+            // The caller's flags turn on features that its request uses, so the provider's are added to them.
+            if name == tidegate_wire::BETA_HEADER {
+                headers.append(name, value.clone());
+            } else {
+                headers.insert(name, value.clone());
+            }
+        }
+        let secrets = Secrets::of(&headers, &upstream_uri).and(provider.secret_headers());
         if provider.needs_key() && secrets.has_tidegate_key() {
             let message = "this is a Tidegate key, and this gateway has none, so it was not sent to the provider";
             return Err(Refusal::new(Class::Auth, message));
         }
-        let checks_issuer = if provider.kind == Kind::Azure { provider.configured } else { provider.needs_key() };
+        let checks_issuer = match provider.kind {
+            Kind::Azure => provider.configured,
+            Kind::Vertex => false,
+            _ => provider.needs_key(),
+        };
         if checks_issuer && let Some(issuer) = secrets.issuers().find(|issuer| *issuer != provider.kind) {
             let (issuer, base) = (issuer.name(), &provider.base);
             let message = format!("this key looks like one from `{issuer}`, so it was not sent to {base}");
@@ -243,9 +261,14 @@ impl Router {
         // differently, and they must share a breaker.
         let configured_name = if provider.configured { &*provider.name } else { "" };
         let circuit_parts = provider.address().into_iter().chain([configured_name.as_bytes(), model.as_bytes()]);
+        let circuit = CircuitId(short_hash(circuit_parts.chain(selectors())));
         Ok(Target {
             pool,
-            circuit: CircuitId(short_hash(circuit_parts.chain(selectors()))),
+            circuit,
+            standard: (circuit, credential),
+            credentials: None,
+            operation: endpoint.operation,
+            is_adapted_for_cloud: provider.location.is_some() && !provider.is_called_natively(endpoint),
             group,
             tier: Tier::Standard,
             provider_index,
@@ -266,37 +289,50 @@ impl Router {
 impl Target<'_> {
     /// Gives a service tier, such as flex, its own counters, pauses and breaker. A configured limit spans all tiers.
     pub fn narrow_to(&mut self, tier: Tier) {
-        if tier == Tier::Standard {
+        if tier == self.tier {
             return;
         }
-        let with_tier = |hash: u64| short_hash([&hash.to_le_bytes()[..], tier.name().as_bytes()]);
-        (self.tier, self.circuit) = (tier, CircuitId(with_tier(self.circuit.0)));
-        self.account.credential = with_tier(self.account.credential);
+        let with_tier = |hash: u64| match tier {
+            Tier::Standard => hash,
+            _ => short_hash([&hash.to_le_bytes()[..], tier.name().as_bytes()]),
+        };
+        let (circuit, credential) = self.standard;
+        (self.tier, self.circuit, self.account.credential) =
+            (tier, CircuitId(with_tier(circuit.0)), with_tier(credential));
         if self.group.is_none() {
             self.pool = self.provider.pool([self.account.credential, self.account.model]);
         }
     }
 
     pub fn pool_spec(&self) -> PoolSpec {
-        let name = match self.tier {
-            Tier::Standard => self.label.to_string(),
-            tier => format!("{} ({})", self.label, tier.name()),
-        };
+        let mut name = self.label.to_string();
+        if self.provider.key_index > 0 {
+            let _ = write!(name, " (key {})", self.provider.key_index + 1);
+        }
+        if self.tier != Tier::Standard {
+            let _ = write!(name, " ({})", self.tier.name());
+        }
         let per_model_spec = || PoolSpec { name, limits: ConfiguredLimits::default(), preset: self.provider.metering };
         self.group.map_or_else(per_model_spec, |group| self.provider.group_pool_spec(group))
     }
 
-    /// Sets the API key again, since its file may have been rotated while the call waited.
+    /// Sets the API key again, since it may have been replaced while the call waited.
     pub fn refresh_key(&mut self) {
         if let Some(key) = self.provider.key.as_ref().filter(|key| key.rotates()) {
+            self.credentials = key.login().and_then(Login::current).or(self.credentials.take());
             set_api_key(key, &self.uri, &mut self.headers);
-            self.secrets = Secrets::of(&self.headers, &self.uri);
+            let session_token = match self.credentials.as_deref() {
+                Some(Credentials::Aws(keys)) => keys.session_token().map(str::as_bytes),
+                _ => None,
+            };
+            self.secrets =
+                Secrets::of(&self.headers, &self.uri).and(self.provider.secret_headers().chain(session_token));
         }
     }
 
     /// Checks that a caller with this Tidegate key may use the target, and that any API key it needs is there.
     pub fn check_for(&self, grant: &Grant) -> Result<(), Refusal> {
-        if !self.secrets.any() && self.provider.needs_key() {
+        if !self.secrets.any() && self.provider.key.is_none() && self.provider.needs_key() {
             let message = format!(
                 "provider `{}` has no key of its own, and Tidegate's keys are never passed on; give it `api_key_env`",
                 self.provider.name

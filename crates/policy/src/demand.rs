@@ -52,6 +52,9 @@ pub struct Demand {
     /// The share of the input that is believed to be in the provider's prompt cache.
     #[serde(default)]
     pub cached_share: f64,
+    /// Under [`TokenRule::Reserved`](crate::TokenRule::Reserved), the weight of one output token. Otherwise zero.
+    #[serde(default)]
+    pub settled_output_weight: u8,
 }
 
 impl Demand {
@@ -171,14 +174,21 @@ pub(crate) struct Size {
     /// The input, counted as one token for every four characters.
     pub by_characters: f64,
     pub output: f64,
-    /// The output cap, or `output` if the call has none.
+    /// The output cap, or `output` if the call has none. Under `TokenRule::Reserved` it is all that is charged besides
+    /// the uncached input.
     pub cap: f64,
 }
 
 impl Size {
     pub fn new(demand: &Demand, input: f64, uncached: f64, output: f64) -> Size {
         let by_characters = demand.characters / 4.0 + demand.input.framing + demand.input.media;
-        Size { requests: 1.0, input, uncached, by_characters, output, cap: demand.output_cap.unwrap_or(output) }
+        let cap = demand.output_cap.unwrap_or(output);
+        let cap = match demand.settled_output_weight {
+            0 => cap,
+            // Cached input is reserved too, and the settlement can exceed the reservation.
+            weight => (input - uncached + cap).max(output * f64::from(weight)),
+        };
+        Size { requests: 1.0, input, uncached, by_characters, output, cap }
     }
 
     pub fn combine(&self, other: &Size, combine: impl Fn(f64, f64) -> f64) -> Size {
@@ -193,6 +203,11 @@ impl Size {
     }
 
     pub fn used(demand: &Demand, usage: &Usage) -> Size {
-        Size::new(demand, usage.input as f64, usage.input.saturating_sub(usage.cache_read) as f64, usage.output as f64)
+        let uncached = usage.input.saturating_sub(usage.cache_read);
+        let size = Size::new(demand, usage.input as f64, uncached as f64, usage.output as f64);
+        match demand.settled_output_weight {
+            0 => size,
+            weight => Size { cap: size.output * f64::from(weight), ..size },
+        }
     }
 }

@@ -18,6 +18,8 @@ pub enum TokenRule {
     Used,
     /// The input alone.
     Input,
+    /// The input plus the output cap while the call runs, and then the input plus the weighted output.
+    Reserved,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,10 +58,10 @@ impl Metering {
             (Resource::Requests, _) => size.requests,
             (Resource::InputTokens, _) | (Resource::Tokens, TokenRule::Input) => input,
             (Resource::Tokens, TokenRule::Larger) => input.max(size.cap),
-            (Resource::Tokens, TokenRule::Sum) => input + size.cap,
+            (Resource::Tokens, TokenRule::Sum | TokenRule::Reserved) => input + size.cap,
             (Resource::Tokens, TokenRule::Used) => input + size.output * f64::from(self.output_weight),
             (Resource::OutputTokens, TokenRule::Larger | TokenRule::Sum) => size.cap,
-            (Resource::OutputTokens, TokenRule::Used | TokenRule::Input) => size.output,
+            (Resource::OutputTokens, TokenRule::Used | TokenRule::Input | TokenRule::Reserved) => size.output,
         }
     }
 

@@ -69,6 +69,27 @@ fn cost_of(total: u64, price: f64, parts: &[(u64, Option<f64>)]) -> f64 {
 }
 
 impl Price {
+    /// With every token's price multiplied by `factor`.
+    pub fn times(mut self, factor: f64) -> Price {
+        let text = [
+            &mut self.input,
+            &mut self.cache_read,
+            &mut self.cache_write,
+            &mut self.long_cache_write,
+            &mut self.output,
+        ];
+        let media = [
+            &mut self.audio_input,
+            &mut self.image_input,
+            &mut self.audio_output,
+            &mut self.image_output,
+            &mut self.video_output,
+        ];
+        let prices = text.into_iter().chain(media.into_iter().flatten());
+        prices.for_each(|price| *price *= factor);
+        self
+    }
+
     /// The cost of `usage`, in US dollars.
     pub fn of(&self, usage: &Usage) -> f64 {
         let extras = &usage.extras;

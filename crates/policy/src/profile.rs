@@ -35,6 +35,8 @@ pub struct Profile {
     pub attempts_configured: bool,
     /// The user set the backoff. Otherwise it is shortened while the target answers other calls.
     pub backoff_configured: bool,
+    /// Calls ask for the flex tier, and for the standard tier once flex has refused for this long.
+    pub flex_for: Option<Duration>,
 }
 
 impl Profile {
@@ -53,7 +55,7 @@ impl Profile {
                 (RetryPolicy { max_retries: 7, backoff: secs(2), max_backoff: secs(120), ..base }, secs(240))
             }
         };
-        Profile { priority, retry, max_wait, attempts_configured: false, backoff_configured: false }
+        Profile { priority, retry, max_wait, attempts_configured: false, backoff_configured: false, flex_for: None }
     }
 }
 

@@ -35,10 +35,13 @@ pub(crate) struct ResolvedBackend {
 }
 
 fn paths(api: Api, model: &str) -> Result<[Uri; 2], Error> {
-    let is_path_safe = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let is_path_safe = |byte: u8| byte.is_ascii_alphanumeric() || b"-_./:@".contains(&byte);
     let gemini_path = |action: &str| {
-        let path = model.bytes().all(is_path_safe).then(|| format!("/v1beta/models/{model}:{action}").parse().ok());
-        path.flatten().ok_or_else(|| Error::invalid("model", "may hold only ASCII letters, digits, `-`, `_` and `.`"))
+        let path = (model.bytes().all(is_path_safe) && !model.contains(".."))
+            .then(|| format!("/v1beta/models/{model}:{action}").parse().ok());
+        path.flatten().ok_or_else(|| {
+            Error::invalid("model", "may hold only ASCII letters, digits, `-`, `_`, `.`, `/`, `:` and `@`")
+        })
     };
     Ok(match api {
         Api::Generate => [gemini_path("generateContent")?, gemini_path("streamGenerateContent?alt=sse")?],

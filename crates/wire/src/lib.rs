@@ -25,8 +25,8 @@ mod tier;
 mod translate;
 
 pub use adapt::{
-    Binding, Rejection, Repairs, adapt, binding_of, needs_translation, signature_digests, stored_messages,
-    translated_answers, without_reasoning,
+    BETA_HEADER, Binding, Rejection, Repairs, adapt, betas, binding_of, drop_betas, needs_translation,
+    signature_digests, stored_messages, translated_answers, without_reasoning,
 };
 pub use apis::{ANTHROPIC_VERSION, Api, Dialect, Translation};
 pub use endpoint::{Endpoint, Operation, Product};
@@ -38,8 +38,8 @@ pub use reply::{
     is_event_stream, looks_like_events, read_limits, read_reply, seconds_in, wait_in,
 };
 pub use request::{
-    BatchInput, Edits, ExactCounter, History, PassThroughEstimate, Scan, ScanError, answer_digest, canonical_request,
-    prompt_digest, reference_hash, scan, scan_batch_call,
+    BatchInput, Edits, ExactCounter, FlexField, History, PassThroughEstimate, Scan, ScanError, answer_digest,
+    canonical_request, prompt_digest, reference_hash, scan, scan_batch_call,
 };
 pub use rules::{Rule, TargetRules};
 pub use translate::{

@@ -175,7 +175,7 @@ proptest! {
         let spanned: Value = found.messages.iter().map(|span| serde_json::from_slice::<Value>(&bytes[span.clone()]).unwrap()).collect();
         prop_assert_eq!(spanned, messages);
 
-        let edited = Edits { model: Some("a \"b\""), include_usage: true }.apply(&bytes, &found);
+        let edited = Edits { model: Some("a \"b\""), include_usage: true, flex: None }.apply(&bytes, &found);
         (body["model"], body["stream_options"]["include_usage"]) = (json!("a \"b\""), json!(true));
         prop_assert_eq!(serde_json::from_slice::<Value>(&edited).unwrap(), body);
     }

@@ -119,7 +119,7 @@ impl NewJob {
         let template = RequestTemplate::for_target(target);
         let details = JobDetails {
             kind,
-            provider: (target.provider.name.clone(), target.provider.kind.name().into()),
+            provider: (target.provider.id().into(), target.provider.kind.name().into()),
             model: target.model.clone(),
             path: target.uri.path().trim_end_matches('/').to_owned(),
             template: template.stored(billing),
@@ -189,7 +189,7 @@ impl Billing {
     }
 
     fn provider_of(&self, JobDetails { provider: (name, kind), .. }: &JobDetails) -> Option<usize> {
-        self.settings.providers.iter().position(|provider| provider.name == *name && provider.kind.name() == kind)
+        self.settings.providers.iter().position(|provider| provider.id() == **name && provider.kind.name() == kind)
     }
 
     pub(crate) fn job_named_by(&self, path: &str, caller: &Caller) -> Option<NamedJob> {

@@ -95,7 +95,12 @@ impl RequestTemplate {
         let query = self.uri.query().map(|query| [if path.contains('?') { "&" } else { "?" }, query].concat());
         let uri = [path, query.as_deref().unwrap_or_default()].concat().parse().map_err(|_| PollError(None))?;
         *request.headers_mut() = self.headers.clone();
-        if let Some(key) = &billing.settings.providers[self.provider].key {
+        let provider = &billing.settings.providers[self.provider];
+        request.headers_mut().extend(provider.headers.clone());
+        if let Some(key) = &provider.key {
+            if let Some(login) = key.login() {
+                login.ready().await.map_err(|_| PollError(None))?;
+            }
             set_api_key(key, &uri, request.headers_mut());
         }
         *request.uri_mut() = uri;

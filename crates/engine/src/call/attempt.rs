@@ -10,6 +10,7 @@ use http::response::Parts;
 use http::{HeaderValue, Response};
 use http_body_util::{BodyExt, Limited};
 use tidegate_policy::{CounterReading, ProviderFeedback, Time, Verdict};
+use tidegate_wire::cloud::{FrameDecoder, is_frame_stream};
 use tidegate_wire::{
     Carried, Edits, Outcome, ReplySummary, UsageSeen, is_event_stream, looks_like_events, read_limits, read_reply,
 };
@@ -96,18 +97,18 @@ impl Attempt<'_, '_> {
         let (upstream, clock, reply_timeout) = (self.upstream, self.call.engine.clock, self.upstream.reply_timeout());
         let exchange = async {
             let model = upstream.target.renamed.then_some(upstream.target.model.as_str());
-            let body = Edits { model, include_usage: upstream.ask_usage == AskUsage::Yes }
+            let body = Edits { model, include_usage: upstream.ask_usage == AskUsage::Yes, flex: upstream.flex }
                 .apply(&upstream.body, &upstream.scan);
-            let request = upstream.target.request(Payload::Whole(body));
             let (mut head, mut download) =
-                upstream.target.origin.send(request, || self.lease.mark_sent()).await?.into_parts();
+                upstream.target.send(Payload::Whole(body), || self.lease.mark_sent()).await?.into_parts();
             let now = clock.now();
             let readings = read_limits(&head.headers, now - self.sent, now);
             strip_hop_headers(&mut head.headers);
             upstream.target.secrets.redact_headers(&mut head.headers);
             let is_readable = head.status.is_success() && !is_compressed(&head);
             let mut start = Bytes::new();
-            if is_readable && upstream.scan.demand.streamed && !is_event_stream(&head.headers) {
+            let has_events = |head: &Parts| is_event_stream(&head.headers) || is_frame_stream(&head.headers);
+            if is_readable && upstream.scan.demand.streamed && !has_events(&head) {
                 let frame = download.frame().await.transpose().map_err(|error| read_error(&error))?;
                 start = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
                 // The SDKs ignore a stream's `Content-Type`, so a mislabelled stream has to work here too.
@@ -116,7 +117,7 @@ impl Attempt<'_, '_> {
                 }
             }
             let body = match is_readable {
-                true if is_event_stream(&head.headers) => ReplyBody::Events(download, start),
+                true if has_events(&head) => ReplyBody::Events(download, start),
                 true if !head.headers.contains_key(CONTENT_LENGTH) || !start.is_empty() => {
                     ReplyBody::Whole(Box::pin(self.read_with_keep_alives(&head, download, start)).await?)
                 }
@@ -257,7 +258,11 @@ impl Attempt<'_, '_> {
         self.lease.answer(ProviderFeedback { readings: readings.clone(), verdict: Verdict::Pending });
         let hold =
             call.caller.timeout.map_or(HOLD_STREAM_HEADERS_SECS, |timeout| HOLD_STREAM_HEADERS_SECS.min(timeout / 4.0));
-        let (mut stream, mut renewed_at) = (Stream::new(self, download, start), clock.now());
+        let decoder = is_frame_stream(&head.headers).then(FrameDecoder::default);
+        if decoder.is_some() {
+            head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+        }
+        let (mut stream, mut renewed_at) = (Stream::new(self, download, decoder, start), clock.now());
         let release_at = match (call.scan.replayable, self.has_fallback) {
             (false, _) => self.sent,
             (true, false) => renewed_at + HOLD_OPENING_SECS,

@@ -197,6 +197,7 @@ impl AttemptError {
         (*reply.status_mut(), *reply.body_mut()) = (self.status, error_body(dialect, self.status, class, message));
         reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         reply.headers_mut().remove(CONTENT_ENCODING);
+        reply.headers_mut().remove("x-amzn-errortype");
     }
 
     /// The provider answered, but its answer cannot be put in the caller's dialect.

@@ -79,7 +79,7 @@ impl<'a> Call<'a> {
     }
 
     fn speaks_callers_dialect(&self, entry: &RouteTarget) -> bool {
-        let dialect = self.engine.settings.providers[entry.provider].kind.dialect();
+        let dialect = self.engine.settings.providers[entry.provider].dialect_for(&entry.model);
         dialect == self.api.dialect() || Some(dialect) == self.endpoint.vendor
     }
 

@@ -24,6 +24,7 @@ use crate::caller::CodingAgent;
 use crate::config::{Route, RouteTarget};
 use crate::hash::short_hash;
 use crate::reply::{DROPPED, SHOULD_RETRY, TRIED};
+use crate::route::label;
 use crate::{Event, Observer, Payload, Refusal, Reply};
 
 const MAX_QUOTED_BYTES: usize = 300;
@@ -85,7 +86,7 @@ impl<'a> VisitedTarget<'a> {
 
 impl<'a> Call<'a> {
     pub(super) fn label(&self, entry: &RouteTarget) -> String {
-        format!("{}/{}", self.engine.settings.providers[entry.provider].name, entry.model)
+        label(&self.engine.settings.providers[entry.provider].id(), &entry.model).to_string()
     }
 
     /// Why the route's `entry` should be skipped, given the `earlier` targets, of which `first` was tried first.
@@ -97,7 +98,11 @@ impl<'a> Call<'a> {
     ) -> Option<Refusal> {
         let settings = &self.engine.settings;
         let model = |entry: &'_ RouteTarget| {
-            settings.providers[entry.provider].model_of(&entry.model).rsplit('/').next().map(str::to_owned)
+            let provider = &settings.providers[entry.provider];
+            provider
+                .claude_model(&entry.model)
+                .or(provider.model_of(&entry.model).rsplit('/').next())
+                .map(str::to_owned)
         };
         let context_window =
             |entry: &RouteTarget| settings.price_of(&settings.providers[entry.provider], &entry.model).max_input;
@@ -117,11 +122,11 @@ impl<'a> Call<'a> {
 
     pub(super) async fn run_route(
         &mut self,
-        name: &str,
         route: &'a Route,
         head: &Parts,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
+        let name = &*route.name;
         if let Some(id) = translated_answers::continued_by(&self.scan).map(str::to_owned) {
             Box::pin(self.restore_history(id)).await;
         }

@@ -52,8 +52,8 @@ impl Engine {
         // A route may have no provider in the caller's dialect.
         let provider = self.router.choose_provider(endpoint, model).ok();
         let server = provider
-            .into_iter()
-            .flat_map(|(index, model)| self.settings.providers[index].address().into_iter().chain([model.as_bytes()]));
+            .iter()
+            .flat_map(|(index, model)| self.settings.providers[*index].address().into_iter().chain([model.as_bytes()]));
         let selectors = QUOTA_SELECTORS.iter().flat_map(|name| values(name.as_str()));
         let account = short_hash([&material[..], &tenant].into_iter().chain(server).chain(selectors));
         let cipher = Cipher::derive(&material).ok_or_else(|| invalid("no key can be derived from the request"))?;

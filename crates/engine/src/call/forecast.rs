@@ -37,8 +37,9 @@ impl Engine {
         caller.need = Some(Need { calls, tokens, idle: 0.0 });
         // No existing task has this hash, so the forecast is for a new task.
         caller.task_hash = u64::MAX;
-        let named_provider = query.model.split_once('/').and_then(|(name, _)| self.settings.named_provider(name));
-        let dialect = query.dialect.or(named_provider.map(|(_, provider)| provider.kind.dialect()));
+        let named_provider = self.settings.split_provider(query.model);
+        let dialect =
+            query.dialect.or(named_provider.map(|(index, model)| self.settings.providers[index].dialect_for(model)));
         let dialect = dialect.unwrap_or_else(|| Dialect::of_caller(&head.uri, &head.headers));
         let azure = head.headers.contains_key("api-key");
         let endpoint = Endpoint { azure, ..Endpoint::at(dialect) };

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_LENGTH, SEC_WEBSOCKET_EXTENSIONS, UPGRADE};
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
+use tidegate_policy::Class;
 use tidegate_wire::{Endpoint, Operation, Product, classify};
 use tokio::time::timeout_at;
 
@@ -39,6 +40,9 @@ impl Engine {
             let opens_socket = endpoint.operation == Operation::Counted(Product::WebSocket);
             let path = [endpoint.missing_version, head.uri.path()].concat();
             let lists_models = repeatable && !opens_socket && is_about_models(&path);
+            if lists_models && let Some(reply) = Box::pin(self.list_models(endpoint, &head, &path, &caller)).await {
+                return Ok(reply);
+            }
             let (job, results_origin) = (self.billing.job_named_by(&path, &caller), self.results_origin(&head));
             let own_job_provider = job.as_ref().and_then(|job| job.own_job_provider);
             // A job that was created through a route may be at a provider other than the default. The caller's API key
@@ -54,6 +58,15 @@ impl Engine {
                     Err(grant.forbid("use this path, since no route or guard covers it; that needs `--passthrough`"))
                 }
             })?;
+            if target.is_adapted_for_cloud {
+                let message = format!(
+                    "provider `{}` is {}, which has no such operation",
+                    target.provider.name,
+                    target.provider.kind.name()
+                );
+                return Err(Refusal::new(Class::NotFound, message));
+            }
+            target.sign_in().await?;
             if opens_socket {
                 target.headers.extend(upgrade_headers(HeaderValue::from_static("websocket")));
                 // Disable compression, so that usage can be read from the messages.
@@ -137,7 +150,7 @@ impl Engine {
     }
 
     async fn exchange(&self, target: &Target<'_>, body: Payload) -> Result<Reply, AttemptError> {
-        let (mut head, download) = target.origin.send(target.request(body), || ()).await?.into_parts();
+        let (mut head, download) = target.send(body, || ()).await?.into_parts();
         if head.status.is_client_error() || head.status.is_server_error() {
             let body = read_all(download).await?;
             let provider_error = classify(head.status, &head.headers, &body, self.clock.now());

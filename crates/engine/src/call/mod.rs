@@ -11,11 +11,14 @@ mod early_reply;
 mod embedding;
 mod fallback;
 mod fingerprint;
+mod flex;
 mod forecast;
 mod forward;
 mod guard;
 mod idempotency;
 mod key_limits;
+mod live_check;
+mod model_list;
 mod quotes;
 mod ranking;
 mod recovery;
@@ -32,10 +35,11 @@ mod token_count;
 mod tool;
 mod upstream_request;
 
+use std::borrow::Cow;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use admission::TargetLimits;
@@ -50,6 +54,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use idempotency::KEY_HEADER;
 use key_limits::KeyAdmission;
+pub use live_check::TargetCheck;
 use relay::Relay;
 use reporter::CallReporter;
 use retry::{TargetError, TargetResponse};
@@ -60,11 +65,13 @@ pub use tool::{ServiceRules, ToolCall, ToolError};
 use upstream_request::{AskUsage, UpstreamRequest};
 
 use crate::caller::Caller;
+use crate::config::Route;
 use crate::denial;
 use crate::event::Observers;
 use crate::guards::GuardedCall;
 use crate::hash::short_hash;
 use crate::reply::{ATTEMPTS, DROPPED, ERROR, QUEUED_MS, SERVED_BY, TRIED, WARNING, invalid, set_cost};
+use crate::route::check_model_name;
 use crate::tracker::CallTracker;
 use crate::{Engine, Event, Observer, Payload, Refusal, Reply};
 
@@ -83,6 +90,8 @@ struct Call<'a> {
     order: QueuePosition,
     retries: RetryState,
     status: &'a CallStatus,
+    /// Holds a route that was made for this call, as from a pattern.
+    own_route: &'a OnceLock<Box<Route>>,
     /// The header that lists the targets that were skipped or failed.
     tried: Option<HeaderValue>,
     /// The header that holds a guard's warning.
@@ -141,7 +150,9 @@ impl Engine {
         let tracker: CallTracker = head.extensions.remove().unwrap_or_default();
         let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
         let reporter = CallReporter::new(observers, GuardedCall::begin(&self.limiter, &caller), tracker);
+        let own_route = OnceLock::new();
         let mut call = Call {
+            own_route: &own_route,
             engine: self,
             id: self.limiter.new_call(),
             endpoint,
@@ -212,12 +223,16 @@ impl Call<'_> {
                     Box::pin(self.wait_for_key_limits(&mut reporter)).await?;
                 }
                 // If the model names a route, `run_route` calls `try_target` for each of its targets in turn.
-                if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
-                    return Ok(Box::pin(self.run_route(name, route, &head, &mut reporter)).await);
+                if let Some(route) = engine.settings.route_for(self.endpoint, self.model(&head)) {
+                    let route = match route {
+                        Cow::Borrowed(route) => route,
+                        Cow::Owned(route) => self.own_route.get_or_init(|| route.into()),
+                    };
+                    return Ok(Box::pin(self.run_route(route, &head, &mut reporter)).await);
                 }
                 let mut upstream = self.direct_request(head).await?;
                 // Admit and send, with retries.
-                Ok(match self.try_target(&mut upstream, TargetLimits::default(), None, &mut reporter).await {
+                Ok(match self.try_tiers(&mut upstream, TargetLimits::default(), None, &mut reporter).await {
                     Ok(answered) => CallOutcome::Answered(Box::new((upstream, answered))),
                     Err(error) => CallOutcome::Failed(error),
                 })
@@ -233,6 +248,7 @@ impl Call<'_> {
         let scanned = scan_body(self.api, &self.body).await.map(|scan| self.scan = scan);
         self.caller.report_start(Some(self.api), self.model(head), self.scan.demand.output_cap, &self.body);
         scanned?;
+        check_model_name(self.model(head))?;
         self.caller.check(|grant| grant.check_route(self.model(head)))?;
         self.scan.demand.streamed |= self.endpoint.streamed;
         reporter.track(|progress| progress.once_only = !self.scan.replayable);

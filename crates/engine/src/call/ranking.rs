@@ -47,7 +47,10 @@ impl<'a> Call<'a> {
         let prompt = self.scan.prompt.as_deref().filter(|_| has_equal_targets(route));
         let (warm, load) = limiter.warmth(self.cache_scope(&target), target.circuit, prompt);
         let tie_breaker = 1e-9 * self.engine.random() - HEADROOM_PER_CALL * load.unwrap_or(0) as f64;
-        Some((has_stalled, Candidate { warm, load, headroom: headroom + tie_breaker }))
+        let candidate = Candidate { warm, load, headroom: headroom + tie_breaker };
+        let score =
+            entry.weight.map_or(candidate.headroom, |weight| candidate.weighted_score(weight, self.engine.random()));
+        Some((has_stalled, Candidate { headroom: score, ..candidate }))
     }
 
     fn rank_with_binding(
@@ -65,7 +68,11 @@ impl<'a> Call<'a> {
         let examined: Vec<_> = route.targets.iter().map(|entry| (entry, examine(entry).unwrap_or_default())).collect();
         let warmth = |entry: &RouteTarget, candidate: &Candidate| {
             let equals = examined.iter().filter(|(other, _)| other.tier == entry.tier);
-            candidate.warmth(equals.map(|(_, (_, candidate))| candidate))
+            match candidate.warmth(equals.map(|(_, (_, candidate))| candidate)) {
+                // A shared system prompt must not override the weights.
+                Warmth::Prefix if entry.weight.is_some() => Warmth::None,
+                warmth => warmth,
+            }
         };
         // Conversations that start alike share an affinity, so it may name another's target. The cache index is exact.
         let is_contradicted = |affinity: &Affinity| {

@@ -43,6 +43,7 @@ impl Call<'_> {
         let (id, circuit, now) = (self.id, upstream.target.circuit, engine.limiter.now());
         if failure.class == Class::QuotaExhausted
             && upstream.translator.is_none()
+            && !upstream.target.is_adapted_for_cloud
             && let Some(reply) = attempt_error.provider_reply()
         {
             engine.quirks.note_exhaustion(&upstream.target, reply);
@@ -52,7 +53,11 @@ impl Call<'_> {
 
         let health = || engine.limiter.limiter_state().health(circuit, id);
         let backoff = upstream.failures.delay(&profile, &failure, &health(), engine.random(), now);
-        let verdict = match upstream.is_key_rejected(&attempt_error) {
+        // A token can be revoked or expire early. That says nothing about the account until a new one fails too.
+        let has_new_token = failure.class == Class::Auth
+            && !std::mem::replace(&mut upstream.has_renewed_login, true)
+            && upstream.target.renew_login().await;
+        let verdict = match upstream.is_key_rejected(&attempt_error) && !has_new_token {
             true => Verdict::KeyRejected,
             false => self.retries.verdict(&failure, backoff),
         };
@@ -73,6 +78,10 @@ impl Call<'_> {
         if upstream.ask_usage == AskUsage::Yes && attempt_error.is_about_field(b"stream_options") {
             // The provider rejected the `stream_options` that we added, so this attempt is not counted.
             upstream.ask_usage = AskUsage::Withdrawn;
+            self.retries.allowance.grant_attempts(1);
+            return Ok(attempt_error);
+        }
+        if has_new_token {
             self.retries.allowance.grant_attempts(1);
             return Ok(attempt_error);
         }
@@ -168,7 +177,7 @@ impl Call<'_> {
         if upstream.is_key_rejected(&attempt_error) && !self.status.is_in_process {
             attempt_error.cause.insert_str(0, &format!("Tidegate: {}. ", key_rejected_text(&upstream.target.label)));
             attempt_error.rewrite_body(dialect);
-        } else if upstream.translator.is_some() {
+        } else if upstream.translator.is_some() || upstream.target.is_adapted_for_cloud {
             attempt_error.rewrite_body(dialect);
         }
         let mut reply = attempt_error.into_reply(dialect, advice);

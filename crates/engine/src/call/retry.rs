@@ -75,6 +75,10 @@ impl<'a> Call<'a> {
         let mut last_error: Option<AttemptError> = None;
         loop {
             let last_failure = last_error.as_ref().map(|last_error| last_error.failure.class);
+            upstream.target.sign_in().await.map_err(|refusal| {
+                reporter.mark_blameless(true);
+                self.refused(&refusal)
+            })?;
             let ticket = self.schedule(upstream, limits, &reporter.observers).await;
             let mut lease = match self.admit(upstream, last_failure, limits, &reporter.observers).await {
                 Ok(lease) => lease,

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use tidegate_policy::Class;
 use tidegate_wire::{
     Api, Binding, Carried, Rejection, Repairs, Rule, TargetRules, Translated, Translation, adapt, carried_ids,
-    needs_translation, stored_messages, translate, translated_answers, without_reasoning,
+    drop_betas, needs_translation, stored_messages, translate, translated_answers, without_reasoning,
 };
 
 use super::admission::TargetLimits;
@@ -21,7 +21,7 @@ use crate::carried::{CarriedStore, ReplyStores};
 use crate::config::{Route, RouteTarget};
 
 /// How often a call is changed and sent again to one target.
-const MAX_REPAIRS: usize = 4;
+const MAX_REPAIRS: usize = 8;
 /// The output cap for a target that requires one, if the caller gave none. A coding agent writes whole files.
 const MAX_DEFAULT_OUTPUT_TOKENS: u64 = 32_000;
 
@@ -39,10 +39,23 @@ impl<'a> Call<'a> {
         identity(entry) == identity(&route.targets[0])
     }
 
+    /// The name under which `entry`'s reasoning is stored. One Claude model has the same at every cloud.
+    fn signer(&self, entry: &RouteTarget) -> String {
+        let claude = self.engine.settings.providers[entry.provider].claude_model(&entry.model);
+        claude.map_or_else(|| self.label(entry), str::to_owned)
+    }
+
+    /// Whether `entry` accepts the signed reasoning of the conversation's owner.
+    fn accepts_owners_reasoning(&self, plan: &RoutePlan, entry: &RouteTarget) -> bool {
+        let mut targets = plan.route.targets.iter();
+        let owner = targets.find(|other| self.target_id(other) == plan.conversation.owner.target);
+        owner.is_some_and(|owner| owner == entry || self.signer(owner) == self.signer(entry))
+    }
+
     /// How many of the request's first messages came from targets other than `entry`.
     fn foreign_messages(&self, plan: &RoutePlan, entry: &RouteTarget, repairs: &Repairs) -> usize {
         let owner = plan.conversation.owner;
-        let is_owner = owner.target == self.target_id(entry) && !repairs.drops_reasoning;
+        let is_owner = self.accepts_owners_reasoning(plan, entry) && !repairs.drops_reasoning;
         // In a conversation's first turn, no message came from a target.
         let is_first_turn = || plan.conversation.affinity.is_none() && plan.conversation.binding() == Binding::Free;
         match is_owner {
@@ -105,7 +118,7 @@ impl<'a> Call<'a> {
         let body = self.body_with_messages(usize::MAX).await?;
         let carried = match repairs.drops_reasoning {
             true => Carried::new(),
-            false => self.carried_store(&self.label(entry)).load(carried_ids(&body)).await,
+            false => self.carried_store(&self.signer(entry)).load(carried_ids(&body)).await,
         };
         let mut random = [0; 16];
         aws_lc_rs::rand::fill(&mut random).map_err(invalid)?;
@@ -146,7 +159,10 @@ impl<'a> Call<'a> {
             Binding::Account(what) => {
                 return Err(invalid(format!("the call depends on what another target holds ({what})")));
             }
-            Binding::Reasoning if !route.drop_reasoning => {
+            Binding::Reasoning
+                if !route.drop_reasoning
+                    && !(self.accepts_owners_reasoning(plan, entry) && self.api_at(plan.head, entry)? == self.api) =>
+            {
                 return Err(invalid("the call holds signed reasoning from another target"));
             }
             _ => {}
@@ -166,9 +182,13 @@ impl<'a> Call<'a> {
             _ => None,
         };
         let api = translate_to.unwrap_or(self.api);
-        let target = self.route_target(plan.head, route, entry, api)?;
+        let provider = &self.engine.settings.providers[entry.provider];
+        let full_id = repairs.uses_full_id.then(|| provider.full_id(&entry.model)).flatten();
+        let renamed = full_id.map(|model| RouteTarget { model, ..*entry });
+        let mut target = self.route_target(plan.head, route, renamed.as_ref().unwrap_or(entry), api)?;
 
-        let is_as_intended = translate_to.is_none() && is_like_first && foreign_messages == 0;
+        let is_as_intended =
+            translate_to.is_none() && is_like_first && foreign_messages == 0 && !target.is_adapted_for_cloud;
         let (mut body, mut dropped, translator, is_prewarm) = match translate_to {
             Some(to) => {
                 let Translated { body, dropped, translator, is_prewarm, lost_all_tools } =
@@ -192,7 +212,10 @@ impl<'a> Call<'a> {
                 self.engine.settings.price_of(target.provider, &target.model).max_output.filter(|_| !is_like_first);
             body = adapt(api, &body, rules, max_output, &mut dropped).map_err(invalid)?.unwrap_or(body);
         }
-        if !repairs.omitted.is_empty() {
+        if !is_as_intended {
+            drop_betas(&mut target.headers, target.is_adapted_for_cloud, &repairs.omitted_betas, &mut dropped);
+        }
+        if !repairs.omitted.is_empty() || !repairs.omitted_paths.is_empty() {
             body = repairs.omit_options(&body, &mut dropped).map_err(invalid)?;
         }
         let scan = if body.as_ptr() == self.body.as_ptr() { self.scan.clone() } else { scan_body(api, &body).await? };
@@ -200,7 +223,7 @@ impl<'a> Call<'a> {
         let is_stored = may_change_target && self.api.stores_answers() && !self.scan.forbids_storage;
         let keeps_messages = is_stored && self.api == Api::Responses;
         let stores = (keeps_messages || translator.is_some()).then(|| ReplyStores {
-            reasoning: self.carried_store(&self.label(entry)),
+            reasoning: self.carried_store(&self.signer(entry)),
             messages: keeps_messages.then(|| self.carried_store("messages")),
             history: (is_stored && translator.is_some()).then(|| (self.history_store(), self.api, self.body.clone())),
         });
@@ -228,20 +251,22 @@ impl<'a> Call<'a> {
         fallbacks: Option<Fallbacks<'_, 'a>>,
         reporter: &mut CallReporter,
     ) -> Result<TargetResponse, Box<TargetError>> {
-        let mut result = self.try_target(upstream, limits, fallbacks, reporter).await;
+        let mut result = self.try_tiers(upstream, limits, fallbacks, reporter).await;
         for _ in 0..MAX_REPAIRS {
             let Some(repairs) = result.as_ref().err().and_then(|error| self.next_repairs(plan, entry, upstream, error))
             else {
                 break;
             };
             match Box::pin(self.repaired_request(plan, entry, repairs)).await {
-                Ok(repaired) if repaired.body != upstream.body && !repaired.is_prewarm => *upstream = repaired,
+                Ok(repaired) if !repaired.is_same_as(upstream) && !repaired.is_prewarm => *upstream = repaired,
                 _ => break,
             }
             self.retries.allowance.grant_attempts(1);
-            result = Box::pin(self.try_target(upstream, limits, fallbacks, reporter)).await;
+            result = Box::pin(self.try_tiers(upstream, limits, fallbacks, reporter)).await;
             // What one conversation's history needed says nothing about other conversations.
-            let is_about_target = upstream.api != self.api || !self.is_like_first(plan.route, entry);
+            let is_about_target = upstream.api != self.api
+                || upstream.target.is_adapted_for_cloud
+                || !self.is_like_first(plan.route, entry);
             if result.is_ok() && is_about_target && !upstream.repairs.drops_reasoning {
                 let now = self.engine.clock.now();
                 self.engine.quirks.note_repairs(self.repairs_key(entry), upstream.repairs.clone(), now);
@@ -257,7 +282,14 @@ impl<'a> Call<'a> {
         upstream: &UpstreamRequest,
         error: &TargetError,
     ) -> Option<Repairs> {
+        if error.class == Class::NotFound
+            && upstream.target.provider.full_id(&upstream.target.model).is_some()
+            && upstream.target.is_adapted_for_cloud
+        {
+            return Some(Repairs { uses_full_id: true, ..upstream.repairs.clone() });
+        }
         let rejection = Rejection {
+            headers: &upstream.target.headers,
             api: upstream.api,
             request: &upstream.body,
             error: error.rejection.as_deref().filter(|_| !plan.route.strict)?,

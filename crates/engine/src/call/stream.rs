@@ -7,6 +7,7 @@ use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, Response};
 use http_body::Body;
 use tidegate_policy::Time;
+use tidegate_wire::cloud::FrameDecoder;
 use tidegate_wire::{Carried, Event, Framer, Signal, StreamInspector, StreamTranslator, TranslateError, classify};
 use tokio::task::coop::unconstrained;
 use tokio::time::{Sleep, sleep_until};
@@ -36,6 +37,8 @@ pub(super) enum End {
 
 pub(super) struct Stream {
     download: Download,
+    /// Set if the provider sends AWS's binary frames.
+    decoder: Option<FrameDecoder>,
     framer: Framer,
     pub inspector: StreamInspector,
     /// Complete events that have not been sent to the caller yet.
@@ -66,10 +69,16 @@ pub(super) struct Stream {
 
 impl Stream {
     /// `start` holds the bytes that have already been read from `download`.
-    pub fn new(&Attempt { call, upstream, sent, .. }: &Attempt, download: Download, start: Bytes) -> Box<Stream> {
+    pub fn new(
+        &Attempt { call, upstream, sent, .. }: &Attempt,
+        download: Download,
+        decoder: Option<FrameDecoder>,
+        start: Bytes,
+    ) -> Box<Stream> {
         let (engine, clock, deadlines) = (call.engine, call.engine.clock, upstream.deadlines);
         let mut stream = Box::new(Stream {
             download,
+            decoder,
             framer: Framer::default(),
             inspector: StreamInspector::new(upstream.api),
             ready: BytesMut::new(),
@@ -193,9 +202,14 @@ impl Stream {
 
     fn push_bytes(&mut self, bytes: &[u8], now: Time) {
         self.last_byte_at = now;
-        self.framer.push(bytes);
+        let mut decoded = BytesMut::new();
+        let decoding = self.decoder.as_mut().map(|decoder| decoder.push(bytes, &mut decoded));
+        self.framer.push(if decoding.is_some() { &decoded } else { bytes });
         while let Some(event) = self.framer.next_event().filter(|_| self.end.is_none()) {
             self.handle_event(event, now);
+        }
+        if let Some(Err(why)) = decoding {
+            self.stop(AttemptError::broken(format!("the provider's stream broke: {why}")));
         }
         if self.framer.pending() > MAX_EVENT_BYTES {
             self.stop(AttemptError::broken(format!("the provider sent an event of over {} MB", MAX_EVENT_BYTES >> 20)));

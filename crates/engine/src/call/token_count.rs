@@ -1,25 +1,30 @@
 //! Token counts. A request that names a route gets an estimate if no target can count it.
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Request, Response};
+use http_body_util::{BodyExt, Limited};
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 use tidegate_policy::Class;
+use tidegate_wire::cloud::bedrock;
 use tidegate_wire::{Api, Dialect, Edits, Endpoint, Scan, scan};
 
 use super::attempt_error::{AttemptError, SdkAdvice};
 use super::forward::Upload;
 use super::{process_body, scan_body};
 use crate::caller::Caller;
+use crate::config::Kind;
 use crate::reply::{ATTEMPTS, QUEUED_MS, SERVED_BY, TOKENS_ESTIMATED};
 use crate::route::Target;
 use crate::{Engine, Payload, Refusal, Reply};
 
 /// Seconds that a route's target has to count, before the caller gets an estimate.
 const ROUTE_TIMEOUT_SECS: f64 = 5.0;
+const MAX_COUNT_BYTES: usize = 64 << 10;
 
 /// Gemini's `countTokens` takes either the contents alone, or a whole request in this field.
 #[derive(Deserialize)]
@@ -37,14 +42,22 @@ impl Engine {
             let scan = scan_body(api, &body).await?;
             let model = endpoint.model_in(&head.uri).or(scan.model.as_deref()).unwrap_or_default();
             caller.check(|grant| grant.check_route(model))?;
-            let Some(route) = self.settings.routes.get(model) else {
-                let (target, body) = self.count_request(endpoint, head, &caller, &body, &scan)?;
+            let Some(route) = self.settings.route_for(endpoint, model) else {
+                let (target, body) = self.count_request(endpoint, head, &caller, &body, &scan).await?;
                 return Ok(self.send_pass_through(endpoint, &caller, &target, Upload::Repeatable(body)).await.0);
             };
-            let target = self.router.first_target_in(route, endpoint.dialect);
-            let request = target.and_then(|_| self.count_request(endpoint, head, &caller, &body, &scan).ok());
-            let Some((target, edited)) = request else { return estimate(api, &body, 0).await };
+            let can_count = self.router.first_target_in(&route, endpoint.dialect).is_some_and(|target| {
+                let provider = &self.settings.providers[target.provider];
+                provider.api_for(&target.model, api, provider.is_called_natively(endpoint)) != Some(Api::Converse)
+            });
+            let request =
+                OptionFuture::from(can_count.then(|| self.count_request(endpoint, head, &caller, &body, &scan)));
+            let Some(Ok((target, edited))) = request.await else { return estimate(api, &body, 0).await };
             let mut reply = match self.send_once(&target, Payload::Whole(edited), ROUTE_TIMEOUT_SECS).await {
+                Ok(reply) if target.provider.kind == Kind::Bedrock => match from_bedrock(reply).await {
+                    Some(reply) => reply,
+                    None => return estimate(api, &body, 1).await,
+                },
                 Ok(reply) => reply,
                 Err(error) if is_callers_fault(&error, &target) => error.into_reply(endpoint.dialect, SdkAdvice::Stop),
                 Err(_) => return estimate(api, &body, 1).await,
@@ -56,7 +69,7 @@ impl Engine {
         counted.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
     }
 
-    fn count_request(
+    async fn count_request(
         &self,
         endpoint: &Endpoint,
         head: Parts,
@@ -66,8 +79,9 @@ impl Engine {
     ) -> Result<(Target<'_>, Bytes), Refusal> {
         let mut target = self.router.target(endpoint, head, scan.model.as_deref(), caller.credential)?;
         caller.check(|grant| target.check_for(grant))?;
+        target.sign_in().await?;
         target.headers.remove(CONTENT_LENGTH);
-        let edits = Edits { model: target.renamed.then_some(target.model.as_str()), include_usage: false };
+        let edits = Edits { model: target.renamed.then_some(target.model.as_str()), ..Edits::default() };
         let edited = edits.apply(body, scan);
         Ok((target, edited))
     }
@@ -78,10 +92,19 @@ fn is_callers_fault(error: &AttemptError, target: &Target) -> bool {
     // A call drops another target's reasoning, but a count is sent as it is.
     let is_about_reasoning = || error.is_about_field(b"signature") || error.is_about_field(b"encrypted");
     match error.failure.class {
+        // A call is adapted to what the cloud takes, and not every model there can count.
+        _ if target.provider.location.is_some() => false,
         Class::InvalidRequest => matches!(error.status.as_u16(), 400 | 422) && !is_about_reasoning(),
         Class::Auth => target.provider.key.is_none() && target.secrets.any(),
         _ => false,
     }
+}
+
+async fn from_bedrock(reply: Reply) -> Option<Reply> {
+    let (mut head, body) = reply.into_parts();
+    head.headers.remove(CONTENT_LENGTH);
+    let body = Limited::new(body, MAX_COUNT_BYTES).collect().await.ok()?.to_bytes();
+    Some(Response::from_parts(head, Payload::Whole(bedrock::token_count(&body)?)))
 }
 
 async fn estimate(api: Api, body: &Bytes, attempts: u32) -> Result<Reply, Refusal> {

@@ -5,7 +5,10 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Request};
 use tidegate_policy::{Class, FailureHistory};
-use tidegate_wire::{ANTHROPIC_VERSION, Api, Dialect, Endpoint, ExactCounter, Repairs, ResponseTranslator, Scan};
+use tidegate_wire::{
+    ANTHROPIC_VERSION, Api, Dialect, Endpoint, ExactCounter, FlexField, Operation, Repairs, ResponseTranslator, Scan,
+    betas,
+};
 
 use super::{Call, invalid};
 use crate::Refusal;
@@ -54,23 +57,18 @@ pub(super) struct UpstreamRequest<'a> {
     pub was_known_to_fail: bool,
     /// An attempt was taken back from the server's queue. That is done only once.
     pub was_withdrawn: bool,
+    /// The call has signed in again after a rejection. That is done only once.
+    pub has_renewed_login: bool,
+    /// Set while the call's profile has it ask for the flex tier.
+    pub flex: Option<FlexField>,
 }
 
-/// The equivalent of `api` at a provider of `kind`, if there is one.
-fn equivalent_api(kind: Kind, api: Api) -> Option<Api> {
-    match (api, kind.dialect()) {
-        (Api::Responses, Dialect::OpenAi) if !kind.has_responses() => Some(Api::Chat),
-        _ if api.dialect() == kind.dialect() => Some(api),
-        _ if !api.can_be_translated() => None,
-        (_, Dialect::OpenAi) => Some(Api::Chat),
-        (_, Dialect::Anthropic) => Some(Api::Messages),
-        (_, Dialect::Gemini) => Some(Api::Generate),
+impl UpstreamRequest<'_> {
+    pub fn is_same_as(&self, other: &UpstreamRequest) -> bool {
+        self.body == other.body
+            && self.target.model == other.target.model
+            && betas(&self.target.headers).eq(betas(&other.target.headers))
     }
-}
-
-fn is_same_service(one: &Provider, other: &Provider) -> bool {
-    let same_origin = one.base.origin() == other.base.origin() && one.kind.dialect() == other.kind.dialect();
-    same_origin || (one.kind, other.kind) == (Kind::Azure, Kind::Azure)
 }
 
 fn path_of(api: Api, streamed: bool) -> &'static str {
@@ -108,6 +106,7 @@ impl<'a> Call<'a> {
         target.headers.remove(CONTENT_LENGTH);
         target.headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
         scan.demand.streamed = self.scan.demand.streamed;
+        scan.demand.settled_output_weight = target.provider.settled_output_weight(&target.model);
         if target.provider.exact_tokens {
             let (counter, body) = (ExactCounter::for_model(target.provider.model_of(&target.model)), body.clone());
             let counted = tokio::task::spawn_blocking(move || counter.count(api, &body)).await;
@@ -141,14 +140,20 @@ impl<'a> Call<'a> {
             has_failed: false,
             was_known_to_fail: false,
             was_withdrawn: false,
+            has_renewed_login: false,
+            flex: None,
         })
     }
 
     /// The provider that the caller's API key and headers are meant for: the first one in the route whose vendor
     /// matches the caller's request.
     fn intended_provider(&self, route: &Route) -> Option<&'a Provider> {
-        let mut providers = route.targets.iter().map(|entry| &self.engine.settings.providers[entry.provider]);
-        providers.find(|provider| Some(provider.kind.dialect()) == self.endpoint.vendor)
+        let mut targets = route.targets.iter().map(|entry| (&self.engine.settings.providers[entry.provider], entry));
+        let is_intended = |(provider, entry): &(&Provider, &RouteTarget)| match &self.endpoint.cloud {
+            Some(_) => provider.is_called_natively(self.endpoint),
+            None => provider.location.is_none() && Some(provider.dialect_for(&entry.model)) == self.endpoint.vendor,
+        };
+        targets.find(is_intended).map(|(provider, _)| provider)
     }
 
     /// The API in which `entry` takes this call, unless its model needs another.
@@ -157,9 +162,14 @@ impl<'a> Call<'a> {
         let is_untranslatable_path = head.uri.path().ends_with("/compact")
             || (self.endpoint.streamed && !head.uri.query().is_some_and(|query| query.contains("alt=sse")));
         // Gemini also serves OpenAI-compatible paths, so the vendor and the dialect can differ.
-        let is_same_vendor = self.endpoint.vendor == Some(provider.kind.dialect());
+        let is_same_vendor = self.endpoint.vendor == Some(provider.kind.dialect()) && provider.location.is_none();
         let uses_compatible_path = is_same_vendor && self.endpoint.dialect != provider.kind.dialect();
-        let api = if uses_compatible_path { Some(self.api) } else { equivalent_api(provider.kind, self.api) };
+        let is_native = provider.is_called_natively(self.endpoint);
+        if head.headers.contains_key("x-amzn-bedrock-guardrailidentifier") && !is_native {
+            return Err(invalid("only Bedrock, called through its own API, can apply the request's guardrail"));
+        }
+        let api =
+            if uses_compatible_path { Some(self.api) } else { provider.api_for(&entry.model, self.api, is_native) };
         let api = api.filter(|api| *api == self.api || !is_untranslatable_path);
         api.ok_or_else(|| {
             invalid(format!("this operation has no counterpart at a `{}` provider", provider.kind.name()))
@@ -175,7 +185,7 @@ impl<'a> Call<'a> {
         api: Api,
     ) -> Result<Target<'a>, Refusal> {
         let provider = &self.engine.settings.providers[entry.provider];
-        let is_same_vendor = self.endpoint.vendor == Some(provider.kind.dialect());
+        let is_same_vendor = self.endpoint.vendor == Some(provider.dialect_for(&entry.model));
         let (mut head, mut endpoint) = (head.clone(), self.endpoint.clone());
         if api != self.api || !is_same_vendor || (endpoint.azure && provider.kind != Kind::Azure) {
             // The caller's path does not apply here. Keep only the API key, user agent and trace headers.
@@ -190,10 +200,12 @@ impl<'a> Call<'a> {
             }
             endpoint = Endpoint::of(&new_head.method, &new_head.uri, &new_head.headers)
                 .ok_or_else(|| invalid("no such operation"))?;
+            // Converse has no path of its own.
+            endpoint.operation = Operation::Governed(api);
             head = new_head;
         }
         let mut credential = self.caller.credential;
-        let intended_provider = self.intended_provider(route).filter(|intended| is_same_service(intended, provider));
+        let intended_provider = self.intended_provider(route).filter(|intended| intended.is_same_service(provider));
         if intended_provider.is_none() {
             keep_only_protocol(&mut head);
         }

@@ -66,6 +66,7 @@ impl BackendTarget {
         let base = self.base.clone().or_else(|| vendor.default_url()).ok_or(("base_url", "it is missing".into()))?;
         let has_same_address = |provider: &&Provider| {
             provider.kind.dialect() == vendor.dialect()
+                && provider.location.is_none()
                 && (provider.base.origin(), provider.base.path()) == (base.origin(), base.path())
         };
         let has_other_key = |provider: &&Provider| {
@@ -80,20 +81,13 @@ impl BackendTarget {
     /// Restricts `settings` to the backend's provider, unless the backend calls a route. Returns the headers that carry
     /// its API key, and how to translate its chat requests to the provider's API.
     pub fn narrow(&self, settings: &mut Settings) -> Result<(HeaderMap, Translation<'static>), FieldError> {
-        let (index, model) = match (self.vendor, settings.routes.get(&self.model)) {
-            (Some(vendor), _) => {
+        let (index, model) = match self.vendor {
+            Some(vendor) => {
                 (settings.providers, settings.sole_provider) = (vec![self.provider(vendor, settings)?], true);
                 settings.routes.clear();
                 (0, self.model.clone())
             }
-            (None, Some(route)) => (route.targets[0].provider, route.targets[0].model.clone()),
-            (None, None) if settings.routes.is_empty() => {
-                return Err(("route", "there are no routes; configure a file that has them first".into()));
-            }
-            (None, None) => {
-                let route_names = settings.routes.keys().cloned().collect::<Vec<_>>().join(", ");
-                return Err(("route", format!("no route has this name; there are: {route_names}")));
-            }
+            None => self.first_target(settings)?,
         };
         let translation = settings.translation_for(&settings.providers[index], &model, Api::Chat);
         let key = self.key_for(&settings.providers[index])?;
@@ -104,7 +98,17 @@ impl BackendTarget {
             *configured = backend_key;
         }
         let key_to_send = key.or_else(|| settings.providers[index].key.clone());
-        Ok((key_to_send.map(|key| key.header()).into_iter().collect(), translation))
+        Ok((key_to_send.and_then(|key| key.header()).into_iter().collect(), translation))
+    }
+
+    fn first_target(&self, settings: &Settings) -> Result<(usize, String), FieldError> {
+        let in_route =
+            settings.named_route(&self.model).map(|route| (route.targets[0].provider, route.targets[0].model.clone()));
+        let named = || settings.split_provider(&self.model).map(|(index, model)| (index, model.to_owned()));
+        in_route.or_else(named).ok_or_else(|| match settings.routes.keys().cloned().collect::<Vec<_>>().join(", ") {
+            names if names.is_empty() => ("route", "there are no routes; configure a file that has them first".into()),
+            names => ("route", format!("no route has this name; there are: {names}")),
+        })
     }
 
     /// The API key that was passed to the backend, or else the one in the environment. `None` if none was passed and
@@ -133,7 +137,7 @@ impl Settings {
     pub(crate) fn translation_for(&self, provider: &Provider, model: &str, from: Api) -> Translation<'static> {
         Translation {
             from,
-            to: match provider.kind.dialect() {
+            to: match provider.dialect_for(model) {
                 Dialect::OpenAi => Api::Chat,
                 Dialect::Anthropic => Api::Messages,
                 Dialect::Gemini => Api::Generate,

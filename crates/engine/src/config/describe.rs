@@ -38,7 +38,10 @@ impl Display for Settings {
         writeln!(f, "  unread         {:?}", self.unread_timeout)?;
         writeln!(f, "  reservation    {:?}", self.reservation_idle)?;
         for provider in &self.providers {
-            write!(f, "{provider}")?;
+            match provider.key.as_ref().filter(|_| provider.key_index > 0) {
+                Some(key) => writeln!(f, "  also key       from {}, as {}", key.source, provider.id())?,
+                None => write!(f, "{provider}")?,
+            }
         }
         for BudgetRule { scope, names, period, limit } in &self.budgets {
             let name = names.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
@@ -64,6 +67,9 @@ impl Display for Settings {
             let delays = format!("after {backoff:?} growing {factor}-fold to {max_backoff:?}, plus up to {jitter:?}");
             let retry_after = if respect_retry_after { "respected" } else { "ignored" };
             writeln!(f, "  retries        {max_retries}, {delays}; Retry-After is {retry_after}")?;
+            if let Some(patience) = profile.flex_for {
+                writeln!(f, "  tier           flex, and standard once flex has refused for {patience:?}")?;
+            }
             if profile.outlasts_outages() {
                 writeln!(f, "  outages        are waited out")?;
             }
@@ -89,7 +95,9 @@ impl Settings {
         match TABLE.retirement(provider.kind, provider.model_of(model)) {
             Some((day, Some(successor))) => format!(" (shuts down on {day}; its successor is {successor})"),
             Some((day, None)) => format!(" (shuts down on {day})"),
-            None if self.price_of(provider, model).is_unknown => " (no known price)".into(),
+            None if !model.contains(['*', '{']) && self.price_of(provider, model).is_unknown => {
+                " (no known price)".into()
+            }
             None => String::new(),
         }
     }
@@ -99,10 +107,11 @@ impl Settings {
         let (Embedding::Local(embedder) | Embedding::Provider(embedder)) = embedding;
         for (name, route) in &self.routes {
             writeln!(f, "route {name}")?;
-            for RouteTarget { provider, model, tier } in &route.targets {
+            for RouteTarget { provider, model, tier, weight } in &route.targets {
                 let provider = &self.providers[*provider];
                 let note = self.target_note(provider, model);
-                writeln!(f, "  target {:<8}{}/{model}{note}", tier + 1, provider.name)?;
+                let weight = weight.map_or_default(|weight| format!(", with weight {weight}"));
+                writeln!(f, "  target {:<8}{}/{model}{weight}{note}", tier + 1, provider.id())?;
             }
             writeln!(f, "  fallback_after {:?}", route.fallback_after)?;
             let reasoning =
@@ -143,6 +152,11 @@ impl Display for Provider {
         writeln!(f, "provider {}", self.name)?;
         writeln!(f, "  kind           {}", self.kind.name())?;
         writeln!(f, "  base_url       {}", self.base)?;
+        if let Some(location) = &self.location {
+            writeln!(f, "  region         {}", location.region)?;
+            location.project.iter().try_for_each(|project| writeln!(f, "  project        {project}"))?;
+        }
+        self.headers.keys().try_for_each(|name| writeln!(f, "  header         {name}"))?;
         match &self.key {
             Some(key) => writeln!(f, "  key            from {}", key.source)?,
             None => writeln!(f, "  key            the caller's own")?,
@@ -159,6 +173,7 @@ impl Display for Provider {
                 format!("{input} plus {} times the output produced", self.metering.output_weight)
             }
             TokenRule::Used => format!("{input} plus the output produced"),
+            TokenRule::Reserved => format!("the output cap while a call runs, then {input} plus weighted output"),
             TokenRule::Input => format!("{input} only"),
         };
         writeln!(f, "  charges        {charge}, until its headers show otherwise")?;

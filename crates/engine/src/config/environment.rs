@@ -18,7 +18,7 @@ pub fn variable(name: &str) -> Option<String> {
 pub struct VariableError(pub &'static str, pub BaseUrlError);
 
 /// The first of `names` that is set and not blank, with its value.
-fn first_set(names: &[&'static str], variables: Variables) -> Option<(&'static str, String)> {
+pub(super) fn first_set(names: &[&'static str], variables: Variables) -> Option<(&'static str, String)> {
     names.iter().find_map(|name| Some((*name, variables(name).filter(|value| !value.trim().is_empty())?)))
 }
 
@@ -62,7 +62,11 @@ pub fn key_for(endpoint: &Endpoint, variables: Variables) -> Option<(http::Heade
         Dialect::Anthropic => Kind::Anthropic,
         Dialect::Gemini => Kind::Gemini,
     };
-    Key::new(vendor, "", key(vendor, variables)?.trim()).map(|key| key.header())
+    vendor_key(vendor, variables)?.header()
+}
+
+pub(crate) fn vendor_key(vendor: Kind, variables: Variables) -> Option<Key> {
+    Key::new(vendor, "", key(vendor, variables)?.trim())
 }
 
 /// Sends each dialect's calls to the base URL that the environment sets for it, or else to its vendor's default URL.

@@ -61,8 +61,23 @@ pub(super) struct Timeouts {
 pub(super) struct Provider {
     pub kind: Kind,
     pub base_url: Option<Spanned<String>>,
-    pub api_key_env: Option<Spanned<String>>,
-    pub api_key_file: Option<Spanned<String>>,
+    /// One name, or a list of them.
+    pub api_key_env: Option<Spanned<toml::Value>>,
+    pub api_key_file: Option<Spanned<toml::Value>>,
+    pub auth: Option<Spanned<Auth>>,
+    pub region: Option<Spanned<String>>,
+    pub project: Option<Spanned<String>>,
+    pub aws_profile: Option<Spanned<String>>,
+    pub role_arn: Option<Spanned<String>>,
+    pub access_key_id_env: Option<Spanned<String>>,
+    pub secret_access_key_env: Option<Spanned<String>>,
+    pub session_token_env: Option<Spanned<String>>,
+    pub credentials_file: Option<Spanned<String>>,
+    pub credentials_env: Option<Spanned<String>>,
+    #[serde(default)]
+    pub headers: BTreeMap<Spanned<String>, Spanned<String>>,
+    #[serde(default)]
+    pub headers_env: BTreeMap<Spanned<String>, Spanned<String>>,
     pub charges: Option<TokenRule>,
     pub counts_input_as: Option<InputBasis>,
     pub output_weight: Option<std::num::NonZeroU8>,
@@ -73,6 +88,19 @@ pub(super) struct Provider {
     pub timeouts: Timeouts,
     #[serde(default)]
     pub deployments: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Auth {
+    Entra,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Tier {
+    Standard,
+    Flex,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -104,6 +132,8 @@ pub(super) struct Limits {
 #[serde(deny_unknown_fields)]
 pub(super) struct Profile {
     pub queue: Option<Priority>,
+    pub tier: Option<Tier>,
+    pub fallback_after: Option<Spanned<Seconds>>,
     pub max_wait: Option<Seconds>,
     pub max_retries: Option<u32>,
     pub backoff: Option<Seconds>,
@@ -160,6 +190,8 @@ pub(super) struct Alerts {
 pub(super) struct Route {
     /// Each entry is one target, or a list of targets with equal priority.
     pub targets: Spanned<Vec<Spanned<toml::Value>>>,
+    #[serde(default)]
+    pub weights: BTreeMap<Spanned<String>, Count>,
     pub fallback_after: Option<Seconds>,
     #[serde(default)]
     pub strict: bool,

@@ -1,4 +1,4 @@
-//! A provider's API key.
+//! A provider's API key, or its sign-in to a cloud.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use http::{HeaderName, HeaderValue};
 use super::{Kind, WatchedFiles, read_text};
 use crate::hash::short_hash;
 use crate::identity::identity_hash;
+use crate::login::{Login, Source};
 
 /// The header that carries an API key. Its value is marked sensitive, so that `Debug` hides it.
 type Header = (HeaderName, HeaderValue);
@@ -16,6 +17,7 @@ type Header = (HeaderName, HeaderValue);
 enum Secret {
     Fixed(Header),
     InFile(Arc<WatchedFiles<Header>>),
+    Login(Arc<Login>),
 }
 
 #[derive(Clone, Debug)]
@@ -30,9 +32,11 @@ pub struct Key {
 /// `None` if the secret holds a line break or control character.
 fn header(kind: Kind, secret: &str) -> Option<Header> {
     let is_entra_token = secret.starts_with("eyJ");
+    let is_google_key = secret.starts_with("AIza") || secret.starts_with("AQ.");
     let (name, scheme) = match kind {
         Kind::Anthropic => ("x-api-key", ""),
         Kind::Gemini => ("x-goog-api-key", ""),
+        Kind::Vertex if is_google_key => ("x-goog-api-key", ""),
         Kind::Azure if !is_entra_token => ("api-key", ""),
         _ => ("authorization", "Bearer "),
     };
@@ -63,14 +67,26 @@ impl Key {
         Ok(Key { source, identity: short_hash([b"file", configured_path.as_bytes()]), secret })
     }
 
-    pub(crate) fn rotates(&self) -> bool {
-        matches!(self.secret, Secret::InFile(_))
+    /// `account` identifies the quota, in the same way on every replica.
+    pub(super) fn signing_in(source: Source, description: &str, account: &str) -> Key {
+        let secret = Secret::Login(Arc::new(Login::new(source)));
+        Key { source: description.to_owned(), identity: short_hash([b"login", account.as_bytes()]), secret }
     }
 
-    pub(crate) fn header(&self) -> Header {
+    pub(crate) fn rotates(&self) -> bool {
+        !matches!(self.secret, Secret::Fixed(_))
+    }
+
+    pub(crate) fn login(&self) -> Option<&Login> {
+        if let Secret::Login(login) = &self.secret { Some(login) } else { None }
+    }
+
+    /// `None` for a sign-in.
+    pub(crate) fn header(&self) -> Option<Header> {
         match &self.secret {
-            Secret::Fixed(header) => header.clone(),
-            Secret::InFile(file) => Header::clone(&file.current()),
+            Secret::Fixed(header) => Some(header.clone()),
+            Secret::InFile(file) => Some(Header::clone(&file.current())),
+            Secret::Login(_) => None,
         }
     }
 }

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use tidegate_policy::{InputBasis, Metering, Period, Refill, ResetTimeZone, Resource, TokenRule};
 use tidegate_wire::Dialect;
+use tidegate_wire::cloud::Cloud;
 
 use super::BaseUrl;
 
@@ -33,6 +34,8 @@ kinds! {
     Azure "azure" None,
     Anthropic "anthropic" Some("https://api.anthropic.com"),
     Gemini "gemini" Some("https://generativelanguage.googleapis.com"),
+    Bedrock "bedrock" None,
+    Vertex "vertex" None,
     Groq "groq" Some("https://api.groq.com/openai/v1"),
     Openrouter "openrouter" Some("https://openrouter.ai/api/v1"),
     Mistral "mistral" Some("https://api.mistral.ai/v1"),
@@ -52,17 +55,27 @@ impl Kind {
         known.copied().unwrap_or(Kind::OpenaiCompatible)
     }
 
+    pub(crate) fn cloud(self) -> Option<Cloud> {
+        match self {
+            Kind::Bedrock => Some(Cloud::Bedrock),
+            Kind::Vertex => Some(Cloud::Vertex),
+            _ => None,
+        }
+    }
+
+    /// Vertex also speaks Anthropic's dialect, for Claude.
     pub fn dialect(self) -> Dialect {
         match self {
-            Kind::Anthropic => Dialect::Anthropic,
-            Kind::Gemini => Dialect::Gemini,
+            Kind::Anthropic | Kind::Bedrock => Dialect::Anthropic,
+            Kind::Gemini | Kind::Vertex => Dialect::Gemini,
             _ => Dialect::OpenAi,
         }
     }
 
     /// Whether both kinds accept the same paths and the same type of API key.
     pub(super) fn has_same_api(self, other: Kind) -> bool {
-        self.dialect() == other.dialect() && (self == Kind::Azure) == (other == Kind::Azure)
+        let api = |kind: Kind| (kind.dialect(), kind == Kind::Azure, kind.cloud());
+        api(self) == api(other)
     }
 
     pub(crate) fn metering(self) -> Metering {
@@ -71,6 +84,7 @@ impl Kind {
             Kind::Azure | Kind::Cerebras => (TokenRule::Sum, InputBasis::Tokens),
             Kind::Groq => (TokenRule::Sum, InputBasis::Uncached),
             Kind::Anthropic => (TokenRule::Used, InputBasis::Uncached),
+            Kind::Bedrock => (TokenRule::Reserved, InputBasis::Uncached),
             Kind::Gemini => (TokenRule::Input, InputBasis::Tokens),
             _ => (TokenRule::Used, InputBasis::Tokens),
         };

@@ -2,15 +2,20 @@
 
 mod backend;
 mod base_url;
+mod clouds;
 mod describe;
 pub mod environment;
 mod file;
 mod guards;
 mod key;
 mod kind;
+mod lookup;
+mod models;
 mod pools;
 mod prices;
+mod providers;
 mod resolve;
+mod route_problems;
 mod routes;
 mod sources;
 mod spend;
@@ -20,6 +25,7 @@ mod units;
 mod watched_files;
 mod webhook;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -28,6 +34,8 @@ use std::time::Duration;
 
 pub use backend::BackendTarget;
 pub use base_url::{BaseUrl, BaseUrlError};
+pub(crate) use clouds::Location;
+use http::{HeaderMap, HeaderValue};
 pub use key::Key;
 pub use kind::Kind;
 pub use prices::{ModelPrice, PriceRule, UnknownModels};
@@ -38,6 +46,7 @@ pub use text::ConfigError;
 pub(crate) use text::{parse_toml, read_text};
 use tidegate_policy::{BreakerRules, ConfiguredLimits, GuardRules, Metering, Priority, Profile};
 pub use tidegate_store::RedisAddress;
+use tidegate_wire::Endpoint;
 pub(crate) use timeouts::Deadlines;
 pub use timeouts::Timeouts;
 pub use units::{size_in, size_text};
@@ -79,7 +88,10 @@ pub struct Settings {
     /// In the order of the file. The first match applies.
     pub prices: Vec<PriceRule>,
     pub unknown_models: UnknownModels,
+    /// By name. A name with `*` is a pattern.
     pub routes: BTreeMap<String, Route>,
+    /// The names that are patterns, in the order of the file.
+    pub route_patterns: Vec<String>,
     pub cache: CacheSettings,
     pub breaker: BreakerRules,
     pub guards: GuardRules,
@@ -99,12 +111,20 @@ pub struct Provider {
     pub base: BaseUrl,
     /// With `None`, the caller's own API key is passed through.
     pub key: Option<Key>,
+    /// A provider with several API keys is listed once for each, under the same name. This counts them from zero.
+    pub(crate) key_index: usize,
+    /// Set for Bedrock and Vertex.
+    pub(crate) location: Option<Location>,
+    /// Added to each request. The values from the environment are marked sensitive.
+    pub(crate) headers: HeaderMap,
+    /// The configured weight of an output token, which overrides what is known about the model.
+    pub(crate) output_weight: Option<u8>,
     /// How the provider counts a call's tokens against its rate limits.
     pub metering: Metering,
     pub exact_tokens: bool,
     pub limits: Vec<LimitGroup>,
     pub timeouts: Timeouts,
-    /// The model behind each Azure deployment.
+    /// The model behind each Azure deployment or Bedrock ARN.
     pub deployments: BTreeMap<String, String>,
 }
 
@@ -133,6 +153,30 @@ impl Provider {
         self.kind == Kind::Azure || (self.base.is_default() && self.kind != Kind::Ollama)
     }
 
+    /// The name, with the number of the API key after the first.
+    pub(crate) fn id(&self) -> Cow<'_, str> {
+        if self.key_index == 0 {
+            Cow::Borrowed(&self.name)
+        } else {
+            format!("{}#{}", self.name, self.key_index + 1).into()
+        }
+    }
+
+    /// Whether the caller uses this cloud's own API.
+    pub(crate) fn is_called_natively(&self, endpoint: &Endpoint) -> bool {
+        endpoint.cloud.as_ref().is_some_and(|scope| Some(scope.cloud) == self.kind.cloud())
+    }
+
+    pub(crate) fn secret_headers(&self) -> impl Iterator<Item = &[u8]> {
+        self.headers.values().filter(|value| value.is_sensitive()).map(HeaderValue::as_bytes)
+    }
+
+    /// Whether an API key for one of the two providers is also meant for the other.
+    pub(crate) fn is_same_service(&self, other: &Provider) -> bool {
+        let is_same_origin = self.base.origin() == other.base.origin() && self.kind.dialect() == other.kind.dialect();
+        is_same_origin || (self.kind == other.kind && (self.kind == Kind::Azure || self.location.is_some()))
+    }
+
     /// A provider that is not in the configuration file, with the defaults of its kind.
     fn implied(name: &str, kind: Kind, base: BaseUrl) -> Provider {
         Provider {
@@ -142,6 +186,10 @@ impl Provider {
             kind,
             base,
             key: None,
+            key_index: 0,
+            location: None,
+            headers: HeaderMap::new(),
+            output_weight: None,
             metering: kind.metering(),
             exact_tokens: false,
             limits: Vec::new(),
@@ -176,6 +224,7 @@ impl Default for Settings {
             prices: Vec::new(),
             unknown_models: UnknownModels::default(),
             routes: BTreeMap::new(),
+            route_patterns: Vec::new(),
             cache: CacheSettings::default(),
             breaker: BreakerRules::default(),
             guards: GuardRules::default(),
@@ -200,6 +249,24 @@ impl Settings {
 
     pub(crate) fn named_provider(&self, name: &str) -> Option<(usize, &Provider)> {
         self.providers.iter().enumerate().find(|(_, provider)| provider.configured && provider.name == name)
+    }
+
+    /// Starts to sign in to the clouds, so that the first call need not wait.
+    pub(crate) fn start_logins(&self) {
+        self.providers.iter().filter_map(|provider| provider.key.as_ref()?.login()).for_each(|login| login.start());
+    }
+
+    /// Keeps the credentials of the sign-ins that a reload has not changed.
+    pub(crate) fn keep_logins_of(&mut self, old: &Settings) {
+        for key in self.providers.iter_mut().filter_map(|provider| provider.key.as_mut()) {
+            let is_same = |old: &&Key| {
+                old.identity == key.identity
+                    && old.login().zip(key.login()).is_some_and(|(old, new)| old.source == new.source)
+            };
+            if let Some(old) = old.providers.iter().filter_map(|provider| provider.key.as_ref()).find(is_same) {
+                *key = old.clone();
+            }
+        }
     }
 
     pub(crate) fn timeouts_for(&self, provider: &Provider, profile: &str) -> Timeouts {

@@ -6,9 +6,9 @@ use std::sync::LazyLock;
 use jiff::civil::Date;
 use serde::Deserialize;
 use tidegate_policy::{FastHashMap, Price};
-use tidegate_wire::TargetRules;
 use wildmatch::WildMatch;
 
+use super::models::{claude_name, strip_date};
 use super::{Kind, Provider, Settings};
 
 /// The assumed maximum output of a call with no output cap, if its model's limit is unknown.
@@ -16,6 +16,8 @@ const UNKNOWN_MAX_OUTPUT: u64 = 16_384;
 /// The price of a web search, for a model whose row has none.
 const DEFAULT_SEARCH_USD: f64 = 0.01;
 const DEFAULT_GEMINI_SEARCH_USD: f64 = 0.035;
+/// What the clouds add for a call that stays in one region or continent.
+const REGIONAL_FACTOR: f64 = 1.1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct ModelPrice {
@@ -92,13 +94,6 @@ pub(super) struct PriceTable {
 pub(super) static TABLE: LazyLock<PriceTable> =
     LazyLock::new(|| serde_json::from_str(include_str!("prices.json")).expect("a test reads the table"));
 
-/// Removes a date suffix (`-2025-04-14` or `-20250414`) from a model's name. `None` if it has none.
-fn strip_date(model: &str) -> Option<&str> {
-    let is_date = |suffix: &str| suffix.starts_with("-20") && suffix.bytes().filter(u8::is_ascii_digit).count() == 8;
-    let split = |length| model.split_at_checked(model.len().checked_sub(length)?).filter(|(_, suffix)| is_date(suffix));
-    split(11).or(split(9)).map(|(name, _)| name)
-}
-
 /// The table's name for a model that a reseller or fine-tuning has renamed.
 fn canonical_name(model: &str) -> Cow<'_, str> {
     // A fine-tuned model is `ft:BASE:OWNER:SUFFIX:ID`, and OpenRouter appends a routing variant after a colon.
@@ -122,6 +117,9 @@ impl PriceTable {
             Kind::Azure | Kind::Openrouter | Kind::OpenaiCompatible => {
                 (&["openai", "anthropic", "gemini"], model.rsplit('/').next()?)
             }
+            // An ARN ends in the model's id.
+            Kind::Bedrock => (&own_vendor, model.rsplit('/').next()?),
+            Kind::Vertex => (&["vertex", "gemini"], model),
             _ => (&own_vendor, model),
         };
         let find = |name: &str| vendors.iter().find_map(|vendor| self.models.get(*vendor)?.get(name));
@@ -151,13 +149,41 @@ fn table_price(kind: Kind, model: &str) -> Option<ModelPrice> {
 }
 
 impl Provider {
-    /// The model behind `name` if it is an Azure deployment, and otherwise `name` itself.
-    pub(crate) fn model_of<'a>(&'a self, name: &'a str) -> &'a str {
-        self.deployments.get(name).map_or(name, String::as_str)
+    pub(super) fn has_table_price(&self, model: &str) -> bool {
+        TABLE.find(self.kind, model).is_some()
     }
 
-    pub(crate) fn rules_for(&self, name: &str) -> TargetRules {
-        TargetRules::of(self.kind.name(), self.model_of(name))
+    fn table_price(&self, model: &str) -> Option<ModelPrice> {
+        let Some(location) = &self.location else { return table_price(self.kind, model) };
+        let times = |known: ModelPrice, factor| ModelPrice { price: known.price.times(factor), ..known };
+        let is_global = location.region == "global" || model.contains("global.");
+        let listed = table_price(self.kind, model).or_else(|| table_price(self.kind, &self.full_id(model)?));
+        match listed {
+            // Bedrock's ids name the continent, so its rows include the surcharge.
+            Some(known) if is_global || self.kind == Kind::Bedrock => Some(known),
+            Some(known) => Some(times(known, known.price.factors.regional)),
+            None => {
+                let at_anthropic = ModelPrice { is_guess: true, ..table_price(Kind::Anthropic, claude_name(model)?)? };
+                Some(times(at_anthropic, if is_global { 1.0 } else { REGIONAL_FACTOR }))
+            }
+        }
+    }
+
+    /// The cloud's id for a Claude model that `model` calls by Anthropic's name, if that id has a date or a version.
+    pub(crate) fn full_id(&self, model: &str) -> Option<String> {
+        let (name, ids) = (claude_name(model)?, TABLE.models.get(self.location.as_ref().map(|_| self.kind.name())?)?);
+        let prefix = &model[..model.rfind("claude-")?];
+        let is_same = |id: &&String| {
+            id.strip_prefix(prefix).is_some_and(|rest| rest.starts_with("claude-") && claude_name(rest) == Some(name))
+        };
+        // The longest id has the date. Each cloud's table also has a few ids in the other's form.
+        let is_own_form = |id: &&String| !id.ends_with("@default") && (self.kind == Kind::Vertex || !id.contains('@'));
+        ids.keys()
+            .filter(is_same)
+            .filter(is_own_form)
+            .max_by_key(|id| (id.len(), *id))
+            .filter(|id| *id != model)
+            .cloned()
     }
 }
 
@@ -168,7 +194,7 @@ impl Settings {
             rule.models.matches(name) || rule.models.matches(&format!("{}/{name}", provider.name))
         };
         let rule = self.prices.iter().find(|rule| covers(rule, name) || covers(rule, model));
-        match (rule.map(|rule| rule.price), table_price(provider.kind, model)) {
+        match (rule.map(|rule| rule.price), provider.table_price(model)) {
             (Some(configured), Some(table)) => configured.completed_from(table),
             (Some(known), None) | (None, Some(known)) => known,
             (None, None) => {

@@ -2,20 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use tidegate_policy::{
-    ConfiguredLimits, Limit, Metering, Period, Priority, Profile, Refill, Resource, RetryPolicy, Source,
-};
+use tidegate_policy::{Priority, Profile, RetryPolicy};
 use tidegate_store::RedisAddress;
-use tidegate_wire::Dialect;
 use toml::Spanned;
-use wildmatch::WildMatch;
 
 use super::environment::Variables;
 use super::text::{ConfigError, SpanError, error_at, parse_toml};
-use super::units::{ByteSize, Seconds, above_zero, saturating_u32};
-use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, guards, routes, spend};
-use crate::hash::short_hash;
+use super::units::{ByteSize, Seconds, above_zero};
+use super::{Settings, Timeouts, file, guards, providers, routes, spend};
+
+const DEFAULT_FLEX_PATIENCE: Duration = Duration::from_secs(60);
 
 impl Settings {
     /// `variable` looks up an environment variable. Relative paths in the text are resolved against `folder`.
@@ -81,10 +79,12 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
     settings.prices =
         in_file_order(file.prices).iter().map(|(models, raw)| spend::price(models.get_ref(), raw)).collect();
     for (name, raw) in in_file_order(file.providers) {
-        settings.providers.push(provider(&name, raw, folder, variable)?);
+        settings.providers.extend(providers::providers(&name, raw, folder, variable)?);
     }
-    for (name, raw) in &file.routes {
-        settings.routes.insert(validate_name(name)?, routes::route(raw, &settings.providers)?);
+    for (name, raw) in in_file_order(file.routes) {
+        let route = routes::route(&name, &raw, &settings.providers)?;
+        settings.route_patterns.extend(name.get_ref().contains('*').then(|| name.get_ref().clone()));
+        settings.routes.insert(name.into_inner(), route);
     }
     settings.cache = routes::cache(&file.cache, &settings.providers)?;
     settings.breaker = guards::breaker_rules(&file.breaker)?;
@@ -113,7 +113,7 @@ fn set_sizes(settings: &mut Settings, server: &file::Server) {
 }
 
 /// The timeouts of one provider or profile.
-fn timeout_overrides(raw: &file::Timeouts) -> Result<Timeouts, SpanError> {
+pub(super) fn timeout_overrides(raw: &file::Timeouts) -> Result<Timeouts, SpanError> {
     if let Some(misplaced) = raw.unread.as_ref().or(raw.reservation.as_ref()) {
         return Err(error_at(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]"));
     }
@@ -126,8 +126,8 @@ fn in_file_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>
     entries
 }
 
-/// The name of a provider, route or profile must be safe to use in headers and model names.
-fn validate_name(name: &Spanned<String>) -> Result<String, SpanError> {
+/// The name of a provider or profile must be safe to use in headers and model names.
+pub(super) fn validate_name(name: &Spanned<String>) -> Result<String, SpanError> {
     let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
     if name.get_ref().is_empty() || !name.get_ref().chars().all(is_allowed) {
         return Err(error_at(name, "a name may hold only ASCII letters, digits, `-`, `_` and `.`"));
@@ -149,61 +149,20 @@ fn profile(built_in_priority: Option<Priority>, raw: &file::Profile) -> Result<P
     if let (Err(error), Some(factor)) = (retry.validate(), &raw.factor) {
         return Err(error_at(factor, error));
     }
+    let flex_for = match (raw.tier, &raw.fallback_after) {
+        (Some(file::Tier::Flex), after) => {
+            Some(after.as_ref().map_or(DEFAULT_FLEX_PATIENCE, |after| after.get_ref().0))
+        }
+        (_, Some(after)) => return Err(error_at(after, "in a profile, `fallback_after` goes with `tier = \"flex\"`")),
+        (_, None) => None,
+    };
     Ok(Profile {
+        flex_for,
         priority: raw.queue.unwrap_or(base.priority),
         retry,
         max_wait: or(raw.max_wait, base.max_wait),
         attempts_configured: raw.max_retries.is_some(),
         backoff_configured: raw.backoff.or(raw.max_backoff).is_some() || raw.factor.is_some(),
-    })
-}
-
-fn provider(
-    name: &Spanned<String>,
-    raw: file::Provider,
-    folder: &Path,
-    variable: Variables,
-) -> Result<Provider, SpanError> {
-    let kind = raw.kind;
-    let missing_url = || error_at(name, format!("kind `{}` needs a `base_url`", kind.name()));
-    let base = match &raw.base_url {
-        Some(url) => url.get_ref().parse::<BaseUrl>().map_err(|error| error_at(url, error))?,
-        None => kind.default_url().ok_or_else(missing_url)?,
-    };
-    let exact_tokens = raw.exact_tokens.filter(|exact| *exact.get_ref());
-    if let Some(exact) = exact_tokens.as_ref().filter(|_| kind.dialect() != Dialect::OpenAi) {
-        return Err(error_at(exact, "only OpenAI's tokenizers are public, so this provider's counts stay estimates"));
-    }
-    let mut limits: Vec<LimitGroup> = Vec::new();
-    for entry in &raw.limits {
-        let group = limit_group(entry, name.get_ref(), kind)?;
-        let covered = |pattern: &&WildMatch| limits.iter().any(|earlier| earlier.covers(&pattern.to_string()));
-        if let Some(pattern) = group.models.iter().find(covered) {
-            let advice = "a model goes by the first entry that matches, so put the narrower entry first or merge them";
-            return Err(error_at(entry, format!("an earlier entry already covers `{pattern}`; {advice}")));
-        }
-        limits.push(group);
-    }
-    let key = match (&raw.api_key_env, &raw.api_key_file) {
-        (Some(_), Some(path)) => return Err(error_at(path, "this provider has both `api_key_env` and `api_key_file`")),
-        (Some(name), None) => Some(key_from_env(name, kind, variable)?),
-        (None, Some(path)) => Some(key_in_file(path, kind, folder)?),
-        (None, None) => None,
-    };
-    let default = Provider::implied(&validate_name(name)?, kind, base);
-    Ok(Provider {
-        configured: true,
-        key,
-        metering: Metering {
-            rule: raw.charges.unwrap_or(default.metering.rule),
-            input: raw.counts_input_as.unwrap_or(default.metering.input),
-            output_weight: raw.output_weight.map_or(default.metering.output_weight, Into::into),
-        },
-        exact_tokens: exact_tokens.is_some(),
-        limits,
-        timeouts: timeout_overrides(&raw.timeouts)?,
-        deployments: raw.deployments,
-        ..default
     })
 }
 
@@ -217,57 +176,4 @@ pub(super) fn secret_from_env(name: &Spanned<String>, variable: Variables) -> Re
             error_at(name, "no environment variable has this name; this takes a variable's name, not a key")
         }
     })
-}
-
-fn key_from_env(name: &Spanned<String>, kind: Kind, variable: Variables) -> Result<Key, SpanError> {
-    Key::new(kind, &format!("${}", name.get_ref()), &secret_from_env(name, variable)?)
-        .ok_or_else(|| error_at(name, format!("the key in {} holds a line break or control character", name.get_ref())))
-}
-
-fn key_in_file(configured_path: &Spanned<String>, kind: Kind, folder: &Path) -> Result<Key, SpanError> {
-    let path = locate(folder, configured_path.get_ref());
-    if !path.exists() {
-        // Do not echo the value: it may be the API key itself.
-        return Err(error_at(configured_path, "there is no such file; this takes a path, not a key"));
-    }
-    Key::in_file(kind, configured_path.get_ref(), path).map_err(|message| error_at(configured_path, message))
-}
-
-fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Result<LimitGroup, SpanError> {
-    let raw = entry.get_ref();
-    let models = match &raw.models {
-        Some(models) if models.get_ref().is_empty() => {
-            return Err(error_at(models, "this list names no model; leave it out to cover them all"));
-        }
-        Some(models) => models.get_ref().iter().map(|pattern| WildMatch::new(pattern.trim())).collect(),
-        None => vec![WildMatch::new("*")],
-    };
-    let burst = above_zero(&raw.burst)?.map(|burst| burst.as_secs_f64());
-    if let Some(at) = &raw.burst
-        && (raw.refill == Some(file::Refill::Window) || burst.is_some_and(|burst| !(0.1..=60.0).contains(&burst)))
-    {
-        return Err(error_at(at, "`burst` is from 0.1 to 60 s, and only for `refill = \"continuous\"`"));
-    }
-    let refill = |resource, period| match (period, raw.refill, burst) {
-        (Period::Day, ..) => raw.midnight.map_or(kind.refill(resource, period), Refill::AtMidnight),
-        (_, Some(file::Refill::Window), _) => Refill::Window,
-        (_, None, None) => kind.refill(resource, period),
-        (_, _, burst) => Refill::Continuous { burst: burst.unwrap_or(60.0) },
-    };
-    let by_period = [
-        (Period::Minute, [raw.rpm, raw.tpm, raw.input_tpm, raw.output_tpm]),
-        (Period::Day, [raw.rpd, raw.tpd, raw.input_tpd, raw.output_tpd]),
-    ];
-    let mut limits = ConfiguredLimits::default();
-    for (period, counts) in by_period {
-        for (resource, count) in Resource::ALL.into_iter().zip(counts) {
-            let limit =
-                count.map(|count| Limit { resource, period, amount: count.0 as f64, source: Source::Configuration });
-            limits.rates.extend(limit.map(|limit| (limit, refill(resource, period))));
-        }
-    }
-    limits.concurrency = saturating_u32(raw.concurrency);
-    let mut group = LimitGroup { models, limits, name_hash: 0 };
-    group.name_hash = short_hash([provider.as_bytes(), group.name().as_bytes()]);
-    Ok(group)
 }

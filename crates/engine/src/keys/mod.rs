@@ -78,6 +78,10 @@ impl Grant {
         !self.limits.rates.is_empty()
     }
 
+    pub(crate) fn limits_models(&self) -> bool {
+        !(self.allowed_routes.is_empty() && self.forbidden_targets.is_empty())
+    }
+
     /// Checks that the key may request `model`, which is the name in the caller's request.
     pub(crate) fn check_route(&self, model: &str) -> Result<(), Refusal> {
         if self.allowed_routes.is_empty() || self.allowed_routes.iter().any(|pattern| pattern.matches(model)) {
@@ -88,7 +92,7 @@ impl Grant {
     }
 
     pub(crate) fn check_fallbacks(&self, scan: &Scan) -> Result<(), Refusal> {
-        if scan.has_fallbacks && !(self.allowed_routes.is_empty() && self.forbidden_targets.is_empty()) {
+        if scan.has_fallbacks && self.limits_models() {
             return Err(self.forbid("list further models in `models` or `fallbacks`"));
         }
         Ok(())

@@ -99,6 +99,8 @@ impl CallSpan {
         if let Some((kind, origin)) = self.provider.lock().take() {
             let name = match kind {
                 Kind::Azure => "azure.ai.openai",
+                Kind::Bedrock => "aws.bedrock",
+                Kind::Vertex => "gcp.vertex_ai",
                 Kind::Gemini => "gcp.gemini",
                 Kind::Mistral => "mistral_ai",
                 Kind::Xai => "x_ai",

@@ -28,6 +28,12 @@ pub enum Warmth {
 }
 
 impl Candidate {
+    /// A score by which equal targets win in proportion to their weights. `random` is from 0 to 1. A target that is
+    /// nearly full scores less than any that has room.
+    pub fn weighted_score(&self, weight: f64, random: f64) -> f64 {
+        if self.headroom < MIN_HEADROOM { self.headroom } else { 1.0 + random.powf(weight.recip()) }
+    }
+
     /// `equals` are all the targets of the same rank, this one included.
     pub fn warmth<'a>(&self, equals: impl Iterator<Item = &'a Candidate> + Clone) -> Warmth {
         let is_warmest = equals.clone().all(|other| other.warm.tokens <= self.warm.tokens);

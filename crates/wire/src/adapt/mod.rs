@@ -1,10 +1,13 @@
 //! Edits a request for another target without changing its API.
 
+mod betas;
 mod history;
+mod nested_fields;
 mod repairs;
 pub mod stored_messages;
 pub mod translated_answers;
 
+pub use betas::{BETA_HEADER, betas, drop_betas};
 use bytes::Bytes;
 
 pub use history::{Binding, binding_of, signature_digests, without_reasoning};

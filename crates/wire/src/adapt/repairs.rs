@@ -3,7 +3,10 @@
 use std::collections::HashSet;
 
 use bytes::Bytes;
+use http::HeaderMap;
 
+use super::betas::rejected_betas;
+use super::nested_fields::{rejected_path, without_path};
 use super::{Binding, binding_of, needs_translation};
 use crate::Api;
 use crate::apis::common::CHANGES_MEANING;
@@ -69,6 +72,7 @@ const ESSENTIAL: &[&str] = &[
 pub struct Rejection<'a> {
     pub api: Api,
     pub request: &'a [u8],
+    pub headers: &'a HeaderMap,
     /// The body of the error.
     pub error: &'a [u8],
     pub is_not_found: bool,
@@ -85,6 +89,12 @@ pub struct Repairs {
     pub drops_reasoning: bool,
     /// Options to leave out.
     pub omitted: Vec<String>,
+    /// Fields to leave out further down, by their paths.
+    pub omitted_paths: Vec<Vec<String>>,
+    /// Anthropic's beta flags to leave out.
+    pub omitted_betas: Vec<String>,
+    /// Call the model by the cloud's full id for it.
+    pub uses_full_id: bool,
     pub rules: Vec<Rule>,
     /// Translate the request to this API, which may be its own. That leaves out all unknown fields.
     pub translates_to: Option<Api>,
@@ -152,7 +162,15 @@ impl Repairs {
         let named_options: Vec<_> = option_names(&request).into_iter().filter(|name| error.names(name)).collect();
 
         let mut next = self.clone();
-        if blames_reasoning && !self.drops_reasoning && binding_of(api, body) == Binding::Reasoning {
+        let may_edit = !is_as_intended && !was_translated;
+        let is_optional = |path: &Vec<String>| path.last().is_some_and(|name| !ESSENTIAL.contains(&name.as_str()));
+        let path = rejected_path(&error.text).filter(|path| is_optional(path) && !self.omitted_paths.contains(path));
+        let betas = if error.has_any(&["beta"]) { rejected_betas(rejection.headers, &error.text) } else { Vec::new() };
+        if may_edit && let Some(path) = path {
+            next.omitted_paths.push(path);
+        } else if may_edit && !betas.is_empty() {
+            next.omitted_betas.extend(betas);
+        } else if blames_reasoning && !self.drops_reasoning && binding_of(api, body) == Binding::Reasoning {
             next.drops_reasoning = true;
         } else if blames_reasoning && request.has("thinking") {
             // Claude can refuse to go on thinking in a turn that another model began.
@@ -196,6 +214,16 @@ impl Repairs {
             }
             Ok(object)
         }
-        Ok(copy(Node::parse(body)?.fields()?, &self.omitted, true, dropped)?.into())
+        let mut request = copy(Node::parse(body)?.fields()?, &self.omitted, true, dropped)?;
+        for path in &self.omitted_paths {
+            let before = Node::parse(request.as_str().as_bytes())?;
+            let edited = without_path(before, path)?;
+            // Both sides are written again, so that white space makes no difference.
+            if Json::of(Node::parse(edited.as_str().as_bytes())?) != Json::of(before) {
+                dropped.extend(path.last().cloned());
+            }
+            request = edited;
+        }
+        Ok(request.into())
     }
 }

@@ -28,7 +28,11 @@ pub struct ProviderError {
 
 /// Classifies an error reply. If `status` is 200, classifies an error found inside a reply or a stream.
 pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time) -> ProviderError {
-    let error = Envelope::parse(body);
+    let mut error = Envelope::parse(body);
+    // AWS gives the error's name in a header, followed by a colon and a URL.
+    if let Some(name) = headers.get("x-amzn-errortype").and_then(|value| value.to_str().ok()?.split(':').next()) {
+        error.add_code(name);
+    }
     let inside_200 = status.is_success();
     let stated_status = if inside_200 { error.status() } else { Some(status.as_u16()) };
     let wait_secs = stated_wait(headers, &error, now);

@@ -67,6 +67,8 @@ pub(super) const NO_CAPACITY: &[&str] = &[
     "unavailable",
     "service_unavailable",
     "service_unavailable_error",
+    "service_unavailable_exception",
+    "model_not_ready_exception",
 ];
 
 pub(super) const THROTTLED: &[&str] = &[
@@ -80,6 +82,7 @@ pub(super) const THROTTLED: &[&str] = &[
     "throttling",
     "throttling_exception",
     "throttling_rate_quota",
+    "service_quota_exceeded_exception",
     "limit_requests",
 ];
 
@@ -92,6 +95,7 @@ pub(super) const AUTH: &[&str] = &[
     "unauthenticated",
     "permission_error",
     "permission_denied",
+    "expired_token_exception",
     "organization_on_hold",
     "claude_code_key_creator_not_member",
     "cmek_key_disabled",

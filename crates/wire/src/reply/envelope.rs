@@ -26,7 +26,9 @@ fn normalized(name: &str) -> impl Iterator<Item = char> {
 }
 
 fn message_of(error: &Value) -> Option<&str> {
-    error.as_str().or_else(|| ["message", "detail", "msg", "status_msg"].iter().find_map(|field| error[field].as_str()))
+    error.as_str().or_else(|| {
+        ["message", "Message", "detail", "msg", "status_msg"].iter().find_map(|field| error[field].as_str())
+    })
 }
 
 /// Describes a list of validation errors, as servers built on Pydantic send. Leaves out the input that they echo.
@@ -86,6 +88,10 @@ impl Envelope {
         let raw_message =
             if raw_message.is_empty() { validation_message(&error).unwrap_or_default() } else { raw_message };
         Envelope { message, raw_message, codes, error }
+    }
+
+    pub fn add_code(&mut self, code: &str) {
+        self.codes.push(normalized(code).collect());
     }
 
     pub fn has_code(&self, codes: &[&str]) -> bool {

@@ -1,4 +1,4 @@
-//! Splices a model name or `stream_options.include_usage` into a request body, leaving every other byte as it was.
+//! Splices a model name, a tier or `stream_options` into a request body, leaving every other byte as it was.
 
 use std::ops::Range;
 
@@ -6,12 +6,37 @@ use bytes::Bytes;
 
 use super::Scan;
 use super::lexer::{JsonLexer, Token, field_at};
+use crate::Api;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Edits<'a> {
     pub model: Option<&'a str>,
     /// Ask for the usage chunk at the end of an OpenAI chat stream.
     pub include_usage: bool,
+    pub flex: Option<FlexField>,
+}
+
+/// The field that asks an API for the flex tier, and its value as JSON.
+#[derive(Clone, Copy, Debug)]
+pub struct FlexField(&'static str, &'static str);
+
+impl FlexField {
+    /// `None` if the API has no flex tier, or if the request has chosen a tier.
+    pub fn for_request(api: Api, body: &[u8]) -> Option<FlexField> {
+        let flex = match api {
+            Api::Chat | Api::Responses | Api::Interactions => FlexField("service_tier", r#""flex""#),
+            Api::Generate => FlexField("serviceTier", r#""flex""#),
+            Api::Converse => FlexField("serviceTier", r#"{"type":"flex"}"#),
+            _ => return None,
+        };
+        field_at(body, &["service_tier", "serviceTier"]).is_none_or(|span| &body[span] == b"null").then_some(flex)
+    }
+
+    fn splice(self, body: &[u8], scan: &Scan) -> (Range<usize>, String) {
+        let FlexField(name, value) = self;
+        let added = || (scan.fields_start..scan.fields_start, format!("\"{name}\":{value},"));
+        field_at(body, &["service_tier", "serviceTier"]).map_or_else(added, |null| (null, value.into()))
+    }
 }
 
 impl Edits<'_> {
@@ -30,6 +55,7 @@ impl Edits<'_> {
         if self.include_usage {
             splices.push(include_usage_splice(body, scan));
         }
+        splices.extend(self.flex.map(|flex| flex.splice(body, scan)));
         if splices.is_empty() {
             return body.clone();
         }

@@ -18,7 +18,7 @@ mod tool_result;
 pub use canonical::canonical_request;
 pub use content::reference_hash;
 pub use digest::{answer_digest, prompt_digest};
-pub use edit::Edits;
+pub use edit::{Edits, FlexField};
 pub use exact::ExactCounter;
 pub use history::History;
 pub use pass_through::{BatchInput, PassThroughEstimate, scan_batch_call};

@@ -58,7 +58,7 @@ fn check_request(api: Api, body: &[u8]) {
     assert!(sizes.iter().all(|size| size.is_finite() && *size >= 0.0), "{demand:?}");
     assert!(scanned.messages.iter().all(|span| is_json(&body[span.clone()])));
 
-    let edits = Edits { model: Some("other"), include_usage: demand.streamed };
+    let edits = Edits { model: Some("other"), include_usage: demand.streamed, flex: None };
     let edited = edits.apply(&Bytes::copy_from_slice(body), &scanned);
     assert!(is_json(&edited), "{}", String::from_utf8_lossy(&edited));
     // The provider must read the same values that the Tidegate key and the budget were checked against.
