@@ -36,6 +36,8 @@ class Vendor:
     def answer(self, request):
         body = json.loads(request.rfile.read(int(request.headers.get("content-length", 0))) or "{}")
         del request.headers["content-length"]
+        if request.path.endswith("/responses"):
+            return respond(request, {"error": {"message": "Not found"}}, 404)
         if request.command == "POST":
             self.calls.append((request.headers, body))
         if error := self.refuse(request.headers, body):

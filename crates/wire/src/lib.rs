@@ -25,7 +25,7 @@ mod tier;
 mod translate;
 
 pub use adapt::{
-    BETA_HEADER, Binding, Rejection, Repairs, adapt, betas, binding_of, drop_betas, needs_translation,
+    BETA_HEADER, Binding, Rejection, Repairs, adapt, adapt_betas, betas, binding_of, needs_translation,
     signature_digests, stored_messages, translated_answers, without_reasoning,
 };
 pub use apis::{ANTHROPIC_VERSION, Api, Dialect, Translation};

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use tidegate_policy::Class;
 use tidegate_wire::{
-    Api, Binding, Carried, Rejection, Repairs, Rule, TargetRules, Translated, Translation, adapt, carried_ids,
-    drop_betas, needs_translation, stored_messages, translate, translated_answers, without_reasoning,
+    Api, Binding, Carried, Rejection, Repairs, Rule, TargetRules, Translated, Translation, adapt, adapt_betas,
+    carried_ids, needs_translation, stored_messages, translate, translated_answers, without_reasoning,
 };
 
 use super::admission::TargetLimits;
@@ -213,7 +213,7 @@ impl<'a> Call<'a> {
             body = adapt(api, &body, rules, max_output, &mut dropped).map_err(invalid)?.unwrap_or(body);
         }
         if !is_as_intended {
-            drop_betas(&mut target.headers, target.is_adapted_for_cloud, &repairs.omitted_betas, &mut dropped);
+            adapt_betas(&mut target.headers, target.is_adapted_for_cloud, &repairs.omitted_betas, &mut dropped);
         }
         if !repairs.omitted.is_empty() || !repairs.omitted_paths.is_empty() {
             body = repairs.omit_options(&body, &mut dropped).map_err(invalid)?;

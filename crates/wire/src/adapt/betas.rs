@@ -16,8 +16,12 @@ const AT_THE_CLOUDS: &[&str] = &[
     "effort-",
     "fine-grained-tool-streaming-",
     "interleaved-thinking-",
+    "per-turn-control-",
+    "thinking-token-count-",
     "tool-search-tool-",
 ];
+/// Anthropic's flag for tool search, and the clouds' own.
+const TOOL_SEARCH: (&str, &str) = ("advanced-tool-use-2025-11-20", "tool-search-tool-2025-10-19");
 
 pub fn betas(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     let lists = headers.get_all(BETA_HEADER).into_iter().filter_map(|list| list.to_str().ok());
@@ -28,12 +32,13 @@ fn is_in(prefixes: &[&str], beta: &str) -> bool {
     prefixes.iter().any(|prefix| beta.starts_with(prefix))
 }
 
-/// Removes the flags that only Anthropic has and those in `rejected`, and adds their names to `dropped`.
-pub fn drop_betas(headers: &mut HeaderMap, is_cloud: bool, rejected: &[String], dropped: &mut Vec<String>) {
+/// Removes the flags in `rejected`, and for a cloud those that only Anthropic has. Adds their names to `dropped`.
+pub fn adapt_betas(headers: &mut HeaderMap, is_cloud: bool, rejected: &[String], dropped: &mut Vec<String>) {
+    let renamed = betas(headers).map(|beta| if is_cloud && beta == TOOL_SEARCH.0 { TOOL_SEARCH.1 } else { beta });
     let is_kept =
         |beta: &&str| !(is_cloud && is_in(ONLY_AT_ANTHROPIC, beta)) && !rejected.iter().any(|name| name == beta);
-    let (kept, removed): (Vec<_>, Vec<_>) = betas(headers).partition(is_kept);
-    if removed.is_empty() {
+    let (kept, removed): (Vec<_>, Vec<_>) = renamed.partition(is_kept);
+    if kept.iter().copied().eq(betas(headers)) {
         return;
     }
     dropped.extend(removed.into_iter().map(str::to_owned));

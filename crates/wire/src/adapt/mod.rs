@@ -7,7 +7,7 @@ mod repairs;
 pub mod stored_messages;
 pub mod translated_answers;
 
-pub use betas::{BETA_HEADER, betas, drop_betas};
+pub use betas::{BETA_HEADER, adapt_betas, betas};
 use bytes::Bytes;
 
 pub use history::{Binding, binding_of, signature_digests, without_reasoning};

@@ -1,13 +1,14 @@
 //! Identifies the vendor API and the operation that a request is for.
 
+mod cloud_scope;
 mod table;
 mod vendor_hints;
 
+pub use cloud_scope::{Cloud, CloudScope};
 use http::header::UPGRADE;
 use http::{HeaderMap, Method, Uri};
 use vendor_hints::{VendorHints, Vendors, has_parameter};
 
-use crate::cloud::CloudScope;
 use crate::{Api, Dialect};
 
 /// The kind of paid work in a request that is passed through without queueing.
