@@ -124,6 +124,9 @@ class GeminiBackend(Backend):
 
 
 class RouteBackend(Backend):
-    """A route from the file given to `configure`, with its fallbacks and its cache. `model` is the route's name."""
+    """A route from the file given to `configure`, with its fallbacks and its cache.
+
+    `model` is the route's name, a name that matches a pattern, or `provider/model`, as for Bedrock and Vertex.
+    """
 
     _vendor = "route"

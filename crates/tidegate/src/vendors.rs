@@ -47,6 +47,7 @@ backends! {
     AnthropicBackend(model) Some(Kind::Anthropic);
     /// Google's Gemini API.
     GeminiBackend(model) Some(Kind::Gemini);
-    /// A route from the [configuration](crate::configure), with its fallbacks and its cache.
+    /// A route from the [configuration](crate::configure), with its fallbacks and its cache. It also takes a name that
+    /// matches a pattern, or `provider/model`, as for Bedrock and Vertex.
     RouteBackend(route) None;
 }
