@@ -76,7 +76,7 @@ def test_a_paused_replica_catches_up_before_it_admits_a_call(redis, fleet, provi
         server.ask("client", "pause", 400)
         paused.process.send_signal(signal.SIGCONT)
         assert " 503 " in ready.result().stdout and "catching_up" in ready.result().stdout
-        # What the others set aside for the paused replica comes back, so a call or two may still fit in the budget.
+        # The others may have stopped one call short of the budget. The total is checked below.
         assert {call.result()[1]["x-tidegate-error"] for call in waiting} - {None} == {"budget"}
     until(lambda: healthy([paused, *others]))
     assert len(provider.requests) <= 200

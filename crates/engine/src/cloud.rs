@@ -1,5 +1,7 @@
 //! Sends a target's request. For a cloud, first signs in, and rewrites and signs the request.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderValue, Request, Response};
@@ -8,7 +10,7 @@ use tidegate_wire::Operation;
 use tidegate_wire::cloud::{bedrock, vertex};
 
 use crate::config::{Kind, Location};
-use crate::login::{Credentials, Login, aws};
+use crate::login::{Credentials, Login, LoginError, aws};
 use crate::route::Target;
 use crate::upstream::{Download, SendError};
 use crate::{BoxError, Payload, Refusal};
@@ -18,13 +20,19 @@ impl Target<'_> {
         self.provider.key.as_ref()?.login()
     }
 
-    /// Waits only if the provider's sign-in has no valid credentials.
-    pub async fn sign_in(&mut self) -> Result<(), Refusal> {
+    fn login_failure(&self, error: LoginError) -> String {
+        format!("could not sign in to provider `{}`: {}", self.provider.name, error.cause)
+    }
+
+    /// Waits only if the provider's sign-in has no valid credentials, and no longer than `max_wait` seconds or than for
+    /// a connection. Fails only if the sign-in is refused: if its service is down, `send` fails, and can be retried.
+    pub async fn sign_in(&mut self, max_wait: f64) -> Result<(), Refusal> {
         let Some(login) = self.login() else { return Ok(()) };
-        Box::pin(login.ready()).await.map_err(|cause| {
-            Refusal::new(Class::Auth, format!("could not sign in to provider `{}`: {cause}", self.provider.name))
-        })?;
-        self.refresh_key();
+        let max_wait = Duration::from_secs_f64(max_wait.min(self.origin.connect_timeout.as_secs_f64()));
+        match Box::pin(login.ready(max_wait)).await {
+            Err(error) if !error.is_transient => return Err(Refusal::new(Class::Auth, self.login_failure(error))),
+            _ => self.refresh_key(),
+        }
         Ok(())
     }
 
@@ -36,6 +44,9 @@ impl Target<'_> {
 
     /// `on_connected` is called just before the provider can first see the request.
     pub async fn send(&self, body: Payload, on_connected: impl FnMut()) -> Result<Response<Download>, SendError> {
+        if let Some(login) = self.login().filter(|_| self.credentials.is_none()) {
+            return Err(SendError::NotSent { cause: self.login_failure(login.error()), permanent: false });
+        }
         let mut request = self.request(body);
         if let Some(location) = &self.provider.location {
             let not_sent = |error: BoxError| SendError::NotSent { cause: error.to_string(), permanent: true };

@@ -319,7 +319,7 @@ impl Target<'_> {
     /// Sets the API key again, since it may have been replaced while the call waited.
     pub fn refresh_key(&mut self) {
         if let Some(key) = self.provider.key.as_ref().filter(|key| key.rotates()) {
-            self.credentials = key.login().and_then(Login::current).or(self.credentials.take());
+            self.credentials = key.login().and_then(Login::current);
             set_api_key(key, &self.uri, &mut self.headers);
             let session_token = match self.credentials.as_deref() {
                 Some(Credentials::Aws(keys)) => keys.session_token().map(str::as_bytes),

@@ -99,7 +99,7 @@ impl RequestTemplate {
         request.headers_mut().extend(provider.headers.clone());
         if let Some(key) = &provider.key {
             if let Some(login) = key.login() {
-                login.ready().await.map_err(|_| PollError(None))?;
+                login.ready(READ_TIMEOUT).await.map_err(|_| PollError(None))?;
             }
             set_api_key(key, &uri, request.headers_mut());
         }

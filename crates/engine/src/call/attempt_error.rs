@@ -189,6 +189,7 @@ impl AttemptError {
         let message = if self.cause.trim().is_empty() { &describe_unreadable(reply) } else { &self.cause };
         self.status = match (class, dialect) {
             (Class::ContextLength, _) => StatusCode::BAD_REQUEST,
+            (Class::NotFound, _) => StatusCode::NOT_FOUND,
             // Google's clients retry every 429.
             (Class::QuotaExhausted, Dialect::Gemini) => StatusCode::PAYMENT_REQUIRED,
             _ => self.status,

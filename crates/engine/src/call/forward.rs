@@ -66,7 +66,7 @@ impl Engine {
                 );
                 return Err(Refusal::new(Class::NotFound, message));
             }
-            target.sign_in().await?;
+            target.sign_in(f64::MAX).await?;
             if opens_socket {
                 target.headers.extend(upgrade_headers(HeaderValue::from_static("websocket")));
                 // Disable compression, so that usage can be read from the messages.

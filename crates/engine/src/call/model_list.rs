@@ -208,7 +208,7 @@ impl Engine {
     }
 
     async fn fetch_json(&self, mut target: Target<'_>) -> Result<Value, AttemptError> {
-        target.sign_in().await.map_err(|refusal| AttemptError::broken(refusal.message))?;
+        target.sign_in(f64::MAX).await.map_err(|refusal| AttemptError::broken(refusal.message))?;
         let reply = self.send_once(&target, Payload::Whole(Bytes::new()), TIMEOUT_SECS).await?;
         let body = Limited::new(reply.into_body(), MAX_LIST_BYTES).collect();
         let body = tokio::time::timeout_at(self.clock.instant(self.clock.now() + TIMEOUT_SECS), body).await;

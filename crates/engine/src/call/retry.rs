@@ -75,10 +75,9 @@ impl<'a> Call<'a> {
         let mut last_error: Option<AttemptError> = None;
         loop {
             let last_failure = last_error.as_ref().map(|last_error| last_error.failure.class);
-            upstream.target.sign_in().await.map_err(|refusal| {
-                reporter.mark_blameless(true);
-                self.refused(&refusal)
-            })?;
+            if upstream.target.provider.key.as_ref().is_some_and(|key| key.login().is_some()) {
+                Box::pin(self.sign_in(upstream, limits, reporter)).await?;
+            }
             let ticket = self.schedule(upstream, limits, &reporter.observers).await;
             let mut lease = match self.admit(upstream, last_failure, limits, &reporter.observers).await {
                 Ok(lease) => lease,
@@ -104,6 +103,21 @@ impl<'a> Call<'a> {
             reporter.attempt_failed(number, &attempt_error);
             last_error = Some(Box::pin(self.recover(upstream, attempt_error, lease, limits, reporter)).await?);
         }
+    }
+
+    async fn sign_in(
+        &mut self,
+        upstream: &mut UpstreamRequest<'_>,
+        limits: TargetLimits,
+        reporter: &mut CallReporter,
+    ) -> Result<(), Box<TargetError>> {
+        let (started, max_wait) = (self.engine.clock.now(), limits.wait_left(&self.retries.allowance));
+        let signed_in = upstream.target.sign_in(max_wait).await;
+        self.retries.allowance.waited += self.engine.clock.now() - started;
+        signed_in.map_err(|refusal| {
+            reporter.mark_blameless(true);
+            self.refused(&refusal)
+        })
     }
 
     async fn admit(

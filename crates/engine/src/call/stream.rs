@@ -52,6 +52,8 @@ pub(super) struct Stream {
     translator: Option<StreamTranslator>,
     /// The translator has written its final event, so later provider events are dropped.
     translation_done: bool,
+    /// The provider's error events are in the form that the caller expects.
+    passes_errors: bool,
     stores: Option<ReplyStores>,
     /// Reasoning that has not been stored yet.
     reasoning: Carried,
@@ -90,6 +92,7 @@ impl Stream {
                 && !call.status.is_in_process,
             translator: upstream.translator.as_ref().map(|translator| translator.stream(engine.limiter.now())),
             translation_done: false,
+            passes_errors: upstream.translator.is_none() && !upstream.target.is_adapted_for_cloud,
             stores: upstream.stores.clone(),
             reasoning: Carried::new(),
             secrets: upstream.target.secrets.clone(),
@@ -241,7 +244,7 @@ impl Stream {
                     attempt_error.delivery = Delivery::Unknown;
                 }
                 let redacted = || StreamedError { events: self.secrets.redact(&bytes).into_owned().into(), sdk_raises };
-                self.end = Some(End::Failed(attempt_error, self.translator.is_none().then(redacted)));
+                self.end = Some(End::Failed(attempt_error, self.passes_errors.then(redacted)));
                 return;
             }
         }

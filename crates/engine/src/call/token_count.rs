@@ -47,8 +47,7 @@ impl Engine {
                 return Ok(self.send_pass_through(endpoint, &caller, &target, Upload::Repeatable(body)).await.0);
             };
             let can_count = self.router.first_target_in(&route, endpoint.dialect).is_some_and(|target| {
-                let provider = &self.settings.providers[target.provider];
-                provider.api_for(&target.model, api, provider.is_called_natively(endpoint)) != Some(Api::Converse)
+self.settings.providers[target.provider].api_for(&target.model, api) != Some(Api::Converse)
             });
             let request =
                 OptionFuture::from(can_count.then(|| self.count_request(endpoint, head, &caller, &body, &scan)));
@@ -79,7 +78,7 @@ impl Engine {
     ) -> Result<(Target<'_>, Bytes), Refusal> {
         let mut target = self.router.target(endpoint, head, scan.model.as_deref(), caller.credential)?;
         caller.check(|grant| target.check_for(grant))?;
-        target.sign_in().await?;
+        target.sign_in(f64::MAX).await?;
         target.headers.remove(CONTENT_LENGTH);
         let edits = Edits { model: target.renamed.then_some(target.model.as_str()), ..Edits::default() };
         let edited = edits.apply(body, scan);

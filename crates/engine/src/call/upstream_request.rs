@@ -169,7 +169,7 @@ impl<'a> Call<'a> {
             return Err(invalid("only Bedrock, called through its own API, can apply the request's guardrail"));
         }
         let api =
-            if uses_compatible_path { Some(self.api) } else { provider.api_for(&entry.model, self.api, is_native) };
+            if uses_compatible_path { Some(self.api) } else { provider.api_for(&entry.model, self.api) };
         let api = api.filter(|api| *api == self.api || !is_untranslatable_path);
         api.ok_or_else(|| {
             invalid(format!("this operation has no counterpart at a `{}` provider", provider.kind.name()))

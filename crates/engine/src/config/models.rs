@@ -70,9 +70,8 @@ impl Provider {
         }
     }
 
-    /// The API in which this provider takes a call to `api`, if there is one. `is_native` says that the caller wrote
-    /// the call for this provider's cloud.
-    pub(crate) fn api_for(&self, model: &str, api: Api, is_native: bool) -> Option<Api> {
+    /// The API in which this provider takes a call to `api`, if there is one.
+    pub(crate) fn api_for(&self, model: &str, api: Api) -> Option<Api> {
         let dialect = self.dialect_for(model);
         let main_api = match (self.kind, dialect) {
             (Kind::Bedrock, _) if self.claude_model(model).is_none() => Api::Converse,
@@ -83,8 +82,8 @@ impl Provider {
         let has_api = match api {
             _ if api == main_api => true,
             Api::Converse => self.kind == Kind::Bedrock,
-            // An ARN does not say which model it is, but a caller that uses Messages there knows that it is Claude.
-            Api::Messages => is_native && self.kind == Kind::Bedrock && self.model_of(model).starts_with("arn:"),
+            // Some ARNs do not say which model they are. A caller that uses Messages takes it to be Claude.
+            Api::Messages => self.kind == Kind::Bedrock && self.model_of(model).starts_with("arn:") && !self.has_table_price(model),
             Api::Responses => dialect == Dialect::OpenAi && self.kind.has_responses(),
             _ => api.dialect() == dialect && self.location.is_none(),
         };

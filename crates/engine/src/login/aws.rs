@@ -9,12 +9,16 @@ use aws_config::profile::{ProfileFileCredentialsProvider, ProfileFileRegionProvi
 use aws_config::provider_config::ProviderConfig;
 use aws_config::sts::AssumeRoleProvider;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use aws_credential_types::provider::error::CredentialsError;
+use aws_sdk_sts::error::{ConnectorError, SdkError};
+use aws_sdk_sts::operation::assume_role::AssumeRoleError;
+use aws_sdk_sts::operation::assume_role_with_web_identity::AssumeRoleWithWebIdentityError;
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings};
 use aws_sigv4::sign::v4::SigningParams;
 use futures_util::FutureExt;
 use http::request::Parts;
 
-use super::source::{Credentials, FetchResult, Fetched};
+use super::source::{Cause, Credentials, Error, FetchResult, Fetched};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Source {
@@ -31,6 +35,16 @@ pub(crate) fn profile_region(profile: Option<&str>) -> Option<String> {
         profile.into_iter().fold(ProfileFileRegionProvider::builder(), |builder, name| builder.profile_name(name));
     // The provider reads its files without waiting.
     ProvideRegion::region(&builder.build()).now_or_never()?.map(|region| region.to_string())
+}
+
+pub(super) fn is_transient(cause: &Cause) -> bool {
+    fn is_outage<E>(error: &SdkError<E>) -> bool {
+        error.raw_response().is_none_or(|reply| reply.status().is_server_error() || reply.status().as_u16() == 429)
+    }
+    cause.is::<ConnectorError>()
+        || matches!(cause.downcast_ref(), Some(CredentialsError::ProviderTimedOut(_)))
+        || cause.downcast_ref().is_some_and(is_outage::<AssumeRoleError>)
+        || cause.downcast_ref().is_some_and(is_outage::<AssumeRoleWithWebIdentityError>)
 }
 
 impl Source {
@@ -67,7 +81,7 @@ pub(crate) fn sign(
     body: &[u8],
     keys: &aws_credential_types::Credentials,
     region: &str,
-) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+) -> Result<(), Error> {
     let identity = keys.clone().into();
     let builder = SigningParams::builder().identity(&identity).region(region).name("bedrock");
     let parameters = builder.time(SystemTime::now()).settings(SigningSettings::default()).build()?.into();

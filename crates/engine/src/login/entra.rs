@@ -3,14 +3,16 @@
 use std::time::SystemTime;
 
 use azure_core::credentials::{AccessToken, TokenCredential};
-use azure_identity::{
+use azure_core::error::ErrorKind;
+use azure_core::http::{ClientOptions, RetryOptions};
+use azure_identity::{ClientSecretCredentialOptions,
     ClientSecretCredential, DeveloperToolsCredential, ManagedIdentityCredential, ManagedIdentityCredentialOptions,
     UserAssignedId, WorkloadIdentityCredential,
 };
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue};
 
-use super::source::{Credentials, FetchResult, Fetched, Hidden};
+use super::source::{Cause, Credentials, Error, FetchResult, Fetched, Hidden};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Identity {
@@ -32,13 +34,23 @@ pub(crate) struct Source {
     pub scope: &'static str,
 }
 
+pub(super) fn is_transient(cause: &Cause) -> bool {
+    cause.downcast_ref::<azure_core::Error>().is_some_and(|error| match error.kind() {
+        ErrorKind::HttpResponse { status, .. } => status.is_server_error() || u16::from(*status) == 429,
+        kind => matches!(kind, ErrorKind::Connection | ErrorKind::Io),
+    })
+}
+
 impl Source {
     /// Each credential object caches its token, so a new one is made for each refresh.
-    async fn token(&self) -> Result<AccessToken, Box<dyn std::error::Error + Send + Sync>> {
+    async fn token(&self) -> Result<AccessToken, Error> {
         let scopes = &[self.scope];
         Ok(match &self.identity {
             Identity::ClientSecret { tenant, client, secret } => {
-                let credential = ClientSecretCredential::new(tenant, client.clone(), secret.0.clone().into(), None)?;
+                // The library's own retries would take a minute, and hide the cause meanwhile.
+                let client_options = ClientOptions { retry: RetryOptions::none(), ..ClientOptions::default() };
+                let options = Some(ClientSecretCredentialOptions { client_options });
+                let credential = ClientSecretCredential::new(tenant, client.clone(), secret.0.clone().into(), options)?;
                 credential.get_token(scopes, None).await?
             }
             Identity::Workload => WorkloadIdentityCredential::new(None)?.get_token(scopes, None).await?,

@@ -6,9 +6,10 @@ use std::time::{Duration, SystemTime};
 use google_cloud_auth::credentials::{
     Builder, CacheableResource, Credentials as Client, external_account, impersonated, service_account, user_account,
 };
+use google_cloud_auth::errors::CredentialsError;
 use serde_json::Value;
 
-use super::source::{Credentials, FetchResult, Fetched, Hidden};
+use super::source::{Cause, Credentials, Error, FetchResult, Fetched, Hidden};
 
 const SCOPES: [&str; 1] = ["https://www.googleapis.com/auth/cloud-platform"];
 /// Google's client refreshes its own token and does not say when that expires, so it is asked often.
@@ -22,7 +23,9 @@ pub(crate) enum Source {
     Json(Hidden),
 }
 
-type Error = Box<dyn std::error::Error + Send + Sync>;
+pub(super) fn is_transient(cause: &Cause) -> bool {
+    cause.downcast_ref().is_some_and(CredentialsError::is_transient)
+}
 
 impl Source {
     /// The contents of the credentials file. `None` for the default credentials.

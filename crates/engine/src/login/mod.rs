@@ -9,14 +9,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
-pub(crate) use source::{Credentials, Hidden};
-use source::{Fetched, describe};
+pub(crate) use source::{Credentials, Hidden, LoginError};
+use source::{Fetched, chain, describe};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
-/// How long a call waits for another try after a failed one, so that it can soon move to a fallback.
-const RETRY_TIMEOUT: Duration = Duration::from_secs(1);
+/// After a failure, calls do not ask for another try for this long.
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// However many calls are rejected, the cloud is asked for new credentials at most this often.
 const MIN_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
@@ -33,7 +34,7 @@ struct State {
     /// With the time at which they expire.
     credentials: Option<(Arc<Credentials>, SystemTime)>,
     /// Why the latest try failed, and when.
-    failure: Option<(String, Instant)>,
+    failure: Option<(LoginError, Instant)>,
     /// When the cloud last gave the very credentials that a provider had just rejected.
     renewed_in_vain_at: Option<Instant>,
 }
@@ -81,21 +82,25 @@ impl Login {
         self.state.borrow().valid()
     }
 
-    /// Waits only if there are no valid credentials.
-    pub async fn ready(&self) -> Result<(), String> {
+    /// Why there are no valid credentials.
+    pub fn error(&self) -> LoginError {
+        let still_waiting = || LoginError { cause: "the sign-in service has not answered yet".into(), is_transient: true };
+        self.state.borrow().failure.as_ref().map_or_else(still_waiting, |(error, _)| error.clone())
+    }
+
+    /// Waits only if there are no valid credentials, and for at most `max_wait`.
+    pub async fn ready(&self, max_wait: Duration) -> Result<(), LoginError> {
         self.start();
         let mut state = self.state.subscribe();
         let failed_at = match &*state.borrow_and_update() {
             state if state.valid().is_some() => return Ok(()),
             state => state.failure.as_ref().map(|(_, at)| *at),
         };
-        if failed_at.is_none_or(|at| at.elapsed() >= RETRY_TIMEOUT) {
+        if failed_at.is_none_or(|at| at.elapsed() >= RETRY_INTERVAL) {
             self.requests.send_replace(());
-            let _ = timeout(failed_at.map_or(2 * FETCH_TIMEOUT, |_| RETRY_TIMEOUT), state.changed()).await;
+            let _ = timeout(max_wait, state.changed()).await;
         }
-        let state = state.borrow();
-        let cause = || state.failure.as_ref().map_or("no valid credentials came", |(cause, _)| cause).to_owned();
-        state.valid().map(drop).ok_or_else(cause)
+        self.current().map(drop).ok_or_else(|| self.error())
     }
 
     /// Signs in again because a provider has `rejected` these credentials. Returns whether there are others now.
@@ -117,7 +122,7 @@ impl Login {
 }
 
 async fn refresh(source: Source, state: watch::Sender<State>, mut requests: watch::Receiver<()>, _: Running) {
-    let (mut google_client, mut backoff) = (None, RETRY_TIMEOUT);
+    let (mut google_client, mut backoff) = (None, MIN_BACKOFF);
     loop {
         let fetch = async {
             match &source {
@@ -127,8 +132,11 @@ async fn refresh(source: Source, state: watch::Sender<State>, mut requests: watc
             }
         };
         let fetched = match timeout(FETCH_TIMEOUT, fetch).await {
-            Ok(fetched) => fetched.map_err(|error| describe(&*error)),
-            Err(_) => Err(format!("no credentials came within {FETCH_TIMEOUT:?}")),
+            Ok(fetched) => fetched.map_err(|error| {
+                let is_transient = |cause| aws::is_transient(cause) || google::is_transient(cause) || entra::is_transient(cause);
+                LoginError { cause: describe(&*error), is_transient: chain(&*error).any(is_transient) }
+            }),
+            Err(_) => Err(LoginError { cause: format!("no credentials came within {FETCH_TIMEOUT:?}"), is_transient: true }),
         };
         requests.mark_unchanged();
         let wait = match fetched {
@@ -136,14 +144,14 @@ async fn refresh(source: Source, state: watch::Sender<State>, mut requests: watc
                 state.send_modify(|state| {
                     (state.credentials, state.failure) = (Some((credentials.into(), expires)), None)
                 });
-                backoff = RETRY_TIMEOUT;
+                backoff = MIN_BACKOFF;
                 refresh_after
             }
-            Err(cause) => {
+            Err(error) => {
                 if state.borrow().failure.is_none() {
-                    tracing::warn!(cause, "could not sign in to a cloud");
+                    tracing::warn!(cause = error.cause, "could not sign in to a cloud");
                 }
-                state.send_modify(|state| state.failure = Some((cause, Instant::now())));
+                state.send_modify(|state| state.failure = Some((error, Instant::now())));
                 google_client = None;
                 let next = MAX_BACKOFF.min(2 * backoff);
                 // With nothing to keep alive, the next call asks for another try.

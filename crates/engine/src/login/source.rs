@@ -37,7 +37,15 @@ pub(super) struct Fetched {
     pub refresh_after: Duration,
 }
 
-pub(super) type FetchResult = Result<Fetched, Box<dyn std::error::Error + Send + Sync>>;
+pub(super) type Error = Box<dyn std::error::Error + Send + Sync>;
+pub(super) type FetchResult = Result<Fetched, Error>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct LoginError {
+    pub cause: String,
+    /// The sign-in service was down or slow, rather than refusing.
+    pub is_transient: bool,
+}
 
 impl Fetched {
     pub fn new(credentials: Credentials, expires: Option<SystemTime>, now: SystemTime) -> Fetched {
@@ -49,10 +57,16 @@ impl Fetched {
     }
 }
 
+pub(super) type Cause = dyn std::error::Error + 'static;
+
+/// An error, and then each of its causes.
+pub(super) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
+    std::iter::successors(Some(error), |error| error.source())
+}
+
 /// An error with its causes, on one line.
-pub(super) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut causes: Vec<_> =
-        std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
+pub(super) fn describe(error: &Cause) -> String {
+    let mut causes: Vec<_> = chain(error).map(ToString::to_string).collect();
     // Many errors repeat their cause's message.
     causes.dedup_by(|cause, outer| outer.contains(cause.as_str()));
     let text = causes.join(": ").split_whitespace().collect::<Vec<_>>().join(" ");

@@ -51,7 +51,7 @@ pub(crate) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
 pub(crate) struct Origin {
     uri: Uri,
     dial: Arc<dyn Dial>,
-    connect_timeout: Duration,
+    pub connect_timeout: Duration,
     idle: Mutex<VecDeque<(HttpConnection, Instant)>>,
 }
 
