@@ -75,20 +75,52 @@ def test_runs_go_on_through_outages_longer_than_the_lease_with_nothing_in_doubt(
     assert site.cli("audit", "verify")["fault_count"] == 0
 
 
-def test_a_commit_that_gets_no_answer_is_neither_lost_nor_repeated(site, proxy):
+def is_step_commit(data):
+    """Whether the request is a call of `commit_step`, which stores an attempt without a transaction block."""
+    return b'"attempting"' in data and b"BEGIN" not in data and b"COMMIT\0" not in data
+
+
+@pytest.mark.parametrize(
+    ("runs", "steps", "is_commit"),
+    [(6, 20, lambda data: b"COMMIT\0" in data), (1, 50, is_step_commit)],
+    ids=["transaction", "one_statement"],
+)
+def test_a_commit_that_gets_no_answer_is_neither_lost_nor_repeated(site, proxy, runs, steps, is_commit):
     rng, cuts, is_on = random.Random(1), Counter(), False
 
     def on_request(data):
-        cut = rng.choice([None] * 4 + ["before", "after"]) if is_on and b"COMMIT\0" in data else None
+        cut = rng.choice([None] * 4 + ["before", "after"]) if is_on and is_commit(data) else None
         cuts[cut] += 1
         return cut
 
     worker, is_on = site.worker(postgres=proxy(on_request)), True
-    ids = start_payments([worker], runs=6, steps=20, pause=0)
-    assert [worker.wait(id) for id in ids] == ["completed"] * 6
-    assert list(effect_counts(site).values()) == [1] * 120
+    ids = start_payments([worker], runs=runs, steps=steps, pause=0)
+    assert [worker.wait(id) for id in ids] == ["completed"] * runs
+    assert list(effect_counts(site).values()) == [1] * runs * steps
     assert cuts["before"] >= 3 and cuts["after"] >= 3
     assert site.cli("audit", "verify")["fault_count"] == 0
+
+
+def test_a_run_on_its_own_commits_each_step_in_one_statement_even_with_a_large_result(site, proxy):
+    requests = []
+    worker = site.worker(postgres=proxy(requests.append))
+    worker.start(*(op("none", f"large-{step}", size=3000 + step) for step in range(30)))
+    assert len(worker.result()) == 30
+    # A commit that also polls the store is a transaction.
+    assert sum(map(is_step_commit, requests)) >= 20
+    assert site.cli("audit", "verify")["fault_count"] == 0
+
+
+@pytest.mark.parametrize("language", ["python"])
+def test_a_crash_of_the_server_loses_no_commit_of_a_run_on_its_own(site_alone):
+    site = site_alone
+    worker = site.worker(lease=600)
+    worker.start(*(op("at_most_once", f"pay-{step}") for step in range(5)), op("at_most_once", "last", plan=["stall"]))
+    site.until_ledger("begin", "last")
+    worker.kill()
+    site.database.stop()
+    site.database.start()
+    assert [entry["event"]["type"] for entry in site.trail()].count("attempting") == 6
 
 
 def test_a_frozen_worker_that_wakes_repeats_nothing_and_works_again(site):

@@ -116,20 +116,20 @@ impl RunStore {
     }
 
     /// Starts the schedule's run if one is due. The schedule is read again, since it may have been changed or deleted.
-    pub async fn start_scheduled_run(&self, name: &Name, now: Time) -> Result<(), Error> {
-        let stored = self.schedules(Some(name)).await?.pop();
-        let Some((start, time)) = stored.and_then(|(schedule, fired)| schedule.due_run(fired, now)) else {
-            return Ok(());
-        };
+    /// Returns it as `schedules` now would.
+    pub async fn start_scheduled_run(&self, name: &Name, now: Time) -> Result<Option<(Schedule, Option<Time>)>, Error> {
+        let Some((schedule, fired)) = self.schedules(Some(name)).await?.pop() else { return Ok(None) };
+        let Some((start, time)) = schedule.due_run(fired, now) else { return Ok(Some((schedule, fired))) };
         match self.start(start).await {
             // Another worker has started this run with the schedule's previous input.
             Ok(_) | Err(Error::Conflict(_)) => {}
             Err(error) => return Err(error),
         }
         match self {
-            RunStore::Sql(client) => client.mark_fired(name, time),
-            RunStore::Temporal(client) => client.mark_fired(name, time).await,
+            RunStore::Sql(client) => client.mark_fired(name, time)?,
+            RunStore::Temporal(client) => client.mark_fired(name, time).await?,
         }
+        Ok(Some((schedule, Some(time))))
     }
 
     pub async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {

@@ -96,7 +96,11 @@ impl SqlClient {
     }
 
     pub(crate) fn progress(&self, id: &str, cursor: ProgressCursor) -> Result<ProgressPage, Error> {
-        self.store.read(|journal| journal.progress(id, cursor))
+        self.store.with_journal(|journal| {
+            // Only readers of progress need notices, and each listening connection adds work to the workers' commits.
+            journal.listen();
+            journal.begin_read()?.progress(id, cursor)
+        })
     }
 
     /// `None` if the store has to be polled instead.

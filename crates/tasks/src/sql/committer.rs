@@ -66,6 +66,7 @@ impl Committer {
             Driver::open(&settings.location, settings.lease / 3, Arc::new(move |notice| listener.receive(notice)))?;
         let mut watchers = Watchers::default();
         let membership = store.with_journal(|journal| {
+            journal.listen();
             watchers.position = journal.last_position()?;
             Membership::join(journal, &settings)
         })?;
@@ -295,6 +296,16 @@ impl CommitState {
     }
 
     fn commit(&mut self, journal: &Journal, lost: &[LostWorker], should_claim: bool) -> Result<(), Error> {
+        if let ([change], [], [], false) = (&self.changes[..], &self.starts[..], lost, should_claim)
+            && journal.can_commit_step(change)
+            && let Some((number, mut head)) = self.heads.remove_entry(&change.number)
+        {
+            let result = journal.commit_step(self.membership.next_heartbeat(), change, &mut head);
+            self.confirm_commit(journal, result)?;
+            self.heads.insert(number, head);
+            self.changes.clear();
+            return Ok(());
+        }
         let (tx, now) = (journal.begin_write()?, self.now());
         // Restore the cached heads only if the commit succeeds: after a rollback, they would be ahead of the store.
         let mut heads = std::mem::take(&mut self.heads);
@@ -327,24 +338,20 @@ impl CommitState {
             let runs_here = created.len() < free_capacity && self.settings.tasks.contains(task);
             replies.push(match tx.create(start, runs_here.then_some(self.membership.id), now)? {
                 None => tx.get(&start.id)?.check_matches(start).map(|()| false),
-                Some((number, mut run)) if runs_here => {
+                Some((number, mut run, head)) if runs_here => {
                     // Nobody has declined a new run, so the answer is the same for all new runs of a task.
                     run.set_other_workers(match has_other_workers.entry(task) {
                         Entry::Occupied(known) => *known.get(),
                         Entry::Vacant(new) => *new.insert(tx.has_untried_worker(number, self.membership.id)?),
                     });
+                    heads.insert(number, head);
                     created.push((number, run));
                     Ok(true)
                 }
                 Some(_) => Ok(true),
             });
         }
-        match tx.commit() {
-            Err(error @ Error::Store(_)) if self.settings.location.is_postgres() => {
-                self.confirm_commit(journal, error)?
-            }
-            committed => committed?,
-        }
+        self.confirm_commit(journal, tx.commit())?;
         self.heads = heads;
         for (id, ..) in lost.iter().filter(|(.., loss)| *loss == WorkerLoss::Died) {
             self.membership.remove_lock_file(*id);
@@ -361,9 +368,13 @@ impl CommitState {
         Ok(())
     }
 
-    /// Finds out whether a commit that ended in `error` was stored all the same, as when the connection is lost after
-    /// the server has it. Returns `error` if it was not stored.
-    fn confirm_commit(&mut self, journal: &Journal, error: Error) -> Result<(), Error> {
+    /// Finds out whether a commit that failed was stored all the same, as when the connection is lost after the
+    /// server has it. Returns the commit's error only if it was not stored.
+    fn confirm_commit(&mut self, journal: &Journal, result: Result<(), Error>) -> Result<(), Error> {
+        let error = match result {
+            Err(error @ Error::Store(_)) if self.settings.location.is_postgres() => error,
+            known => return known,
+        };
         // These callers keep waiting, since their runs may exist.
         let starts = std::mem::take(&mut self.starts);
         let stored_beat = loop {
@@ -390,6 +401,7 @@ impl CommitState {
     /// Joins again after another worker has declared this one lost. Everything uncommitted is discarded.
     fn rejoin(&mut self, journal: &Journal) -> Result<(), Error> {
         (self.changes, self.after_commit, self.claimed) = (Vec::new(), Vec::new(), Vec::new());
+        self.heads.clear();
         self.with_state(|shared| {
             shared.runs.clear();
             if !self.settings.tasks.is_empty() {

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::driver::Location;
-use super::journal::Journal;
+use super::journal::{Heartbeat, Journal};
 use super::worker::Settings;
 use crate::{Error, Name, WorkerLoss};
 
@@ -77,7 +77,7 @@ impl Membership {
         // Commit the row only after taking the lock, or other workers would treat this one as dead.
         let tx = journal.begin_write()?;
         let id = tx.add_worker(tasks)?;
-        tx.record_heartbeat(id, 0, *lease)?;
+        tx.record_heartbeat(Heartbeat::new(id, 0, *lease))?;
         let _lock = lock(location, id)?;
         // This worker may have the code that a parked run has been waiting for.
         tasks.iter().try_for_each(|task| tx.wake_parked(task))?;
@@ -113,11 +113,15 @@ impl Membership {
             return Ok(false);
         }
         if is_due || is_postgres {
-            self.beat += 1;
-            journal.record_heartbeat(self.id, self.beat, self.lease)?;
-            self.last_beat = Instant::now();
+            journal.record_heartbeat(self.next_heartbeat())?;
         }
         Ok(true)
+    }
+
+    /// Advances the heartbeat counter. The caller must store it.
+    pub fn next_heartbeat(&mut self) -> Heartbeat {
+        (self.beat, self.last_beat) = (self.beat + 1, Instant::now());
+        Heartbeat::new(self.id, self.beat, self.lease)
     }
 
     /// The workers that are dead or frozen.

@@ -87,7 +87,8 @@ impl Watchers {
     /// Replies to the watchers that are affected by the entries stored since the last call.
     pub fn catch_up(&mut self, journal: &Journal) -> Result<(), Error> {
         let last = journal.last_position()?;
-        while self.position < last && !self.runs.is_empty() {
+        // The transitions only show which runs to read, so they are not needed if all will be read.
+        while self.position < last && !self.runs.keys().all(|id| self.unchecked.contains(id)) {
             let (page, position) = journal.transitions(self.position, last)?;
             let halted = page.into_iter().filter(|transition| Until::Halted.is_met_by(transition.state));
             self.unchecked.extend(halted.map(|transition| transition.run).filter(|id| self.runs.contains_key(id)));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidegate_engine::wall_time;
 use tidegate_policy::Time;
-use tidegate_tasks::{Error, Name, RunStore};
+use tidegate_tasks::{Error, Name, RunStore, Schedule};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
@@ -48,20 +48,25 @@ impl Timetable {
     /// Reads all schedules, or the named one.
     async fn load(&mut self, name: Option<Name>) -> Result<(), Error> {
         let schedules = with_store(self.store.clone(), async move |store| store.schedules(name.as_ref()).await).await?;
+        self.note_due_times(&schedules);
+        Ok(())
+    }
+
+    /// Each schedule comes with the time for which it last started a run.
+    fn note_due_times(&mut self, schedules: &[(Schedule, Option<Time>)]) {
         let now = wall_time();
         for (schedule, fired) in schedules.iter().filter(|(each, _)| self.tasks.contains(&each.run_options.task)) {
             let due = schedule.due_run(*fired, now).map(|(_, time)| time).or_else(|| schedule.next_after(now));
             self.due.extend(due.map(|due| (schedule.name.clone(), due)));
         }
-        Ok(())
     }
 
     async fn start_due_runs(&mut self) -> Result<(), Error> {
         let now = wall_time();
         for (name, _) in self.due.extract_if(|_, due| *due <= now).collect::<Vec<_>>() {
-            let schedule = name.clone();
-            with_store(self.store.clone(), async move |store| store.start_scheduled_run(&schedule, now).await).await?;
-            self.load(Some(name)).await?;
+            let start = async move |store: RunStore| store.start_scheduled_run(&name, now).await;
+            let schedule = with_store(self.store.clone(), start).await?;
+            self.note_due_times(schedule.as_slice());
         }
         Ok(())
     }

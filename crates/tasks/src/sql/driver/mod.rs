@@ -81,6 +81,9 @@ pub(super) trait Connection {
 
     fn query(&self, sql: &str, values: &[Value], visit: Visit) -> Result<(), Error>;
 
+    /// Receives the notices of other connections, from the next statement on. Call it outside a transaction.
+    fn listen(&self);
+
     /// Sends `notice` when the transaction commits.
     fn notify(&self, notice: Notice);
 }

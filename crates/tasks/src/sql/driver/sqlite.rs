@@ -145,5 +145,7 @@ impl Connection for rusqlite::Connection {
         self.prepare_cached(sql)?.query_and_then(params_from_iter(values), |row| visit(row))?.collect()
     }
 
+    fn listen(&self) {}
+
     fn notify(&self, _: Notice) {}
 }

@@ -1,18 +1,47 @@
 //! The entries of each run, and the state transitions among them.
 
+use std::collections::BTreeMap;
+
 use tidegate_policy::Time;
 
 use super::{Journal, Notice, Row, values};
 use crate::chain::{Head, Line, damaged};
-use crate::{Entry, Error, Event, Name, Run, RunWithResult, State, Transition};
+use crate::{Entry, Error, Event, Json, Name, Run, RunWithResult, State, Transition};
 
 /// To write fewer rows, one row of the `entries` table holds up to this many consecutive entries of a commit, one per
 /// line. An entry that changes the run's state is always the last in its row.
-const MAX_ROW_ENTRIES: usize = 8;
+pub(super) const MAX_ROW_ENTRIES: usize = 8;
 const TRANSITIONS_PER_PAGE: usize = 1000;
 
 /// An entry's line and its hash, as stored.
 type StoredEntry = (String, String);
+
+/// Consecutive entries, as one row of the `entries` table holds them.
+pub(super) struct EntryRow<'a> {
+    pub hashes: String,
+    pub lines: String,
+    /// The values for the `stored` table, by their hashes.
+    pub large_values: BTreeMap<String, &'a str>,
+}
+
+impl<'a> EntryRow<'a> {
+    /// Also advances `head`.
+    pub fn encode(id: &Name, head: &mut Head, entries: &'a [Entry]) -> EntryRow<'a> {
+        let (mut lines, mut hashes) = (Vec::with_capacity(entries.len()), Vec::with_capacity(entries.len()));
+        let mut large_values = BTreeMap::new();
+        for entry in entries {
+            let (line, stored) = head.append(id, entry);
+            large_values.extend(stored.zip(entry.value.as_ref().map(Json::as_str)));
+            lines.push(line);
+            hashes.push(head.hash.clone());
+        }
+        EntryRow { hashes: hashes.join("\n"), lines: lines.join("\n"), large_values }
+    }
+}
+
+pub(super) fn state_entered_by(entry: &Entry) -> Option<State> {
+    if let Event::Entered { state } = entry.event { Some(state) } else { None }
+}
 
 impl Journal<'_> {
     pub fn head(&self, run_number: i64) -> Result<Head, Error> {
@@ -112,22 +141,15 @@ impl Journal<'_> {
         let Some(last) = entries.last() else { return Ok(None) };
         let (before, mut entered) = (last.number - entries.len() as u64, None);
         let insert = "INSERT INTO entries (run, state, hash, line) VALUES (?1, ?2, ?3, ?4)";
-        let state_of = |entry: &Entry| if let Event::Entered { state } = entry.event { Some(state) } else { None };
-        for row in
-            entries.split_inclusive(|entry| state_of(entry).is_some()).flat_map(|row| row.chunks(MAX_ROW_ENTRIES))
-        {
-            let (mut lines, mut hashes) = (Vec::with_capacity(row.len()), Vec::with_capacity(row.len()));
-            for entry in row {
-                let (line, stored) = head.append(id, entry);
-                if let Some((sha256, value)) = stored.zip(entry.value.as_ref()) {
-                    let insert = "INSERT INTO stored VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING";
-                    self.execute(insert, values![run_number, sha256, value.as_str()])?;
-                }
-                lines.push(line);
-                hashes.push(head.hash.clone());
+        let rows = entries.split_inclusive(|entry| state_entered_by(entry).is_some());
+        for row in rows.flat_map(|row| row.chunks(MAX_ROW_ENTRIES)) {
+            let EntryRow { hashes, lines, large_values } = EntryRow::encode(id, head, row);
+            for (sha256, value) in large_values {
+                let insert = "INSERT INTO stored VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING";
+                self.execute(insert, values![run_number, sha256, value])?;
             }
-            let state = row.last().and_then(state_of);
-            self.execute(insert, values![run_number, state, hashes.join("\n"), lines.join("\n")])?;
+            let state = row.last().and_then(state_entered_by);
+            self.execute(insert, values![run_number, state, hashes, lines])?;
             entered = state.or(entered);
         }
         // `loss` records that the run's last worker died or froze. A new entry clears it.

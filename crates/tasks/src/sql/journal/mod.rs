@@ -8,6 +8,7 @@ mod outbox;
 mod progress;
 mod runs;
 mod schedules;
+mod step;
 mod workers;
 
 use std::ops::Deref;
@@ -15,7 +16,7 @@ use std::ops::Deref;
 pub(super) use mail::deliver_mail;
 pub use outbox::PendingNotification;
 pub(super) use runs::{Change, Row};
-pub(super) use workers::DueRun;
+pub(super) use workers::{DueRun, Heartbeat};
 
 // `outbox` and `schedules` add methods to the client.
 use super::SqlClient;
@@ -59,6 +60,11 @@ impl Journal<'_> {
     /// Takes the store's write lock at once.
     pub fn begin_write(&self) -> Result<Transaction<'_>, Error> {
         self.0.begin(Access::Write).map(|()| Transaction(self))
+    }
+
+    /// Asks for the notices of other connections.
+    pub fn listen(&self) {
+        self.0.listen();
     }
 
     /// The first problem in the structure of SQLite's file, if it has one.

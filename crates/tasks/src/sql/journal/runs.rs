@@ -29,7 +29,7 @@ pub struct Row {
 /// A run's changes since it was last stored.
 pub struct Change {
     pub number: i64,
-    id: Name,
+    pub(super) id: Name,
     pub commit: Commit,
     error: Option<String>,
     /// Set if the worker releases the run. Holds when to load it again, or `None` if only a command wakes it.
@@ -141,7 +141,7 @@ impl Journal<'_> {
     }
 
     /// Creates a run, or returns `None` if its id is taken. With no `owner`, any worker that has the task may claim it.
-    pub fn create(&self, start: &Start, owner: Option<i64>, now: Time) -> Result<Option<(i64, Run)>, Error> {
+    pub fn create(&self, start: &Start, owner: Option<i64>, now: Time) -> Result<Option<(i64, Run, Head)>, Error> {
         // A sequence would leave gaps, which the audit reports as missing runs.
         let insert = "INSERT INTO runs (number, id, task, digest, parent, state, created, updated, owner, wake)
                       VALUES ((SELECT coalesce(max(number), 0) + 1 FROM runs), ?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8)
@@ -151,11 +151,12 @@ impl Journal<'_> {
         let row = values![id, &run_options.task, input.digest(), parent, State::Running, now, owner, wake];
         let Some(number) = self.first(insert, row)? else { return Ok(None) };
         let mut run = Run::create(id.clone(), run_options.clone(), input.clone(), fastrand::u64(..), now);
-        self.append(number, id, &mut Head::default(), &run.take_commit().entries)?;
+        let mut head = Head::default();
+        self.append(number, id, &mut head, &run.take_commit().entries)?;
         if owner.is_none() {
             self.0.notify(Notice::Work);
         }
-        Ok(Some((number, run)))
+        Ok(Some((number, run, head)))
     }
 
     /// Stores the changes of a run that no worker owns, and keeps the record of how its last worker was lost.

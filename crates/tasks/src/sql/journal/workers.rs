@@ -20,6 +20,19 @@ pub struct DueRun {
     pub loss: WorkerLoss,
 }
 
+/// A new value for a worker's heartbeat counter, which renews its lease.
+pub struct Heartbeat {
+    pub(super) worker: i64,
+    pub(super) beat: i64,
+    pub(super) lease_secs: u64,
+}
+
+impl Heartbeat {
+    pub fn new(worker: i64, beat: i64, lease: Duration) -> Heartbeat {
+        Heartbeat { worker, beat, lease_secs: lease.as_secs().min(u32::MAX.into()) }
+    }
+}
+
 impl Journal<'_> {
     /// Returns the new worker's id.
     pub fn add_worker(&self, tasks: &[Name]) -> Result<i64, Error> {
@@ -32,14 +45,14 @@ impl Journal<'_> {
     }
 
     /// Sets the worker's heartbeat counter. If the worker has been removed, the transaction fails as damaged.
-    pub fn record_heartbeat(&self, worker: i64, beat: i64, lease: Duration) -> Result<(), Error> {
+    pub fn record_heartbeat(&self, Heartbeat { worker, beat, lease_secs }: Heartbeat) -> Result<(), Error> {
         if !self.0.is_postgres() {
             return self
                 .0
                 .execute_expecting_change("UPDATE workers SET beat = ?2 WHERE id = ?1", values![worker, beat]);
         }
         let update = "UPDATE workers SET beat = ?2, expires = now() + ?3 * interval '1 second' WHERE id = ?1";
-        self.0.execute_expecting_change(update, values![worker, beat, lease.as_secs().min(u32::MAX.into())])
+        self.0.execute_expecting_change(update, values![worker, beat, lease_secs])
     }
 
     /// The id and the heartbeat counter of every worker.

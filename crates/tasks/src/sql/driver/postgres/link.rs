@@ -1,16 +1,15 @@
-//! One network connection to Postgres. A thread of its own does its I/O and receives its notices.
+//! One network connection to Postgres.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::runtime::{Builder, Handle};
-use tokio::sync::oneshot;
 use tokio_postgres::types::Type;
 use tokio_postgres::{AsyncMessage, Client, Statement};
 
 use super::super::{Notice, OnNotice};
+use super::io::IoRuntime;
 use super::{PostgresUrl, schema, tls};
 use crate::Error;
 
@@ -23,10 +22,9 @@ pub struct Link {
     pub client: Arc<Client>,
     /// Marks this connection's own notices.
     token: String,
-    runtime: Handle,
+    is_listening: bool,
     statements: HashMap<String, Statement>,
-    /// Dropping it closes the socket.
-    _close: oneshot::Sender<()>,
+    runtime: IoRuntime,
 }
 
 fn parse_notice(text: &str) -> Option<Notice> {
@@ -38,47 +36,40 @@ fn parse_notice(text: &str) -> Option<Notice> {
     }
 }
 
-fn timed_out<T>(_: tokio::time::error::Elapsed) -> Result<T, Error> {
-    Err(Error::Store("no answer in time".into()))
+/// Waits for `request`, for at most `limit`.
+async fn within<T>(
+    limit: Duration,
+    request: impl Future<Output = Result<T, tokio_postgres::Error>>,
+) -> Result<T, Error> {
+    Ok(tokio::time::timeout(limit, request).await.map_err(|_| Error::Store("no answer in time".into()))??)
 }
 
 impl Link {
     pub fn connect(url: &PostgresUrl, on_notice: OnNotice) -> Result<Link, Error> {
-        let io_error = |error: std::io::Error| Error::Store(error.to_string());
-        let (config, tls) = (url.config.clone(), tls::connector(&url.verification)?);
-        let ((send_client, connected), (_close, closed)) = (oneshot::channel(), oneshot::channel());
+        let tls = tls::connector(&url.verification)?;
+        let runtime = IoRuntime::start().map_err(|error| Error::Store(error.to_string()))?;
+        let (client, mut connection) = runtime.block_on(within(CONNECT_TIMEOUT, url.config.connect(tls)))?;
         let token = format!("{:016x}", fastrand::u64(..));
         let own_token = token.clone();
-        let serve = async move {
-            let connecting = tokio::time::timeout(CONNECT_TIMEOUT, async { Ok(config.connect(tls).await?) });
-            let (client, mut connection) = match connecting.await.unwrap_or_else(timed_out) {
-                Ok(connected) => connected,
-                Err(error) => return drop(send_client.send(Err(error))),
-            };
-            drop(send_client.send(Ok((client, Handle::current()))));
-            let receive = async {
-                while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
-                    if let AsyncMessage::Notification(notification) = message
-                        && let Some((token, notice)) = notification.payload().split_once(' ')
-                        && token != own_token
-                    {
-                        parse_notice(notice).into_iter().for_each(&*on_notice);
-                    }
+        runtime.spawn(async move {
+            while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
+                if let AsyncMessage::Notification(notification) = message
+                    && let Some((token, notice)) = notification.payload().split_once(' ')
+                    && token != own_token
+                {
+                    parse_notice(notice).into_iter().for_each(&*on_notice);
                 }
-                drop(connection);
-                // The runtime's timers must outlast the requests that use them.
-                std::future::pending().await
-            };
-            tokio::select! { biased; () = receive => {}, _ = closed => {} }
-        };
-        let thread = std::thread::Builder::new().name("tidegate-postgres".into());
-        thread
-            .spawn(move || Builder::new_current_thread().enable_all().build().map(|runtime| runtime.block_on(serve)))
-            .map_err(io_error)?;
-        let (client, runtime) = block_on(connected).map_err(|_| Error::Store("cannot start its thread".into()))??;
-        let link = Link { client: Arc::new(client), token, runtime, statements: HashMap::new(), _close };
-        link.wait(async { Ok(link.client.batch_execute(&format!("LISTEN {CHANNEL}")).await?) })?;
-        Ok(link)
+            }
+        });
+        Ok(Link { client: Arc::new(client), token, is_listening: false, statements: HashMap::new(), runtime })
+    }
+
+    pub fn listen(&mut self) -> Result<(), Error> {
+        if !self.is_listening {
+            self.wait(self.client.batch_execute(&format!("LISTEN {CHANNEL}")))?;
+            self.is_listening = true;
+        }
+        Ok(())
     }
 
     /// The payload that other connections read as `notice`.
@@ -91,9 +82,8 @@ impl Link {
     }
 
     /// Blocks until `request` is answered.
-    pub fn wait<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let _timers = self.runtime.enter();
-        block_on(tokio::time::timeout(REQUEST_TIMEOUT, request)).unwrap_or_else(timed_out)
+    pub fn wait<T>(&self, request: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T, Error> {
+        self.runtime.block_on(within(REQUEST_TIMEOUT, request))
     }
 
     pub fn prepare(&mut self, sql: &str, types: impl Iterator<Item = Type>) -> Result<Statement, Error> {
@@ -101,13 +91,8 @@ impl Link {
             return Ok(statement.clone());
         }
         let (translated, types) = (schema::translate(sql), types.collect::<Vec<_>>());
-        let statement = self.wait(async { Ok(self.client.prepare_typed(&translated, &types).await?) })?;
+        let statement = self.wait(self.client.prepare_typed(&translated, &types))?;
         self.statements.insert(sql.into(), statement.clone());
         Ok(statement)
     }
-}
-
-/// The caller may be inside a Tokio task, whose budget for polling is not refilled while it blocks.
-fn block_on<T>(work: impl Future<Output = T>) -> T {
-    pollster::block_on(tokio::task::unconstrained(work))
 }

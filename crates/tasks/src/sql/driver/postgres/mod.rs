@@ -3,6 +3,7 @@
 //! The statements of a transaction are sent together, when a result is needed or at the commit, so a commit of steps takes
 //! one round trip however many runs it changes. Settings last for one transaction, which suits connection poolers.
 
+mod io;
 mod link;
 mod schema;
 mod tls;
@@ -44,6 +45,7 @@ struct Session {
     url: PostgresUrl,
     max_stall: Duration,
     on_notice: OnNotice,
+    wants_notices: Cell<bool>,
     link: RefCell<Option<Link>>,
     transaction: Cell<Option<Access>>,
     queued: RefCell<Vec<Request>>,
@@ -141,8 +143,8 @@ impl Cells for Row {
 
 impl Session {
     fn new(url: &PostgresUrl, max_stall: Duration, on_notice: OnNotice) -> Session {
-        let (link, transaction, queued, notices) = Default::default();
-        Session { url: url.clone(), max_stall, on_notice, link, transaction, queued, notices }
+        let (wants_notices, link, transaction, queued, notices) = Default::default();
+        Session { url: url.clone(), max_stall, on_notice, wants_notices, link, transaction, queued, notices }
     }
 
     /// Runs `work` on the connection. After an error the connection is closed, which also ends its transaction.
@@ -156,6 +158,9 @@ impl Session {
                 Link::connect(&self.url, self.on_notice.clone())?
             }
         };
+        if self.wants_notices.get() {
+            link.listen()?;
+        }
         let value = work(&mut link)?;
         *slot = Some(link);
         Ok(value)
@@ -179,14 +184,15 @@ impl Session {
     /// Sends the queued statements in order, and returns the rows of the last.
     fn flush(&self) -> Result<Vec<Row>, Error> {
         let requests: FuturesOrdered<Request> = self.queued.take().into_iter().collect();
-        self.with_link(|link| link.wait(async { Ok(requests.try_fold(vec![], async |_, rows| Ok(rows)).await?) }))
+        self.with_link(|link| link.wait(requests.try_fold(vec![], async |_, rows| Ok(rows))))
     }
 
     /// Begins a transaction. A writer takes its lock with the statement `lock`.
     fn begin_with(&self, access: Access, lock: &str) -> Result<(), Error> {
         self.send_batch(match access {
             Access::Read => format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {PLANNER_SETTINGS}"),
-            // A commit must be on disk before a step runs. A stricter setting is left as it is.
+            // A commit must be on disk before a step runs. A stricter setting is left as it is. The function
+            // `commit_step` does the same.
             Access::Write => format!(
                 "BEGIN ISOLATION LEVEL READ COMMITTED; {PLANNER_SETTINGS};
                  SET LOCAL idle_in_transaction_session_timeout = {};
@@ -229,8 +235,8 @@ impl Connection for Session {
     fn rollback(&self) {
         if self.transaction.get().is_some() {
             drop((self.queued.take(), self.notices.take()));
-            // If this fails, the connection is closed instead.
-            let _ = self.send_batch("ROLLBACK".into()).and_then(|()| self.flush());
+            // The first poll queues the request. Its answer is not needed: it fails only if the connection is lost.
+            let _ = self.with_link(|link| Ok(link.client.batch_execute("ROLLBACK").now_or_never()));
             self.transaction.set(None);
         }
     }
@@ -251,6 +257,10 @@ impl Connection for Session {
     fn query(&self, sql: &str, values: &[Value], visit: Visit) -> Result<(), Error> {
         self.send(sql, values)?;
         self.flush()?.iter().try_for_each(|row| visit(row))
+    }
+
+    fn listen(&self) {
+        self.wants_notices.set(true);
     }
 
     fn notify(&self, notice: Notice) {

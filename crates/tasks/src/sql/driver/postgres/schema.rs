@@ -52,6 +52,29 @@ const MIGRATIONS: &[&str] = &["
     CREATE TABLE declined (run BIGINT, worker BIGINT, PRIMARY KEY (run, worker));
     CREATE TABLE progress (run BIGINT, through BIGINT, batch TEXT NOT NULL, PRIMARY KEY (run, through));
     CREATE TABLE schedules (name TEXT COLLATE \"C\" PRIMARY KEY, definition TEXT NOT NULL, fired FLOAT8);
+    -- The whole transaction of `Journal::commit_step`. It fails as `execute_expecting_change` does.
+    CREATE FUNCTION commit_step(
+        worker BIGINT, new_beat BIGINT, lease_secs BIGINT, run_number BIGINT, entries_before BIGINT,
+        entries_after BIGINT, new_head TEXT, written FLOAT8, hashes TEXT, lines TEXT, large_values TEXT
+    ) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$ BEGIN
+        IF current_setting('synchronous_commit') = 'off' THEN
+            SET LOCAL synchronous_commit = on;
+        END IF;
+        LOCK TABLE tidegate.format IN EXCLUSIVE MODE;
+        UPDATE tidegate.workers SET beat = new_beat, expires = now() + lease_secs * interval '1 second' WHERE id = worker;
+        IF FOUND THEN
+            UPDATE tidegate.runs SET entries = entries_after, head = new_head, updated = written, loss = 0
+            WHERE number = run_number AND entries = entries_before;
+        END IF;
+        IF NOT FOUND THEN
+            RAISE division_by_zero;
+        END IF;
+        INSERT INTO tidegate.entries (run, hash, line) VALUES (run_number, hashes, lines);
+        IF large_values != '{}' THEN
+            INSERT INTO tidegate.stored SELECT run_number, key, value FROM json_each_text(large_values::json)
+            ON CONFLICT DO NOTHING;
+        END IF;
+    END $$;
 "];
 
 /// Rewrites a statement for Postgres. Tables get their schema's name, since a connection pooler would not keep a search
