@@ -192,7 +192,7 @@ impl Run {
                 (options.need, options.answer_within, options.by_name) = (*need, *answer_within, false);
             }
             Event::Created(run_options) => {
-                self.run_options = Arc::new(run_options.clone());
+                (self.run_options, self.created_at) = (Arc::new(run_options.clone()), entry.at);
                 self.input = entry.value.clone().unwrap_or_default();
             }
             Event::Called { step, kind, digest, undo, delta } => {

@@ -204,6 +204,7 @@ pub struct Run {
     id: Name,
     run_options: Arc<RunOptions>,
     input: Json,
+    created_at: Time,
     state: State,
     last_entry: u64,
     calls: Vec<Call>,
@@ -269,6 +270,7 @@ impl Run {
             id,
             run_options: Arc::default(),
             input: Json::default(),
+            created_at: now,
             state: State::Running,
             last_entry: 0,
             calls: Vec::new(),
@@ -388,6 +390,10 @@ impl Run {
             }
             _ => State::Running,
         }
+    }
+
+    pub fn created_at(&self) -> Time {
+        self.created_at
     }
 
     pub fn id(&self) -> &Name {

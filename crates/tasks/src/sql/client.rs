@@ -73,7 +73,7 @@ impl SqlClient {
     pub fn open(location: &Location, clock: fn() -> Time) -> Result<SqlClient, Error> {
         let changed_runs = broadcast::Sender::new(1024);
         let sender = changed_runs.clone();
-        let on_notice = move |notice| {
+        let on_notice = move |notice, _| {
             if let Notice::Transition(run) | Notice::Progress(run) = notice {
                 let _ = sender.send(run);
             }

@@ -62,20 +62,19 @@ struct CommitState {
 impl Committer {
     pub fn open(settings: Settings, inner: Arc<WorkerInner>) -> Result<Committer, Error> {
         let listener = inner.clone();
-        let store =
-            Driver::open(&settings.location, settings.lease / 3, Arc::new(move |notice| listener.receive(notice)))?;
-        let mut watchers = Watchers::default();
-        let membership = store.with_journal(|journal| {
+        let on_notice = Arc::new(move |notice, origin| listener.receive(notice, origin));
+        let store = Driver::open(&settings.location, settings.lease / 3, on_notice)?;
+        let (position, membership) = store.with_journal(|journal| {
             journal.listen();
-            watchers.position = journal.last_position()?;
-            Membership::join(journal, &settings)
+            let position = journal.begin_read()?.last_position()?;
+            Ok((position, Membership::join(journal, &settings)?))
         })?;
-        inner.state.lock().position = watchers.position;
+        inner.state.lock().position = position;
         let state = CommitState {
             settings,
             inner,
             membership,
-            watchers,
+            watchers: Watchers::new(position),
             heads: HashMap::new(),
             changes: Vec::new(),
             after_commit: Vec::new(),
@@ -250,13 +249,15 @@ impl CommitState {
             self.next_poll = self.last_poll + self.poll_interval(journal, now)?;
         }
         self.load_claimed(journal)?;
-        let (watch_requests, has_transitions) = self.with_state(|shared| {
-            (std::mem::take(&mut shared.watch_requests), std::mem::take(&mut shared.has_transitions))
-        });
-        watch_requests.into_iter().for_each(|request| self.watchers.add(request));
-        if should_poll || has_transitions || self.watchers.needs_catch_up() || !self.settings.location.is_postgres() {
+        let mut shared = self.inner.state.lock();
+        for request in std::mem::take(&mut shared.watch_requests) {
+            self.watchers.add(request, |id| shared.runs.state_of(id));
+        }
+        let has_transitions = std::mem::take(&mut shared.has_transitions);
+        drop(shared);
+        if should_poll || has_transitions || self.watchers.needs_catch_up() {
             self.watchers.catch_up(&*journal.begin_read()?)?;
-            self.with_state(|shared| shared.position = self.watchers.position);
+            self.with_state(|shared| shared.position = self.watchers.last_position);
         }
         Ok(())
     }
@@ -351,29 +352,34 @@ impl CommitState {
                 Some(_) => Ok(true),
             });
         }
-        self.confirm_commit(journal, tx.commit())?;
+        let position = self.confirm_commit(journal, tx.commit_and_get_position())?;
         self.heads = heads;
         for (id, ..) in lost.iter().filter(|(.., loss)| *loss == WorkerLoss::Died) {
             self.membership.remove_lock_file(*id);
         }
         self.claimed.extend(claimed);
         self.with_state(|shared| {
+            match position {
+                Some(position) => shared.position = position,
+                None => shared.has_transitions = true,
+            }
             for (number, run) in created {
                 shared.runs.admit(number, run, WorkerLoss::None, Vec::new(), now);
             }
         });
         self.starts.drain(..).zip(replies).for_each(|((_, sender), reply)| drop(sender.send(reply)));
         let changes = std::mem::take(&mut self.changes);
+        position.into_iter().for_each(|position| self.watchers.note_commit(&changes, position));
         changes.iter().flat_map(|change| change.commit.opened_items()).for_each(|item| self.warn_about(item));
         Ok(())
     }
 
     /// Finds out whether a commit that failed was stored all the same, as when the connection is lost after the
-    /// server has it. Returns the commit's error only if it was not stored.
-    fn confirm_commit(&mut self, journal: &Journal, result: Result<(), Error>) -> Result<(), Error> {
+    /// server has it. Returns `None` if it was, and the commit's error if it was not.
+    fn confirm_commit<T>(&mut self, journal: &Journal, result: Result<T, Error>) -> Result<Option<T>, Error> {
         let error = match result {
             Err(error @ Error::Store(_)) if self.settings.location.is_postgres() => error,
-            known => return known,
+            known => return known.map(Some),
         };
         // These callers keep waiting, since their runs may exist.
         let starts = std::mem::take(&mut self.starts);
@@ -391,7 +397,7 @@ impl CommitState {
             }
         };
         self.starts = starts;
-        if stored_beat == Some(self.membership.beat) { Ok(()) } else { Err(error) }
+        if stored_beat == Some(self.membership.beat) { Ok(None) } else { Err(error) }
     }
 
     fn warn_about(&mut self, item: &Item) {
@@ -402,6 +408,8 @@ impl CommitState {
     fn rejoin(&mut self, journal: &Journal) -> Result<(), Error> {
         (self.changes, self.after_commit, self.claimed) = (Vec::new(), Vec::new(), Vec::new());
         self.heads.clear();
+        // Another worker may have ended a run while it still seemed to be running here.
+        self.watchers.recheck_all();
         self.with_state(|shared| {
             shared.runs.clear();
             if !self.settings.tasks.is_empty() {

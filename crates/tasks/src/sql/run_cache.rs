@@ -7,7 +7,7 @@ use tidegate_policy::Time;
 
 use super::journal::{Change, deliver_mail};
 use crate::progress::Emitted;
-use crate::{Action, AttemptOutcome, Command, HostCommand, Run, Slot, WorkerLoss};
+use crate::{Action, AttemptOutcome, Command, HostCommand, Name, Run, Slot, State, WorkerLoss};
 
 /// How long an idle run stays in memory. A run with more entries stays longer, since replaying it costs more.
 const LINGER_SECS: f64 = 5.0;
@@ -46,6 +46,7 @@ struct CachedRun {
 pub(super) struct RunCache {
     cached_runs: HashMap<Slot, CachedRun>,
     slots: HashMap<i64, Slot>,
+    slots_by_id: HashMap<Name, Slot>,
     last_slot: Slot,
     timers: BTreeSet<(Time, Slot)>,
     dirty: Vec<Slot>,
@@ -66,6 +67,10 @@ pub(super) struct RunCache {
 impl RunCache {
     pub fn len(&self) -> usize {
         self.cached_runs.len()
+    }
+
+    pub fn state_of(&self, id: &str) -> Option<State> {
+        Some(self.cached_runs.get(self.slots_by_id.get(id)?)?.run.state())
     }
 
     /// How long the uncommitted changes may wait, if there are any.
@@ -94,6 +99,7 @@ impl RunCache {
         let mail_position = deliver_mail(&mut run, mail, now);
         run.resume(loss, now);
         self.last_slot += 1;
+        self.slots_by_id.insert(run.id().clone(), self.last_slot);
         let cached = CachedRun {
             run_number,
             run,
@@ -257,6 +263,7 @@ impl RunCache {
                     Some(cached.wake.filter(|_| !cached.run.state().is_final()).unwrap_or(cached.run.wake_at()));
                 self.timers.remove(&(cached.timer.unwrap_or_default(), slot));
                 self.slots.remove(&cached.run_number);
+                self.slots_by_id.remove(&change.id);
                 self.cached_runs.remove(&slot);
             }
             changes.push(change);

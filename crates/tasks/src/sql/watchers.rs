@@ -1,11 +1,11 @@
 //! Callers that wait for a run, or for any state transition. They are answered from the store, so they also see the
-//! changes of other processes.
+//! changes of other processes. Only a run that this worker completes is answered from memory, once that is stored.
 
 use std::collections::{HashMap, HashSet};
 
 use tokio::sync::oneshot;
 
-use super::journal::Journal;
+use super::journal::{Change, Journal};
 use crate::{Error, Name, RunWithResult, State, Transition, Until};
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T, Error>>;
@@ -29,7 +29,9 @@ impl WatchRequest {
 #[derive(Default)]
 pub(super) struct Watchers {
     /// The last row of the `entries` table that has been checked for transitions.
-    pub position: i64,
+    position: i64,
+    /// The last row that is known to be stored.
+    pub last_position: i64,
     runs: HashMap<Name, Vec<(Until, Reply<RunWithResult>)>>,
     /// Runs to read at the next catch-up. A run in `NeedsPerson` stays here while it has mail, since applying a command
     /// may cause no transition.
@@ -38,19 +40,46 @@ pub(super) struct Watchers {
 }
 
 impl Watchers {
-    pub fn add(&mut self, request: WatchRequest) {
+    pub fn new(position: i64) -> Watchers {
+        Watchers { position, last_position: position, ..Watchers::default() }
+    }
+
+    /// `state_here` gives the state of a run that this worker has in memory.
+    pub fn add(&mut self, request: WatchRequest, state_here: impl Fn(&str) -> Option<State>) {
         match request {
             WatchRequest::Run(id, until, reply) => {
                 self.runs.entry(id.clone()).or_default().push((until, reply));
-                self.unchecked.insert(id);
+                // Otherwise the transition that the caller waits for is still to come.
+                if state_here(&id).is_none_or(|state| until.is_met_by(state)) {
+                    self.unchecked.insert(id);
+                }
             }
             WatchRequest::Transitions(after, reply) => self.subscribers.push((after, reply)),
         }
     }
 
+    /// Takes note of this worker's commit, which ended at `position`.
+    pub fn note_commit(&mut self, changes: &[Change], position: i64) {
+        self.last_position = position;
+        for change in changes {
+            if let Some(completion) = &change.completion {
+                self.unchecked.remove(&change.id);
+                let waiting = self.runs.remove(&change.id).into_iter().flatten();
+                waiting.for_each(|(_, reply)| drop(reply.send(Ok(completion.clone()))));
+            } else if change.halts() && self.runs.contains_key(&change.id) {
+                self.unchecked.insert(change.id.clone());
+            }
+        }
+    }
+
+    /// Reads every watched run at the next catch-up.
+    pub fn recheck_all(&mut self) {
+        self.unchecked.extend(self.runs.keys().cloned());
+    }
+
     /// Whether a watcher may get its reply without any new transition.
     pub fn needs_catch_up(&self) -> bool {
-        !self.unchecked.is_empty() || self.subscribers.iter().any(|(after, _)| *after < self.position)
+        !self.unchecked.is_empty() || self.subscribers.iter().any(|(after, _)| *after < self.last_position)
     }
 
     /// If the store fails, the run's watchers keep waiting.
@@ -94,7 +123,7 @@ impl Watchers {
             self.unchecked.extend(halted.map(|transition| transition.run).filter(|id| self.runs.contains_key(id)));
             self.position = position;
         }
-        self.position = last;
+        (self.position, self.last_position) = (last, last);
         self.unchecked.clone().iter().try_for_each(|id| self.reply_if_ready(journal, id))?;
         for index in (0..self.subscribers.len()).rev() {
             match journal.transitions(self.subscribers[index].0, last) {

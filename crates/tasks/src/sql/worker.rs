@@ -11,7 +11,7 @@ use tidegate_policy::Time;
 use tokio::sync::{oneshot, watch};
 
 use super::committer::Committer;
-use super::driver::{Location, Notice};
+use super::driver::{Location, Notice, Origin};
 use super::run_cache::RunCache;
 use super::watchers::{Reply, TransitionPage, WatchRequest};
 use crate::progress::Emitted;
@@ -41,7 +41,7 @@ pub(super) struct WorkerState {
     pub wake_requested: bool,
     /// Postgres has announced that a run has mail or needs a worker.
     pub has_work: bool,
-    /// Postgres has announced that a run has entered a state.
+    /// A run may have entered a state without the watchers being told.
     pub has_transitions: bool,
     /// Set once the worker is closing, to the time at which attempts are interrupted.
     pub closing: Option<Instant>,
@@ -67,11 +67,12 @@ impl WorkerInner {
         self.committer.get().into_iter().for_each(Thread::unpark);
     }
 
-    pub fn receive(&self, notice: Notice) {
+    pub fn receive(&self, notice: Notice, origin: Origin) {
         match notice {
             Notice::Work => self.state.lock().has_work = true,
-            Notice::Transition(_) => self.state.lock().has_transitions = true,
-            Notice::Progress(_) => return,
+            Notice::Transition(_) if origin == Origin::Other => self.state.lock().has_transitions = true,
+            // The committer tells the watchers of its own transitions.
+            Notice::Transition(_) | Notice::Progress(_) => return,
         }
         self.wake_committer();
     }

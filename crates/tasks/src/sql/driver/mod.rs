@@ -50,7 +50,14 @@ pub(super) enum Notice {
     Progress(Name),
 }
 
-pub(super) type OnNotice = Arc<dyn Fn(Notice) + Send + Sync>;
+/// Which connection made the commit that a notice is about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    This,
+    Other,
+}
+
+pub(super) type OnNotice = Arc<dyn Fn(Notice, Origin) + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
@@ -69,6 +76,12 @@ pub(super) trait Connection {
 
     /// On Postgres, an error leaves it unknown whether the transaction was stored.
     fn commit(&self) -> Result<(), Error>;
+
+    /// Runs a last query and commits, in one round trip.
+    fn query_and_commit(&self, sql: &str, visit: Visit) -> Result<(), Error> {
+        self.query(sql, &[], visit)?;
+        self.commit()
+    }
 
     /// Does nothing outside a transaction.
     fn rollback(&self);

@@ -164,11 +164,14 @@ impl Journal<'_> {
 
     /// A position in the `entries` table that no stored transition comes after.
     pub fn last_position(&self) -> Result<i64, Error> {
-        let select = match self.0.is_postgres() {
+        self.one(self.select_last_position(), &[])
+    }
+
+    pub(super) fn select_last_position(&self) -> &'static str {
+        match self.0.is_postgres() {
             true => "SELECT coalesce(max(position), 0) FROM entries WHERE state IS NOT NULL",
             false => "SELECT coalesce(max(position), 0) FROM entries",
-        };
-        self.one(select, &[])
+        }
     }
 
     /// A page of the transitions in rows `after + 1..=last` of `entries`, and the `after` for the next page.

@@ -113,6 +113,13 @@ impl Transaction<'_> {
     pub fn commit(self) -> Result<(), Error> {
         self.0.0.commit()
     }
+
+    /// Commits, and returns what `last_position` then is.
+    pub fn commit_and_get_position(self) -> Result<i64, Error> {
+        let mut position = 0;
+        self.0.0.query_and_commit(self.select_last_position(), &mut |row| row.get(0).map(|last| position = last))?;
+        Ok(position)
+    }
 }
 
 impl Drop for Transaction<'_> {

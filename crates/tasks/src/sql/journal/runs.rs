@@ -2,12 +2,14 @@
 
 use tidegate_policy::Time;
 
+use super::entries::state_entered_by;
 use super::{Cells, FromRow, Journal, Notice, values};
 use crate::chain::Head;
 use crate::progress::Emitted;
 use crate::view::DEFAULT_PAGE_SIZE;
 use crate::{
-    Attribution, Command, Commit, Entry, Error, Event, Filter, Name, Outcome, Run, RunMessage, RunView, Start, State,
+    Attribution, Command, Commit, Entry, Error, Event, Filter, Name, Outcome, Run, RunMessage, RunOptions, RunView,
+    RunWithResult, Start, State, Until,
 };
 
 const COLUMNS: &str = "number, id, task, state, parent, created, updated, error, pruned, digest, owner, wake";
@@ -29,7 +31,7 @@ pub struct Row {
 /// A run's changes since it was last stored.
 pub struct Change {
     pub number: i64,
-    pub(super) id: Name,
+    pub id: Name,
     pub commit: Commit,
     error: Option<String>,
     /// Set if the worker releases the run. Holds when to load it again, or `None` if only a command wakes it.
@@ -40,6 +42,26 @@ pub struct Change {
     pub code_cannot_continue: bool,
     pub has_ended: bool,
     pub progress: Vec<Emitted>,
+    /// What `with_result` returns once this is stored, if the run both closes and completes in it.
+    pub completion: Option<RunWithResult>,
+}
+
+fn completion(run: &Run, entries: &[Entry]) -> Option<RunWithResult> {
+    let last = entries.last().filter(|_| run.state() == State::Completed)?;
+    let closing = entries.iter().rfind(|entry| matches!(entry.event, Event::Closing { .. }))?;
+    let RunOptions { task, parent, .. } = &**run.run_options();
+    let view = RunView {
+        id: run.id().clone(),
+        task: task.clone(),
+        state: State::Completed,
+        parent: parent.as_ref().map(|parent| parent.run.clone()),
+        created_at: run.created_at(),
+        updated_at: last.at,
+        error: None,
+        pruned: false,
+        waiting_for_worker: false,
+    };
+    Some((view, closing.value.clone()))
 }
 
 impl Change {
@@ -50,6 +72,7 @@ impl Change {
         Change {
             number,
             id: run.id().clone(),
+            completion: completion(run, &commit.entries),
             commit,
             error,
             release: None,
@@ -58,6 +81,11 @@ impl Change {
             has_ended,
             progress: Vec::new(),
         }
+    }
+
+    /// Whether the run ends in it, or comes to need a person.
+    pub fn halts(&self) -> bool {
+        self.commit.entries.iter().filter_map(state_entered_by).any(|state| Until::Halted.is_met_by(state))
     }
 
     pub fn take_unowned(number: i64, run: &mut Run) -> Change {

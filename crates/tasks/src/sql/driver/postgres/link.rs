@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio_postgres::types::Type;
 use tokio_postgres::{AsyncMessage, Client, Statement};
 
-use super::super::{Notice, OnNotice};
+use super::super::{Notice, OnNotice, Origin};
 use super::io::IoRuntime;
 use super::{PostgresUrl, schema, tls};
 use crate::Error;
@@ -57,7 +57,7 @@ impl Link {
                     && let Some((token, notice)) = notification.payload().split_once(' ')
                     && token != own_token
                 {
-                    parse_notice(notice).into_iter().for_each(&*on_notice);
+                    parse_notice(notice).into_iter().for_each(|notice| on_notice(notice, Origin::Other));
                 }
             }
         });

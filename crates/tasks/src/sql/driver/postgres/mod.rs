@@ -24,7 +24,9 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 pub use url::PostgresUrl;
 
-use super::{Access, Cells, Connection, Notice, OnNotice, Value, Visit, unexpected_writer, values, with_store_name};
+use super::{
+    Access, Cells, Connection, Notice, OnNotice, Origin, Value, Visit, unexpected_writer, values, with_store_name,
+};
 use crate::Error;
 
 /// The most statements to send at once, so that each group is answered well within the time limit.
@@ -53,7 +55,7 @@ struct Session {
 }
 
 pub fn exists(url: &PostgresUrl) -> Result<bool, Error> {
-    let format = Session::new(url, Duration::ZERO, Arc::new(drop)).format();
+    let format = Session::new(url, Duration::ZERO, Arc::new(|_, _| {})).format();
     Ok(format.map_err(|error| with_store_name(error, url))? > 0)
 }
 
@@ -181,10 +183,27 @@ impl Session {
         Ok(())
     }
 
-    /// Sends the queued statements in order, and returns the rows of the last.
-    fn flush(&self) -> Result<Vec<Row>, Error> {
+    /// Sends the queued statements in order, and returns the rows of each.
+    fn flush(&self) -> Result<Vec<Vec<Row>>, Error> {
         let requests: FuturesOrdered<Request> = self.queued.take().into_iter().collect();
-        self.with_link(|link| link.wait(requests.try_fold(vec![], async |_, rows| Ok(rows))))
+        self.with_link(|link| link.wait(requests.try_collect()))
+    }
+
+    fn flush_and_commit(&self) -> Result<Vec<Vec<Row>>, Error> {
+        let notices = self.notices.take();
+        if !notices.is_empty() {
+            let payloads =
+                self.with_link(|link| Ok(notices.iter().map(|notice| link.payload(notice)).collect::<Vec<_>>()))?;
+            self.send(
+                "SELECT pg_notify(?1, unnest(string_to_array(?2, chr(10))))",
+                values![CHANNEL, payloads.join("\n")],
+            )?;
+        }
+        self.send_batch("COMMIT".into())?;
+        let results = self.flush()?;
+        self.transaction.set(None);
+        notices.into_iter().for_each(|notice| (self.on_notice)(notice, Origin::This));
+        Ok(results)
     }
 
     /// Begins a transaction. A writer takes its lock with the statement `lock`.
@@ -216,20 +235,13 @@ impl Connection for Session {
     }
 
     fn commit(&self) -> Result<(), Error> {
-        let notices = self.notices.take();
-        if !notices.is_empty() {
-            let payloads =
-                self.with_link(|link| Ok(notices.iter().map(|notice| link.payload(notice)).collect::<Vec<_>>()))?;
-            self.send(
-                "SELECT pg_notify(?1, unnest(string_to_array(?2, chr(10))))",
-                values![CHANNEL, payloads.join("\n")],
-            )?;
-        }
-        self.send_batch("COMMIT".into())?;
-        self.flush()?;
-        self.transaction.set(None);
-        notices.into_iter().for_each(&*self.on_notice);
-        Ok(())
+        self.flush_and_commit().map(drop)
+    }
+
+    fn query_and_commit(&self, sql: &str, visit: Visit) -> Result<(), Error> {
+        let index = self.queued.borrow().len();
+        self.send(sql, &[])?;
+        self.flush_and_commit()?[index].iter().try_for_each(|row| visit(row))
     }
 
     fn rollback(&self) {
@@ -256,7 +268,7 @@ impl Connection for Session {
 
     fn query(&self, sql: &str, values: &[Value], visit: Visit) -> Result<(), Error> {
         self.send(sql, values)?;
-        self.flush()?.iter().try_for_each(|row| visit(row))
+        self.flush()?.pop().iter().flatten().try_for_each(|row| visit(row))
     }
 
     fn listen(&self) {
