@@ -73,7 +73,7 @@ impl SqlClient {
     pub fn open(location: &Location, clock: fn() -> Time) -> Result<SqlClient, Error> {
         let changed_runs = broadcast::Sender::new(1024);
         let sender = changed_runs.clone();
-        let on_notice = move |notice| {
+        let on_notice = move |notice, _| {
             if let Notice::Transition(run) | Notice::Progress(run) = notice {
                 let _ = sender.send(run);
             }
@@ -96,7 +96,11 @@ impl SqlClient {
     }
 
     pub(crate) fn progress(&self, id: &str, cursor: ProgressCursor) -> Result<ProgressPage, Error> {
-        self.store.read(|journal| journal.progress(id, cursor))
+        self.store.with_journal(|journal| {
+            // Only readers of progress need notices, and each listening connection adds work to the workers' commits.
+            journal.listen();
+            journal.begin_read()?.progress(id, cursor)
+        })
     }
 
     /// `None` if the store has to be polled instead.

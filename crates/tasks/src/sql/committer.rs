@@ -62,19 +62,19 @@ struct CommitState {
 impl Committer {
     pub fn open(settings: Settings, inner: Arc<WorkerInner>) -> Result<Committer, Error> {
         let listener = inner.clone();
-        let store =
-            Driver::open(&settings.location, settings.lease / 3, Arc::new(move |notice| listener.receive(notice)))?;
-        let mut watchers = Watchers::default();
-        let membership = store.with_journal(|journal| {
-            watchers.position = journal.last_position()?;
-            Membership::join(journal, &settings)
+        let on_notice = Arc::new(move |notice, origin| listener.receive(notice, origin));
+        let store = Driver::open(&settings.location, settings.lease / 3, on_notice)?;
+        let (position, membership) = store.with_journal(|journal| {
+            journal.listen();
+            let position = journal.begin_read()?.last_position()?;
+            Ok((position, Membership::join(journal, &settings)?))
         })?;
-        inner.state.lock().position = watchers.position;
+        inner.state.lock().position = position;
         let state = CommitState {
             settings,
             inner,
             membership,
-            watchers,
+            watchers: Watchers::new(position),
             heads: HashMap::new(),
             changes: Vec::new(),
             after_commit: Vec::new(),
@@ -249,13 +249,15 @@ impl CommitState {
             self.next_poll = self.last_poll + self.poll_interval(journal, now)?;
         }
         self.load_claimed(journal)?;
-        let (watch_requests, has_transitions) = self.with_state(|shared| {
-            (std::mem::take(&mut shared.watch_requests), std::mem::take(&mut shared.has_transitions))
-        });
-        watch_requests.into_iter().for_each(|request| self.watchers.add(request));
-        if should_poll || has_transitions || self.watchers.needs_catch_up() || !self.settings.location.is_postgres() {
+        let mut shared = self.inner.state.lock();
+        for request in std::mem::take(&mut shared.watch_requests) {
+            self.watchers.add(request, |id| shared.runs.state_of(id));
+        }
+        let has_transitions = std::mem::take(&mut shared.has_transitions);
+        drop(shared);
+        if should_poll || has_transitions || self.watchers.needs_catch_up() {
             self.watchers.catch_up(&*journal.begin_read()?)?;
-            self.with_state(|shared| shared.position = self.watchers.position);
+            self.with_state(|shared| shared.position = self.watchers.last_position);
         }
         Ok(())
     }
@@ -295,6 +297,16 @@ impl CommitState {
     }
 
     fn commit(&mut self, journal: &Journal, lost: &[LostWorker], should_claim: bool) -> Result<(), Error> {
+        if let ([change], [], [], false) = (&self.changes[..], &self.starts[..], lost, should_claim)
+            && journal.can_commit_step(change)
+            && let Some((number, mut head)) = self.heads.remove_entry(&change.number)
+        {
+            let result = journal.commit_step(self.membership.next_heartbeat(), change, &mut head);
+            self.confirm_commit(journal, result)?;
+            self.heads.insert(number, head);
+            self.changes.clear();
+            return Ok(());
+        }
         let (tx, now) = (journal.begin_write()?, self.now());
         // Restore the cached heads only if the commit succeeds: after a rollback, they would be ahead of the store.
         let mut heads = std::mem::take(&mut self.heads);
@@ -327,43 +339,48 @@ impl CommitState {
             let runs_here = created.len() < free_capacity && self.settings.tasks.contains(task);
             replies.push(match tx.create(start, runs_here.then_some(self.membership.id), now)? {
                 None => tx.get(&start.id)?.check_matches(start).map(|()| false),
-                Some((number, mut run)) if runs_here => {
+                Some((number, mut run, head)) if runs_here => {
                     // Nobody has declined a new run, so the answer is the same for all new runs of a task.
                     run.set_other_workers(match has_other_workers.entry(task) {
                         Entry::Occupied(known) => *known.get(),
                         Entry::Vacant(new) => *new.insert(tx.has_untried_worker(number, self.membership.id)?),
                     });
+                    heads.insert(number, head);
                     created.push((number, run));
                     Ok(true)
                 }
                 Some(_) => Ok(true),
             });
         }
-        match tx.commit() {
-            Err(error @ Error::Store(_)) if self.settings.location.is_postgres() => {
-                self.confirm_commit(journal, error)?
-            }
-            committed => committed?,
-        }
+        let position = self.confirm_commit(journal, tx.commit_and_get_position())?;
         self.heads = heads;
         for (id, ..) in lost.iter().filter(|(.., loss)| *loss == WorkerLoss::Died) {
             self.membership.remove_lock_file(*id);
         }
         self.claimed.extend(claimed);
         self.with_state(|shared| {
+            match position {
+                Some(position) => shared.position = position,
+                None => shared.has_transitions = true,
+            }
             for (number, run) in created {
                 shared.runs.admit(number, run, WorkerLoss::None, Vec::new(), now);
             }
         });
         self.starts.drain(..).zip(replies).for_each(|((_, sender), reply)| drop(sender.send(reply)));
         let changes = std::mem::take(&mut self.changes);
+        position.into_iter().for_each(|position| self.watchers.note_commit(&changes, position));
         changes.iter().flat_map(|change| change.commit.opened_items()).for_each(|item| self.warn_about(item));
         Ok(())
     }
 
-    /// Finds out whether a commit that ended in `error` was stored all the same, as when the connection is lost after
-    /// the server has it. Returns `error` if it was not stored.
-    fn confirm_commit(&mut self, journal: &Journal, error: Error) -> Result<(), Error> {
+    /// Finds out whether a commit that failed was stored all the same, as when the connection is lost after the
+    /// server has it. Returns `None` if it was, and the commit's error if it was not.
+    fn confirm_commit<T>(&mut self, journal: &Journal, result: Result<T, Error>) -> Result<Option<T>, Error> {
+        let error = match result {
+            Err(error @ Error::Store(_)) if self.settings.location.is_postgres() => error,
+            known => return known.map(Some),
+        };
         // These callers keep waiting, since their runs may exist.
         let starts = std::mem::take(&mut self.starts);
         let stored_beat = loop {
@@ -380,7 +397,7 @@ impl CommitState {
             }
         };
         self.starts = starts;
-        if stored_beat == Some(self.membership.beat) { Ok(()) } else { Err(error) }
+        if stored_beat == Some(self.membership.beat) { Ok(None) } else { Err(error) }
     }
 
     fn warn_about(&mut self, item: &Item) {
@@ -390,6 +407,9 @@ impl CommitState {
     /// Joins again after another worker has declared this one lost. Everything uncommitted is discarded.
     fn rejoin(&mut self, journal: &Journal) -> Result<(), Error> {
         (self.changes, self.after_commit, self.claimed) = (Vec::new(), Vec::new(), Vec::new());
+        self.heads.clear();
+        // Another worker may have ended a run while it still seemed to be running here.
+        self.watchers.recheck_all();
         self.with_state(|shared| {
             shared.runs.clear();
             if !self.settings.tasks.is_empty() {

@@ -50,7 +50,14 @@ pub(super) enum Notice {
     Progress(Name),
 }
 
-pub(super) type OnNotice = Arc<dyn Fn(Notice) + Send + Sync>;
+/// Which connection made the commit that a notice is about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    This,
+    Other,
+}
+
+pub(super) type OnNotice = Arc<dyn Fn(Notice, Origin) + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
@@ -70,6 +77,12 @@ pub(super) trait Connection {
     /// On Postgres, an error leaves it unknown whether the transaction was stored.
     fn commit(&self) -> Result<(), Error>;
 
+    /// Runs a last query and commits, in one round trip.
+    fn query_and_commit(&self, sql: &str, visit: Visit) -> Result<(), Error> {
+        self.query(sql, &[], visit)?;
+        self.commit()
+    }
+
     /// Does nothing outside a transaction.
     fn rollback(&self);
 
@@ -80,6 +93,9 @@ pub(super) trait Connection {
     fn execute_expecting_change(&self, sql: &str, values: &[Value]) -> Result<(), Error>;
 
     fn query(&self, sql: &str, values: &[Value], visit: Visit) -> Result<(), Error>;
+
+    /// Receives the notices of other connections, from the next statement on. Call it outside a transaction.
+    fn listen(&self);
 
     /// Sends `notice` when the transaction commits.
     fn notify(&self, notice: Notice);

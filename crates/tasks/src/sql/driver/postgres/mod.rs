@@ -3,6 +3,7 @@
 //! The statements of a transaction are sent together, when a result is needed or at the commit, so a commit of steps takes
 //! one round trip however many runs it changes. Settings last for one transaction, which suits connection poolers.
 
+mod io;
 mod link;
 mod schema;
 mod tls;
@@ -23,7 +24,9 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 pub use url::PostgresUrl;
 
-use super::{Access, Cells, Connection, Notice, OnNotice, Value, Visit, unexpected_writer, values, with_store_name};
+use super::{
+    Access, Cells, Connection, Notice, OnNotice, Origin, Value, Visit, unexpected_writer, values, with_store_name,
+};
 use crate::Error;
 
 /// The most statements to send at once, so that each group is answered well within the time limit.
@@ -44,6 +47,7 @@ struct Session {
     url: PostgresUrl,
     max_stall: Duration,
     on_notice: OnNotice,
+    wants_notices: Cell<bool>,
     link: RefCell<Option<Link>>,
     transaction: Cell<Option<Access>>,
     queued: RefCell<Vec<Request>>,
@@ -51,7 +55,7 @@ struct Session {
 }
 
 pub fn exists(url: &PostgresUrl) -> Result<bool, Error> {
-    let format = Session::new(url, Duration::ZERO, Arc::new(drop)).format();
+    let format = Session::new(url, Duration::ZERO, Arc::new(|_, _| {})).format();
     Ok(format.map_err(|error| with_store_name(error, url))? > 0)
 }
 
@@ -141,8 +145,8 @@ impl Cells for Row {
 
 impl Session {
     fn new(url: &PostgresUrl, max_stall: Duration, on_notice: OnNotice) -> Session {
-        let (link, transaction, queued, notices) = Default::default();
-        Session { url: url.clone(), max_stall, on_notice, link, transaction, queued, notices }
+        let (wants_notices, link, transaction, queued, notices) = Default::default();
+        Session { url: url.clone(), max_stall, on_notice, wants_notices, link, transaction, queued, notices }
     }
 
     /// Runs `work` on the connection. After an error the connection is closed, which also ends its transaction.
@@ -156,6 +160,9 @@ impl Session {
                 Link::connect(&self.url, self.on_notice.clone())?
             }
         };
+        if self.wants_notices.get() {
+            link.listen()?;
+        }
         let value = work(&mut link)?;
         *slot = Some(link);
         Ok(value)
@@ -176,17 +183,35 @@ impl Session {
         Ok(())
     }
 
-    /// Sends the queued statements in order, and returns the rows of the last.
-    fn flush(&self) -> Result<Vec<Row>, Error> {
+    /// Sends the queued statements in order, and returns the rows of each.
+    fn flush(&self) -> Result<Vec<Vec<Row>>, Error> {
         let requests: FuturesOrdered<Request> = self.queued.take().into_iter().collect();
-        self.with_link(|link| link.wait(async { Ok(requests.try_fold(vec![], async |_, rows| Ok(rows)).await?) }))
+        self.with_link(|link| link.wait(requests.try_collect()))
+    }
+
+    fn flush_and_commit(&self) -> Result<Vec<Vec<Row>>, Error> {
+        let notices = self.notices.take();
+        if !notices.is_empty() {
+            let payloads =
+                self.with_link(|link| Ok(notices.iter().map(|notice| link.payload(notice)).collect::<Vec<_>>()))?;
+            self.send(
+                "SELECT pg_notify(?1, unnest(string_to_array(?2, chr(10))))",
+                values![CHANNEL, payloads.join("\n")],
+            )?;
+        }
+        self.send_batch("COMMIT".into())?;
+        let results = self.flush()?;
+        self.transaction.set(None);
+        notices.into_iter().for_each(|notice| (self.on_notice)(notice, Origin::This));
+        Ok(results)
     }
 
     /// Begins a transaction. A writer takes its lock with the statement `lock`.
     fn begin_with(&self, access: Access, lock: &str) -> Result<(), Error> {
         self.send_batch(match access {
             Access::Read => format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {PLANNER_SETTINGS}"),
-            // A commit must be on disk before a step runs. A stricter setting is left as it is.
+            // A commit must be on disk before a step runs. A stricter setting is left as it is. The function
+            // `commit_step` does the same.
             Access::Write => format!(
                 "BEGIN ISOLATION LEVEL READ COMMITTED; {PLANNER_SETTINGS};
                  SET LOCAL idle_in_transaction_session_timeout = {};
@@ -210,27 +235,20 @@ impl Connection for Session {
     }
 
     fn commit(&self) -> Result<(), Error> {
-        let notices = self.notices.take();
-        if !notices.is_empty() {
-            let payloads =
-                self.with_link(|link| Ok(notices.iter().map(|notice| link.payload(notice)).collect::<Vec<_>>()))?;
-            self.send(
-                "SELECT pg_notify(?1, unnest(string_to_array(?2, chr(10))))",
-                values![CHANNEL, payloads.join("\n")],
-            )?;
-        }
-        self.send_batch("COMMIT".into())?;
-        self.flush()?;
-        self.transaction.set(None);
-        notices.into_iter().for_each(&*self.on_notice);
-        Ok(())
+        self.flush_and_commit().map(drop)
+    }
+
+    fn query_and_commit(&self, sql: &str, visit: Visit) -> Result<(), Error> {
+        let index = self.queued.borrow().len();
+        self.send(sql, &[])?;
+        self.flush_and_commit()?[index].iter().try_for_each(|row| visit(row))
     }
 
     fn rollback(&self) {
         if self.transaction.get().is_some() {
             drop((self.queued.take(), self.notices.take()));
-            // If this fails, the connection is closed instead.
-            let _ = self.send_batch("ROLLBACK".into()).and_then(|()| self.flush());
+            // The first poll queues the request. Its answer is not needed: it fails only if the connection is lost.
+            let _ = self.with_link(|link| Ok(link.client.batch_execute("ROLLBACK").now_or_never()));
             self.transaction.set(None);
         }
     }
@@ -250,7 +268,11 @@ impl Connection for Session {
 
     fn query(&self, sql: &str, values: &[Value], visit: Visit) -> Result<(), Error> {
         self.send(sql, values)?;
-        self.flush()?.iter().try_for_each(|row| visit(row))
+        self.flush()?.pop().iter().flatten().try_for_each(|row| visit(row))
+    }
+
+    fn listen(&self) {
+        self.wants_notices.set(true);
     }
 
     fn notify(&self, notice: Notice) {
