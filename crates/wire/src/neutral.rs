@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 pub use crate::json::Json;
+use crate::json::{Result, unsupported};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
@@ -87,6 +88,17 @@ pub enum Role {
     System,
     User,
     Assistant,
+}
+
+impl Role {
+    pub(crate) fn named(name: &str) -> Result<Role> {
+        match name {
+            "system" => Ok(Role::System),
+            "user" => Ok(Role::User),
+            "assistant" => Ok(Role::Assistant),
+            other => unsupported("role", other),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -274,6 +286,11 @@ pub struct Tokens {
 }
 
 impl Tokens {
+    /// The input that was neither read from the prompt cache nor written to it.
+    pub(crate) fn uncached_input(self) -> u64 {
+        self.input.saturating_sub(self.cache_read).saturating_sub(self.cache_write)
+    }
+
     pub fn total(self) -> u64 {
         self.input.saturating_add(self.output)
     }

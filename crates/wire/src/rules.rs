@@ -32,10 +32,12 @@ pub enum Rule {
     NeedsThoughtSignatures,
     /// The server may skip custom and namespaced tools in a Responses request, without an error.
     IgnoresCustomTools,
-    /// Prompts are cached only if a chat request has `cache_control`.
+    /// Prompts are cached only if a chat request has `cache_control`, or a Converse request has a `cachePoint`.
     NeedsCacheControl,
     /// The model takes `thinking: {"type": "adaptive"}`.
     ThinksAdaptively,
+    /// A tool result in a Converse request can have neither media nor a `status`.
+    TakesOnlyTextResults,
 }
 
 struct Row {
@@ -57,6 +59,7 @@ const fn row(vendors: &'static [&'static str], models: &'static [&'static str], 
 
 const OPENAI: &[&str] = &["openai", "azure"];
 const ANTHROPIC: &[&str] = &["anthropic"];
+const BEDROCK: &[&str] = &["bedrock"];
 const SELF_HOSTED: &[&str] = &["openai-compatible", "ollama"];
 const REASONING_MODEL: &[Rule] = &[PrefersResponses, RejectsSampling, RejectsStopSequences];
 const RESPONSES_MODEL: &[Rule] = &[PrefersResponses, RejectsSampling, RejectsStopSequences, ToolsNeedResponses];
@@ -76,6 +79,7 @@ static TABLE: &[Row] = &[
     Row { efforts: LOW_TO_HIGH, ..row(OPENAI, &["gpt-5*-codex*", "gpt-5*-pro*"], RESPONSES_MODEL) },
     Row { efforts: &[Off, Low, Medium, High, ExtraHigh], ..row(OPENAI, &["gpt-5.4*", "gpt-5.5*"], RESPONSES_MODEL) },
     Row { efforts: LOW_TO_HIGH, ..row(OPENAI, &["gpt-5*", "o1*", "o3*", "o4*"], REASONING_MODEL) },
+    row(ANTHROPIC, &[], &[NeedsCacheControl]),
     row(ANTHROPIC, &["*claude-3*", "*claude*-4-0*", "*claude*-4-1*", "*claude*-4-2025*", "*claude*-4-5*"], &[]),
     Row { efforts: &[Low, Medium, High, Max], ..row(ANTHROPIC, &["*claude*-4-6*"], &[ThinksAdaptively]) },
     Row {
@@ -125,6 +129,31 @@ static TABLE: &[Row] = &[
     row(SELF_HOSTED, &["*gpt-5*", "*gpt-6*", "*gpt-7*"], &[]),
     row(SELF_HOSTED, &["*"], &[IgnoresCustomTools]),
     row(&["openrouter"], &["anthropic/*"], &[NeedsCacheControl]),
+    row(BEDROCK, &["*amazon.nova*"], &[NeedsCacheControl, RejectsJsonSchema]),
+    row(
+        BEDROCK,
+        &["*meta.llama*"],
+        &[TakesOnlyTextResults, RejectsUserAfterTool, RejectsForcedToolChoice, RejectsJsonSchema, RejectsStopSequences],
+    ),
+    row(
+        BEDROCK,
+        &["*mistral.*"],
+        &[
+            TakesOnlyTextResults,
+            RejectsUserAfterTool,
+            RejectsForcedToolChoice,
+            RejectsJsonSchema,
+            NeedsNineCharacterIds,
+        ],
+    ),
+    Row { efforts: LOW_TO_HIGH, ..row(BEDROCK, &["*openai.gpt-oss*"], &[TakesOnlyTextResults, RejectsStopSequences]) },
+    row(BEDROCK, &["*openai.*"], &[TakesOnlyTextResults, RejectsStopSequences, RejectsSampling]),
+    row(
+        BEDROCK,
+        &["*ai21.*", "*cohere.*", "*writer.*"],
+        &[TakesOnlyTextResults, RejectsForcedToolChoice, RejectsJsonSchema],
+    ),
+    row(BEDROCK, &["*"], &[TakesOnlyTextResults]),
 ];
 
 /// What one target accepts.

@@ -2,6 +2,8 @@
 
 use tidegate_policy::Tier;
 
+use crate::json::Node;
+
 const NAMES: [(&str, Tier); 7] = [
     ("flex", Tier::Flex),
     ("on_demand_flex", Tier::Flex),
@@ -14,6 +16,9 @@ const NAMES: [(&str, Tier); 7] = [
 
 /// Reads the JSON value of a `service_tier` field, or of Anthropic's `speed`, which is billed in the same way.
 pub(crate) fn read_tier(json: &[u8]) -> Tier {
+    // Converse names the tier inside an object.
+    let inner = json.starts_with(b"{").then(|| Node::parse(json).ok()?.fields().ok()?.get("type")).flatten();
+    let json = inner.map_or(json, |name| name.raw().as_bytes());
     let value = json.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or_default();
     NAMES
         .into_iter()

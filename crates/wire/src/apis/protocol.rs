@@ -107,6 +107,8 @@ pub(crate) enum AnswerField {
     Choices,
     Candidates,
     Content,
+    /// `output.message`.
+    Message,
     /// `output`, or only a `status`.
     Output,
     Answers,
@@ -124,6 +126,8 @@ pub(crate) enum StreamFormat {
     /// Like `Choices`, but the list is named `candidates`.
     Candidates,
     Events(EventTypes),
+    /// Converse's events. The answer is complete at `messageStop`, and its usage follows in `metadata`.
+    StopThenMetadata,
 }
 
 /// The types of the events that carry no output.

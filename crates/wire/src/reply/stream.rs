@@ -111,6 +111,7 @@ struct Chunk<'a> {
     usage: Option<&'a RawValue>,
     #[serde(rename = "usageMetadata")]
     usage_metadata: Option<&'a RawValue>,
+    #[serde(alias = "serviceTier")]
     service_tier: Option<&'a RawValue>,
     delta: Option<&'a RawValue>,
     choices: Option<Vec<Choice<'a>>>,
@@ -241,6 +242,17 @@ impl StreamInspector {
                 if has_stopped { Signal::Content } else { Signal::Opening }
             }
             StreamFormat::Events(_) => Signal::Content,
+            StreamFormat::StopThenMetadata => match kind {
+                b"messageStart" | b"contentBlockStart" => Signal::Opening,
+                b"messageStop" => {
+                    // The stream may end here. Track it as a single choice.
+                    (self.started_choices, self.finished_choices) = (1, 1);
+                    Signal::Content
+                }
+                b"metadata" if self.is_complete() => Signal::End,
+                b"metadata" => Signal::Opening,
+                _ => Signal::Content,
+            },
             _ if chunk.feedback.as_ref().is_some_and(|feedback| feedback.block_reason.is_some()) => Signal::End,
             StreamFormat::ChoicesThenDone if choices.is_empty() && chunk.usage.is_some() => Signal::UsageOnly,
             _ => self.inspect_choices(choices),

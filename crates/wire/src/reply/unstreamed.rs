@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use tidegate_policy::Time;
 
 use super::envelope::Envelope;
-use super::usage::{UsageContext, UsageSeen, count_searches, parse, read_usage};
+use super::usage::{UsageContext, UsageSeen, count_searches, parse, read_usage, value};
 use super::{ProviderError, WorkState, as_strict_json, classify, is_non_empty};
 use crate::Api;
 use crate::apis::AnswerField;
@@ -57,12 +57,14 @@ struct Reply<'a> {
     usage: Option<&'a RawValue>,
     #[serde(rename = "usageMetadata")]
     usage_metadata: Option<&'a RawValue>,
+    #[serde(alias = "serviceTier")]
     service_tier: Option<&'a RawValue>,
     tool_usage: Option<&'a RawValue>,
     tools: Option<&'a RawValue>,
     answers: Option<&'a RawValue>,
     choices: Option<Vec<Choice<'a>>>,
     candidates: Option<Vec<Candidate<'a>>>,
+    #[serde(alias = "stopReason")]
     stop_reason: Option<&'a RawValue>,
     status: Option<&'a RawValue>,
     content: Option<&'a RawValue>,
@@ -79,6 +81,8 @@ pub(super) const ABORTED_REASONS: &[&str] =
     &["error", "network_error", "insufficient_system_resource", "abort", "aborted"];
 /// Gemini's finish reasons for failures that a retry may fix. Its content filters use other reasons.
 const GEMINI_FAILURE_REASONS: &[&str] = &["malformed_function_call", "malformed_response", "other"];
+/// Converse's stop reasons for an answer that was withheld. A retry would be withheld too.
+const CONVERSE_FILTER_REASONS: &[&str] = &["guardrail_intervened", "content_filtered"];
 /// Metadata fields of a reply or an error, which never count as output.
 const METADATA: &[&str] = &[
     "id",
@@ -94,6 +98,8 @@ const METADATA: &[&str] = &[
     "system_fingerprint",
     "prompt_filter_results",
     "stop_reason",
+    "stopReason",
+    "metrics",
     "request_id",
     "error",
     "base_resp",
@@ -159,6 +165,11 @@ impl Reply<'_> {
             AnswerField::Output => self.output.or(self.status).map(|_| !is_one_of(self.status, ABORTED_REASONS)),
             AnswerField::Content if is_one_of(self.stop_reason, &["refusal"]) => Some(true),
             AnswerField::Content => self.content.map(|_| !is_one_of(self.stop_reason, ABORTED_REASONS)),
+            AnswerField::Message if is_one_of(self.stop_reason, CONVERSE_FILTER_REASONS) => Some(true),
+            AnswerField::Message => self.output.map(|output| {
+                let is_malformed = is_one_of(self.stop_reason, &["malformed_model_output", "malformed_tool_use"]);
+                is_non_empty(output) && !(is_malformed && value(Some(output))["message"]["content"][0].is_null())
+            }),
             AnswerField::Embeddings => self.data.or(self.embedding).or(self.embeddings).map(is_non_empty),
         }
     }

@@ -71,9 +71,11 @@ struct InputDetails {
 struct UsageFields<'a> {
     #[serde(alias = "promptTokenCount", alias = "total_input_tokens")]
     prompt_tokens: Option<u64>,
+    #[serde(alias = "inputTokens")]
     input_tokens: Option<u64>,
     #[serde(alias = "candidatesTokenCount", alias = "responseTokenCount", alias = "total_output_tokens")]
     completion_tokens: Option<u64>,
+    #[serde(alias = "outputTokens")]
     output_tokens: Option<u64>,
     #[serde(alias = "totalTokenCount")]
     total_tokens: Option<u64>,
@@ -83,7 +85,9 @@ struct UsageFields<'a> {
     completion_tokens_details: Option<MediaTokens>,
     #[serde(alias = "output_token_details")]
     output_tokens_details: Option<MediaTokens>,
+    #[serde(alias = "cacheReadInputTokens")]
     cache_read_input_tokens: Option<u64>,
+    #[serde(alias = "cacheWriteInputTokens")]
     cache_creation_input_tokens: Option<u64>,
     cache_creation: Option<CacheWrites>,
     #[serde(rename = "cachedContentTokenCount", alias = "total_cached_tokens")]
@@ -101,6 +105,8 @@ struct UsageFields<'a> {
     #[serde(rename = "trafficType")]
     traffic_type: Option<&'a RawValue>,
     inference_geo: Option<&'a RawValue>,
+    #[serde(rename = "cacheDetails")]
+    writes_by_ttl: Option<&'a RawValue>,
     #[serde(rename = "promptTokensDetails", alias = "input_tokens_by_modality")]
     input_by_modality: Option<&'a RawValue>,
     #[serde(rename = "cacheTokensDetails", alias = "cached_tokens_by_modality")]
@@ -126,7 +132,7 @@ pub(super) fn parse<'a, T: Deserialize<'a>>(json: Option<&'a RawValue>) -> Optio
     serde_json::from_str(json?.get()).ok()
 }
 
-fn value(json: Option<&RawValue>) -> Value {
+pub(super) fn value(json: Option<&RawValue>) -> Value {
     parse(json).unwrap_or_default()
 }
 
@@ -173,11 +179,15 @@ impl UsageFields<'_> {
             usage.cache_write = details.cache_write_tokens.unwrap_or(0);
             usage.long_cache_write = details.cache_write_tokens_details.and_then(|writes| writes.long).unwrap_or(0);
         } else if let Some(uncached) = self.input_tokens {
-            // Anthropic's input count leaves out what was read from the cache or written to it.
+            // Anthropic's and Converse's input counts leave out what was read from the cache or written to it.
             let written = self.cache_creation.map(|writes| sum([writes.short, writes.long]));
             usage.cache_read = self.cache_read_input_tokens.unwrap_or(old.cache_read);
             usage.cache_write = self.cache_creation_input_tokens.or(written).unwrap_or(old.cache_write);
-            usage.long_cache_write = self.cache_creation.and_then(|writes| writes.long).unwrap_or(old.long_cache_write);
+            let by_ttl = value(self.writes_by_ttl);
+            let for_an_hour =
+                items(&by_ttl).find(|write| write["ttl"] == "1h").and_then(|write| write["inputTokens"].as_u64());
+            usage.long_cache_write =
+                self.cache_creation.and_then(|writes| writes.long).or(for_an_hour).unwrap_or(old.long_cache_write);
             usage.input = sum([Some(uncached), Some(usage.cache_read), Some(usage.cache_write)]).max(old.input);
         } else if output.is_none() && old.input == 0 {
             usage.input = self.total_tokens.unwrap_or(0);

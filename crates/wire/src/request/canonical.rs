@@ -4,8 +4,16 @@ use crate::apis::common::BILLING_HEADER;
 use crate::json::{Fields, Node, Result};
 
 /// Top-level fields that label a call without changing its answer. Coding agents put session ids in them.
-const LABELS: [&str; 7] =
-    ["metadata", "client_metadata", "labels", "user", "safety_identifier", "session_id", "prompt_cache_key"];
+const LABELS: [&str; 8] = [
+    "metadata",
+    "client_metadata",
+    "labels",
+    "requestMetadata",
+    "user",
+    "safety_identifier",
+    "session_id",
+    "prompt_cache_key",
+];
 
 /// The body without its labels, key order, spacing and choice of escapes. The result is for hashing, and is not JSON.
 /// `body` must have passed [`scan`](super::scan), which limits its depth.

@@ -73,19 +73,43 @@ pub(super) struct Content<'a> {
 fn is_structure(key: &[u8]) -> bool {
     matches!(
         key,
-        b"content" | b"text" | b"parts" | b"source" | b"data" | b"url" | b"image_url" | b"inlineData" | b"inline_data"
+        b"content"
+            | b"text"
+            | b"parts"
+            | b"source"
+            | b"data"
+            | b"url"
+            | b"image_url"
+            | b"inlineData"
+            | b"inline_data"
+            | b"toolUse"
+            | b"toolResult"
     ) || is_metadata(key)
 }
 
 fn is_cache_mark(key: &[u8]) -> bool {
-    matches!(key, b"cache_control" | b"prompt_cache_breakpoint")
+    matches!(key, b"prompt_cache_breakpoint") || asks_for_cache(key)
+}
+
+/// Whether a key is a mark without which the provider caches nothing.
+fn asks_for_cache(key: &[u8]) -> bool {
+    matches!(key, b"cache_control" | b"cachePoint")
 }
 
 /// Whether the model reads neither this key nor its value.
 fn is_metadata(key: &[u8]) -> bool {
     matches!(
         key,
-        b"role" | b"type" | b"id" | b"status" | b"detail" | b"call_id" | b"tool_call_id" | b"tool_use_id" | b"model"
+        b"role"
+            | b"type"
+            | b"id"
+            | b"status"
+            | b"detail"
+            | b"call_id"
+            | b"tool_call_id"
+            | b"tool_use_id"
+            | b"toolUseId"
+            | b"model"
     )
 }
 
@@ -115,6 +139,10 @@ impl<'a> Content<'a> {
                 Token::String(text) => {
                     if section == Section::Tools && key == b"type" && self.parents.len() == 2 {
                         self.note_tool(text);
+                    } else if self.parents.last().is_some_and(|parent| parent.key == b"systemTool") {
+                        // Bedrock runs these. Only its web search is known to have no side effects.
+                        self.hidden_input = true;
+                        self.has_side_effects |= text != b"nova_grounding";
                     }
                     self.count(text, lexer);
                 }
@@ -157,14 +185,19 @@ impl<'a> Content<'a> {
     fn close(&mut self, section: Section, dialect: Dialect, end: usize) {
         let Some(closed) = self.parents.pop() else { return };
         if closed.base64_bytes > 0 {
-            let kind_by_key = if matches!(closed.key, b"input_audio" | b"audio") { Media::Audio } else { Media::Pdf };
+            let kind_by_key = match closed.key {
+                b"input_audio" | b"audio" => Media::Audio,
+                b"image" => Media::Image,
+                b"video" => Media::Video,
+                _ => Media::Pdf,
+            };
             self.media_tokens += closed.media.unwrap_or(kind_by_key).tokens(closed.base64_bytes, dialect);
         }
         if section == Section::Conversation && self.parents.len() == 1 {
             self.messages.push(closed.start..end);
         }
         if self.prefixes.is_hashing() {
-            self.prefixes.is_marked |= closed.key == b"cache_control";
+            self.prefixes.is_marked |= asks_for_cache(closed.key);
             let is_block = section == Section::Conversation && self.parents.len() == 3 && closed.key.is_empty();
             if is_block || self.parents.len() == 1 {
                 self.prefixes.end_block(self.tokens(), !is_block);
@@ -173,7 +206,7 @@ impl<'a> Content<'a> {
     }
 
     fn read_key(&mut self, name: &[u8], section: Section, lexer: &JsonLexer) {
-        if name == b"cache_control" {
+        if asks_for_cache(name) {
             self.has_cache_control = true;
         } else if section != Section::Conversation || !is_structure(name) {
             if section == Section::Tools && self.parents.len() == 2 {
@@ -199,7 +232,7 @@ impl<'a> Content<'a> {
             (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_side_effects = true,
             (b"type", b"item_reference") => self.hidden_input = true,
             (b"type", b"input_image" | b"image") => parent.is_image = true,
-            _ if parent.key == b"cache_control" || is_metadata(key) => {}
+            _ if asks_for_cache(parent.key) || is_metadata(key) => {}
             (b"media_type" | b"mime_type" | b"mimeType", _) => parent.media = Media::from_mime(text),
             (b"url" | b"image_url" | b"file_data", [b'd', b'a', b't', b'a', b':', mime @ ..]) => {
                 self.media_tokens += Media::from_mime(mime).unwrap_or(Media::Image).tokens(text.len(), dialect);
@@ -207,14 +240,25 @@ impl<'a> Content<'a> {
             (b"data" | b"file_data", _) if is_base64(text) && !parent.key.is_empty() => {
                 parent.base64_bytes += text.len()
             }
+            // In Converse, the object around `source` tells the kind of media.
+            (b"bytes", _) if parent.key == b"source" && is_base64(text) => {
+                if let [.., media, _] = &mut self.parents[..] {
+                    media.base64_bytes += text.len();
+                }
+            }
+            (b"format", b"txt" | b"md" | b"csv" | b"html") if parent.key == b"document" => {
+                parent.media = Some(Media::Text)
+            }
             // An image that the model generated in an earlier turn.
             (b"result", _) if is_base64(text) && text.len() > 10_000 => {
                 self.media_tokens += Media::Image.tokens(text.len(), dialect);
             }
             // Encrypted reasoning: only the provider knows how many tokens it expands to.
-            (b"signature" | b"data" | b"encrypted_content" | b"thoughtSignature" | b"thought_signature", _)
-                if is_base64(text) =>
-            {
+            (
+                b"signature" | b"data" | b"encrypted_content" | b"redactedContent" | b"thoughtSignature"
+                | b"thought_signature",
+                _,
+            ) if is_base64(text) => {
                 self.hidden_input = true;
             }
             (b"file_id" | b"file_url" | b"fileUri" | b"file_uri" | b"uri", _) if parent.may_be_long() => {

@@ -117,7 +117,7 @@ fn find_digit_or_escape(text: &[u8]) -> usize {
 /// Whether a string is a provider-generated id, which differs on every call.
 fn is_generated_id(key: &[u8], value: &[u8]) -> bool {
     let prefixes: [&[u8]; 6] = [b"call_", b"toolu_", b"fc_", b"msg_", b"rs_", b"resp_"];
-    matches!(key, b"call_id" | b"tool_call_id" | b"tool_use_id" | b"previous_response_id")
+    matches!(key, b"call_id" | b"tool_call_id" | b"tool_use_id" | b"toolUseId" | b"previous_response_id")
         || (key == b"id" && prefixes.iter().any(|prefix| value.starts_with(prefix)))
 }
 

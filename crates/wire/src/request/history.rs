@@ -46,11 +46,14 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
             }
             _ if skip_depth.is_some() => {}
             Token::Key(b"cache_control") => skip_depth = Some(depth),
+            Token::Key(b"cachePoint" | b"reasoningContent") if depth == 3 => skip_depth = Some(depth),
             Token::Key(name) => {
                 key = name;
                 match name {
-                    b"functionCall" | b"function" | b"custom" if is_structural => kind = MessageKind::ToolCall,
-                    b"functionResponse" if is_structural => kind = MessageKind::ToolResult,
+                    b"functionCall" | b"toolUse" | b"function" | b"custom" if is_structural => {
+                        kind = MessageKind::ToolCall
+                    }
+                    b"functionResponse" | b"toolResult" if is_structural => kind = MessageKind::ToolResult,
                     _ if !is_structural => pieces.push((None, name)),
                     _ => {}
                 }
@@ -69,6 +72,7 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
                     kind = MessageKind::ToolResult
                 }
                 (b"role" | b"type" | b"id" | b"call_id" | b"tool_call_id" | b"tool_use_id", _) if is_structural => {}
+                (b"toolUseId", _) => {}
                 (b"content" | b"text" | b"thinking" | b"reasoning_content" | b"signature" | b"thoughtSignature", _)
                     if depth <= 3 =>
                 {

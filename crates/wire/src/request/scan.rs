@@ -101,8 +101,10 @@ fn section_of(key: &[u8], protocol: &Protocol) -> Section {
         | b"system_instruction" => Section::Conversation,
         b"prompt" if protocol.prompt_is_text => Section::Conversation,
         b"tools" => Section::Tools,
+        // Converse lists its tools here. Gemini's field of this name holds only settings.
+        b"toolConfig" if protocol.dialect == Dialect::Anthropic => Section::Tools,
         b"functions" | b"response_format" | b"text" | b"output_config" | b"output_format" | b"generationConfig"
-        | b"generation_config" => Section::Schema,
+        | b"generation_config" | b"outputConfig" => Section::Schema,
         _ => Section::Settings,
     }
 }
@@ -175,7 +177,7 @@ pub(super) fn scan_fields<'a>(
             b"speed" if protocol.speed_selects_tier => scan.demand.tier = read_tier(value),
             b"service_tier" | b"serviceTier" if !protocol.speed_selects_tier => scan.demand.tier = read_tier(value),
             b"reasoning_effort" => scan.expects_long_reasoning |= is_high_effort(value),
-            b"reasoning" | b"output_config" => {
+            b"reasoning" | b"output_config" | b"outputConfig" => {
                 scan.expects_long_reasoning |= field(value, &["effort"]).is_some_and(is_high_effort)
             }
             b"n" | b"best_of" => choices = choices.max(positive_number(value).unwrap_or(1.0)),
@@ -185,11 +187,15 @@ pub(super) fn scan_fields<'a>(
                     protocol.has_thinking_level && field(value, &["thinking_level"]).is_some_and(is_high_effort);
                 choices = field(value, &["candidateCount", "candidate_count"]).and_then(positive_number).unwrap_or(1.0);
             }
+            b"inferenceConfig" if api == Api::Converse => {
+                caps[3] = field(value, &["maxTokens"]).and_then(positive_number)
+            }
+            b"promptVariables" => content.hidden_input = true,
             b"messages" | b"input" | b"contents" => {
                 message_count += messages.len().max(1);
                 scan.messages = messages;
             }
-            b"tools" | b"functions" => scan.demand.offers_tools = value != b"[]",
+            _ if section == Section::Tools || key == b"functions" => scan.demand.offers_tools = value != b"[]",
             _ if section == Section::Conversation => message_count += 1,
             b"models" | b"fallbacks" => scan.has_fallbacks = value != b"[]",
             b"cache_control" => (content.has_cache_control, marks_end) = (true, true),

@@ -66,7 +66,7 @@ pub(super) fn prepare(
         ask_for_json(conversation, plan);
         edits.extracts_json = true;
     }
-    if plan.to == Api::Generate {
+    if matches!(plan.to, Api::Generate | Api::Converse) {
         edits.max_calls = std::mem::take(&mut conversation.forbids_parallel_calls).then_some(1);
     }
     if conversation.is_compaction {
@@ -169,7 +169,8 @@ fn ask_for_json(conversation: &mut Conversation, plan: &Translation) {
     let mut instruction = "Reply with only JSON, and no other text or code fence.".to_owned();
     if let Format::Schema { schema, .. } = std::mem::take(&mut conversation.format) {
         instruction += &format!(" It must match this JSON Schema:\n{}", schema.as_str());
-        if plan.rules.has(Rule::RejectsJsonSchema) && schema.as_str().contains("\"properties\"") {
+        let has_json_mode = (plan.to.protocol().check_format)(&Format::AnyJson, plan).is_ok();
+        if has_json_mode && plan.rules.has(Rule::RejectsJsonSchema) && schema.as_str().contains("\"properties\"") {
             conversation.format = Format::AnyJson;
         }
     }

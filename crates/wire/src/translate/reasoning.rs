@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use crate::json::{Json, Node, non_empty};
+use crate::json::{Fields, Json, Node, non_empty};
 
 enum Block {
     Thinking { text: String, signature: String },
@@ -13,7 +13,7 @@ enum Block {
 
 #[derive(Default)]
 pub(super) struct ReasoningBuffer {
-    /// Anthropic's thinking blocks.
+    /// Anthropic's thinking blocks, and Converse's reasoning in the same form.
     blocks: Vec<Block>,
     /// The `reasoning_content` of DeepSeek and similar providers.
     content: String,
@@ -26,8 +26,10 @@ pub(super) struct ReasoningBuffer {
 impl ReasoningBuffer {
     /// Collects reasoning from a whole reply, or from one event of a stream.
     pub fn collect(&mut self, json: &[u8]) {
-        static MARKERS: LazyLock<[Finder; 4]> =
-            LazyLock::new(|| ["thinking\"", "\"signature\"", "\"reasoning_", "\"encrypted_content"].map(Finder::new));
+        static MARKERS: LazyLock<[Finder; 5]> = LazyLock::new(|| {
+            ["thinking\"", "\"signature\"", "\"reasoning_", "\"reasoningContent", "\"encrypted_content"]
+                .map(Finder::new)
+        });
         if !MARKERS.iter().any(|marker| marker.find(json).is_some()) {
             return;
         }
@@ -36,6 +38,10 @@ impl ReasoningBuffer {
         let in_reply = reply.get("content").and_then(|content| content.list().ok()).unwrap_or_default();
         for block in in_event.chain(in_reply) {
             self.collect_block(block);
+        }
+        let converse_blocks = reply.at(&["output", "message", "content"]).and_then(|content| content.list().ok());
+        for block in converse_blocks.into_iter().flatten().chain(reply.get("delta")).flat_map(Node::fields) {
+            block.get("reasoningContent").into_iter().flat_map(Node::fields).for_each(|it| self.collect_converse(it));
         }
         let finished_item = reply.get("item").filter(|_| reply.str_or_empty("type") == "response.output_item.done");
         let output = reply.get("output").and_then(|output| output.list().ok()).unwrap_or_default();
@@ -63,6 +69,22 @@ impl ReasoningBuffer {
                 signature.push_str(&more_signature);
             }
             _ => {}
+        }
+    }
+
+    /// Collects a whole `reasoningContent` block, or a delta of one. A signature ends a block.
+    fn collect_converse(&mut self, mut content: Fields) {
+        if let Some(data) = content.get("redactedContent") {
+            return self.blocks.push(Block::Redacted(object! {"type": "redacted_thinking", "data": data}));
+        }
+        let content = content.take("reasoningText").and_then(|whole| whole.fields().ok()).unwrap_or(content);
+        let (more_text, more_signature) = (content.str_or_empty("text"), content.str_or_empty("signature"));
+        match self.blocks.last_mut() {
+            Some(Block::Thinking { text, signature }) if signature.is_empty() || content.get("text").is_none() => {
+                text.push_str(&more_text);
+                signature.push_str(&more_signature);
+            }
+            _ => self.blocks.push(Block::Thinking { text: more_text, signature: more_signature }),
         }
     }
 

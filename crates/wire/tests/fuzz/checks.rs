@@ -8,7 +8,7 @@ use tidegate_policy::Time;
 use tidegate_wire::*;
 
 const NOW: Time = Time(1_800_000_000.0);
-const APIS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate];
+const APIS: [Api; 5] = [Api::Chat, Api::Responses, Api::Messages, Api::Converse, Api::Generate];
 
 /// Reads `input` as a request, a reply, a stream, headers and a path.
 pub fn all(input: &[u8]) {
@@ -63,7 +63,10 @@ fn check_request(api: Api, body: &[u8]) {
     assert!(is_json(&edited), "{}", String::from_utf8_lossy(&edited));
     // The provider must read the same values that the Tidegate key and the budget were checked against.
     if let (Ok(before), Ok(after)) = (serde_json::from_slice::<Value>(body), serde_json::from_slice::<Value>(&edited)) {
-        assert_eq!((before["model"].as_str(), after["model"].as_str()), (scanned.model.as_deref(), Some("other")));
+        // An agent that Google hosts takes the place of a model.
+        let is_agent = api == Api::Interactions && !before["model"].is_string() && scanned.model.is_some();
+        let name = if is_agent { "agent" } else { "model" };
+        assert_eq!((before[name].as_str(), after[name].as_str()), (scanned.model.as_deref(), Some("other")));
         assert_eq!(before["stream"] == true, demand.streamed);
         assert!(!demand.streamed || after["stream_options"]["include_usage"] == true, "{after}");
         let asks_for_usage = before["stream_options"]["include_usage"] == true;
@@ -99,6 +102,7 @@ fn translators_from(target: Api) -> impl Iterator<Item = (Api, ResponseTranslato
         let smallest = match caller {
             Api::Responses | Api::Interactions => r#"{"input":"Hi"}"#,
             Api::Generate => r#"{"contents":[{"parts":[{"text":"Hi"}]}]}"#,
+            Api::Converse => r#"{"messages":[{"role":"user","content":[{"text":"Hi"}]}]}"#,
             _ => r#"{"messages":[{"role":"user","content":"Hi"}]}"#,
         };
         (caller, translate(&plan(caller, target), smallest.as_bytes(), &Carried::new(), 0).unwrap().translator)

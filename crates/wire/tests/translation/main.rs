@@ -1,6 +1,7 @@
 //! Translation between dialects, through the crate's public interface.
 
 mod agents;
+mod converse;
 mod inspection;
 mod interactions;
 mod replies;
@@ -9,8 +10,8 @@ mod requests;
 use serde_json::{Value, json};
 use tidegate_wire::{Api, Carried, TargetRules, TranslateError, Translated, Translation, translate};
 
-const CALLERS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate];
-const TARGETS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate];
+const CALLERS: [Api; 5] = [Api::Chat, Api::Responses, Api::Messages, Api::Converse, Api::Generate];
+const TARGETS: [Api; 5] = [Api::Chat, Api::Responses, Api::Messages, Api::Converse, Api::Generate];
 
 const PLACEHOLDER: &str = "skip_thought_signature_validator";
 
@@ -53,6 +54,7 @@ fn minimal_request(api: Api, fields: Value) -> Value {
     let mut request = match api {
         Api::Responses => json!({"input": "Hi"}),
         Api::Generate => json!({"contents": [{"parts": [{"text": "Hi"}]}]}),
+        Api::Converse => json!({"messages": [{"role": "user", "content": [{"text": "Hi"}]}]}),
         _ => json!({"messages": [{"role": "user", "content": "Hi"}]}),
     };
     request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());

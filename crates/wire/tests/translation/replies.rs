@@ -22,6 +22,8 @@ fn usage(api: Api) -> Value {
             "output_tokens_details": {"reasoning_tokens": 10}}),
         Api::Messages => json!({"input_tokens": 40, "cache_read_input_tokens": 60, "cache_creation_input_tokens": 0,
             "output_tokens": 30, "output_tokens_details": {"thinking_tokens": 10}}),
+        Api::Converse => json!({"inputTokens": 40, "cacheReadInputTokens": 60, "cacheWriteInputTokens": 0,
+            "outputTokens": 30, "totalTokens": 130}),
         _ => json!({"promptTokenCount": 100, "cachedContentTokenCount": 60, "candidatesTokenCount": 20,
             "thoughtsTokenCount": 10, "totalTokenCount": 130}),
     }
@@ -47,6 +49,11 @@ fn whole(api: Api) -> Value {
             {"type": "message", "content": [{"type": "output_text", "text": "Hi"}]},
             {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{\"n\":1}"},
             {"type": "function_call", "call_id": "b", "name": "g", "arguments": "{}"}]}),
+        Api::Converse => json!({"usage": usage(api), "stopReason": "tool_use", "metrics": {"latencyMs": 0},
+            "output": {"message": {"role": "assistant", "content": [
+                {"text": "Hi"},
+                {"toolUse": {"toolUseId": "a", "name": "f", "input": {"n": 1}}},
+                {"toolUse": {"toolUseId": "b", "name": "g", "input": {}}}]}}}),
         _ => json!({"responseId": "r", "modelVersion": "real", "usageMetadata": usage(api),
             "candidates": [{"index": 0, "finishReason": "STOP", "content": {"role": "model", "parts": [
                 {"text": "Hi"},
@@ -106,6 +113,20 @@ fn chunks(api: Api) -> Vec<Value> {
                 json!({"type": "response.completed", "response": whole(api)}),
             ]
         }
+        Api::Converse => {
+            let start = |index, call| json!({"type": "contentBlockStart", "contentBlockIndex": index, "start": {"toolUse": call}});
+            let delta = |index, delta| json!({"type": "contentBlockDelta", "contentBlockIndex": index, "delta": delta});
+            vec![
+                json!({"type": "messageStart", "role": "assistant"}),
+                delta(0, json!({"text": "Hi"})),
+                start(1, json!({"toolUseId": "a", "name": "f"})),
+                delta(1, json!({"toolUse": {"input": "{\"n\":1}"}})),
+                start(2, json!({"toolUseId": "b", "name": "g"})),
+                delta(2, json!({"toolUse": {"input": ""}})),
+                json!({"type": "messageStop", "stopReason": "tool_use"}),
+                json!({"type": "metadata", "usage": usage(api)}),
+            ]
+        }
         _ => vec![whole(api)],
     }
 }
@@ -133,7 +154,8 @@ fn inspect_stream(api: Api, stream: &[u8]) -> (StreamInspector, Vec<Value>) {
 
 #[test]
 fn non_streamed_replies_translate_in_every_direction() {
-    for (caller, target) in directions() {
+    // Converse reports no id, model or reasoning tokens, so its replies have tests of their own.
+    for (caller, target) in directions().filter(|(_, target)| *target != Api::Converse) {
         let reply = parse(&translator_for(caller, target).reply(&bytes(&whole(target)), NOW).unwrap().0);
         if caller == Api::Responses {
             assert_eq!([&reply["usage"], &reply["model"]], [&usage(caller), &json!("real")]);
@@ -155,6 +177,7 @@ fn streams_translate_in_every_direction_without_interleaving_calls() {
         let (index, arguments, first) = match caller {
             Api::Chat => ("/choices/0/delta/tool_calls/0/index", "/choices/0/delta/tool_calls/0/function/arguments", 0),
             Api::Responses => ("/output_index", "/delta", 1),
+            Api::Converse => ("/contentBlockIndex", "/delta/toolUse/input", 1),
             Api::Messages => ("/index", "/delta/partial_json", 1),
             _ => {
                 let parts: Vec<_> = events.iter().map(|event| &event["candidates"][0]["content"]["parts"][0]).collect();
@@ -181,7 +204,7 @@ fn a_chat_caller_gets_usage_only_if_it_asked() {
 
 #[test]
 fn only_text_that_stopped_naturally_is_plain() {
-    for caller in [Api::Chat, Api::Responses, Api::Messages, Api::Generate] {
+    for caller in CALLERS {
         let target = if caller == Api::Chat { Api::Messages } else { Api::Chat };
         let translator = translator_for(caller, target);
         assert!(!is_plain_answer(caller, &translate_stream(&translator, caller, &chunks(target)), true));

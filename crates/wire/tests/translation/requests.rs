@@ -40,6 +40,18 @@ fn conversation(api: Api) -> Value {
                     {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "Rain"}]},
                     {"type": "text", "text": "More"}]}]
         }),
+        Api::Converse => json!({
+            "model": "target", "inferenceConfig": {"maxTokens": 50, "temperature": 0.5}, "system": [{"text": "Be brief"}],
+            "toolConfig": {"toolChoice": {"any": {}}, "tools": [
+                {"toolSpec": {"name": "sky", "description": "Looks up", "inputSchema": {"json": schema}}}]},
+            "messages": [
+                {"role": "user", "content": [
+                    {"text": "Where?"}, {"image": {"format": "png", "source": {"bytes": "AA+/"}}}]},
+                {"role": "assistant", "content": [
+                    {"toolUse": {"toolUseId": "a", "name": "sky", "input": {"city": "Oslo"}}}]},
+                {"role": "user", "content": [
+                    {"toolResult": {"toolUseId": "a", "content": [{"text": "Rain"}]}}, {"text": "More"}]}]
+        }),
         _ => json!({
             "generationConfig": {"maxOutputTokens": 50, "temperature": 0.5},
             "toolConfig": {"functionCallingConfig": {"mode": "ANY"}},

@@ -171,6 +171,9 @@ fn read_message(mut message: Fields, dropped: &mut DroppedFields) -> Result<(Rol
     }
     if dropped.native_api == Some(Api::Messages) {
         parts.splice(..0, message.take_list("thinking_blocks")?.into_iter().map(|block| Part::Native(Json::of(block))));
+    } else if dropped.native_api == Some(Api::Converse) && message.has("thinking_blocks") {
+        let blocks = message.take("thinking_blocks");
+        parts.insert(0, Part::Reasoning(object! {"thinking_blocks": blocks}));
     }
     message.skip(&["parsed"]);
     drop_signatures(&mut message, dropped)?;

@@ -66,6 +66,18 @@ pub(crate) fn filter_map_list(
     Ok(Some(object))
 }
 
+/// Copies a request without the content blocks that match `is_removed` in its first `messages` messages.
+pub(crate) fn without_blocks(
+    request: &Fields,
+    messages: usize,
+    is_removed: fn(&Fields) -> bool,
+) -> Result<Option<Json>> {
+    filter_map_list(request, "messages", |index, message| {
+        let is_kept = |block: &Fields| index >= messages || !is_removed(block);
+        filter_map_list(&message, "content", |_, block| Ok(is_kept(&block).then(|| to_object(&block))))
+    })
+}
+
 /// The last text of the final message in the list, if that message is the user's and holds only text.
 pub(crate) fn last_message_text(messages: Node) -> Option<Node> {
     let message = messages.list().ok()?.pop()?.fields().ok()?;

@@ -5,6 +5,9 @@ mod read_request;
 mod write_reply;
 mod write_request;
 
+pub(super) use read_request::read_effort;
+pub(super) use write_request::{check_format, check_stop_sequences, sampling, thinks, to_strict_schema};
+
 use super::common::history::*;
 use super::{AnswerField, Dialect, EventTypes, Protocol, StreamFormat};
 use crate::json::{Fields, Json, Result};
@@ -27,8 +30,8 @@ pub(super) static PROTOCOL: Protocol = Protocol {
     last_user_text: |request| last_message_text(request.get("messages")?),
     read_request: Some(read_request::read),
     write_request: Some(write_request::write),
-    check_stop_sequences: write_request::check_stop_sequences,
-    check_format: write_request::check_format,
+    check_stop_sequences,
+    check_format,
     reply_reader: || Box::new(read_reply::Reader::default()),
     reply_writer: |_, _| Box::new(write_reply::Writer),
     ..Protocol::new(Dialect::Anthropic, AnswerField::Content)
@@ -60,10 +63,7 @@ fn find_binding(request: Fields) -> BindingResult {
 }
 
 fn without_reasoning(request: &Fields, strip_before: usize) -> Result<Option<Json>> {
-    filter_map_list(request, "messages", |index, message| {
-        let is_kept = |block: &Fields| index >= strip_before || !is_signed_block(block);
-        filter_map_list(&message, "content", |_, block| Ok(is_kept(&block).then(|| to_object(&block))))
-    })
+    without_blocks(request, strip_before, is_signed_block)
 }
 
 fn tool_use(call: &ToolCall, input: Json) -> Json {

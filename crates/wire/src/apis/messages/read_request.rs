@@ -57,12 +57,7 @@ pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversa
     let messages = request.take_list("messages")?.into_iter().map(Node::fields).collect::<Result<Vec<_>>>()?;
     let last_user = messages.iter().rposition(|message| message.str_or_empty("role") == "user");
     for (index, mut message) in messages.into_iter().enumerate() {
-        let role = match message.take_required("role")?.as_str() {
-            "system" => Role::System,
-            "user" => Role::User,
-            "assistant" => Role::Assistant,
-            other => return unsupported("role", other),
-        };
+        let role = Role::named(&message.take_required("role")?)?;
         let mut output = message.take_object("output_config")?;
         conversation.effort = read_effort(&mut output, Fields::default())?.or(conversation.effort);
         output.finish(&[], dropped)?;
@@ -85,7 +80,7 @@ fn read_format(node: Option<Node>, dropped: &mut DroppedFields) -> Result<Format
     Ok(Format::Schema { schema: Json::of(schema), strict: true })
 }
 
-fn read_effort(output: &mut Fields, mut thinking: Fields) -> Result<Option<Effort>> {
+pub fn read_effort(output: &mut Fields, mut thinking: Fields) -> Result<Option<Effort>> {
     let effort = output.take_string("effort")?.and_then(|effort| Effort::named(&effort));
     let budget = thinking.take_scalar("budget_tokens")?.and_then(Effort::of_budget);
     Ok(if thinking.str_or_empty("type") == "disabled" { Some(Effort::Off) } else { effort.or(budget) })

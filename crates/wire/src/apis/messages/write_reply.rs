@@ -19,7 +19,7 @@ fn stop_fields(stop: Option<Stop>) -> Json {
 
 fn usage(tokens: Tokens) -> Json {
     object! {
-        "input_tokens": tokens.input.saturating_sub(tokens.cache_read).saturating_sub(tokens.cache_write),
+        "input_tokens": tokens.uncached_input(),
         "cache_creation_input_tokens": tokens.cache_write,
         "cache_read_input_tokens": tokens.cache_read,
         "output_tokens": tokens.output,

@@ -77,19 +77,7 @@ pub fn write(conversation: &Conversation, plan: &Translation, dropped: &mut Drop
         _ => None,
     };
     let output = object! {"effort": conversation.effort.map(Effort::name), "format": format};
-    // Thinking rules out a forced tool choice and sampling settings.
-    let thinks = conversation.effort.is_some()
-        && plan.rules.has(Rule::ThinksAdaptively)
-        && matches!(conversation.tool_choice, ToolChoice::Auto | ToolChoice::None);
-    let (temperature, top_p) =
-        target::sampling(conversation, !thinks && !plan.rules.has(Rule::RejectsSampling), dropped);
-    // Anthropic's maximum temperature is 1, and it rejects `temperature` and `top_p` together.
-    if temperature.is_some_and(|temperature| temperature > 1.0) {
-        dropped.add("temperature");
-    }
-    if temperature.and(top_p).is_some() {
-        dropped.add("top_p");
-    }
+    let (temperature, top_p) = sampling(conversation, plan, dropped);
     let default_cap = plan.default_max_tokens.min(plan.max_output.unwrap_or(u64::MAX));
     Ok(object! {
         "model": plan.model,
@@ -99,12 +87,36 @@ pub fn write(conversation: &Conversation, plan: &Translation, dropped: &mut Drop
         "tools": non_empty(&tools),
         "tool_choice": tool_choice,
         "output_config": Some(output).filter(|output| *output != object! {}),
-        "thinking": thinks.then(|| object! {"type": "adaptive"}),
+        "thinking": thinks(conversation, plan).then(|| object! {"type": "adaptive"}),
         "stop_sequences": non_empty(&conversation.stop_sequences),
-        "temperature": temperature.map(|temperature| temperature.min(1.0)),
-        "top_p": top_p.filter(|_| temperature.is_none()),
+        "temperature": temperature,
+        "top_p": top_p,
         "stream": plan.streamed.then_some(true),
     })
+}
+
+/// Whether to turn thinking on. It rules out a forced tool choice and sampling settings.
+pub fn thinks(conversation: &Conversation, plan: &Translation) -> bool {
+    conversation.effort.is_some()
+        && plan.rules.has(Rule::ThinksAdaptively)
+        && matches!(conversation.tool_choice, ToolChoice::Auto | ToolChoice::None)
+}
+
+/// The temperature and `top_p` to send. The maximum temperature is 1, and the two are rejected together.
+pub fn sampling(
+    conversation: &Conversation,
+    plan: &Translation,
+    dropped: &mut DroppedFields,
+) -> (Option<f64>, Option<f64>) {
+    let is_accepted = !thinks(conversation, plan) && !plan.rules.has(Rule::RejectsSampling);
+    let (temperature, top_p) = target::sampling(conversation, is_accepted, dropped);
+    if temperature.is_some_and(|temperature| temperature > 1.0) {
+        dropped.add("temperature");
+    }
+    if temperature.and(top_p).is_some() {
+        dropped.add("top_p");
+    }
+    (temperature.map(|temperature| temperature.min(1.0)), top_p.filter(|_| temperature.is_none()))
 }
 
 /// Blank text is left out, because Anthropic rejects it.
@@ -164,7 +176,7 @@ fn tool(tool: &Tool, dropped: &mut DroppedFields) -> Result<Json> {
 }
 
 /// Rewrites a schema for Anthropic's strict mode. Fails if Anthropic cannot enforce it.
-fn to_strict_schema(schema: &Json) -> Result<Json> {
+pub fn to_strict_schema(schema: &Json) -> Result<Json> {
     fn rewrite(node: Node, depth: usize) -> Result<Json> {
         let fields = node.fields()?;
         reject_keywords(&fields, &["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"])?;

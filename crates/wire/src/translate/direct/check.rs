@@ -87,8 +87,8 @@ fn check_part(part: &Fields, api: Api) -> Checked {
     match part.str_or_empty("type").as_str() {
         "text" => require_string(part, "text"),
         "image_url" => check_object(part.get("image_url"), || "image_url".into(), |image| require_name(image, "url")),
-        // Gemini's own parts have no type.
-        _ if api == Api::Generate => Ok(()),
+        // Gemini's and Converse's own parts have no type.
+        _ if matches!(api, Api::Generate | Api::Converse) => Ok(()),
         _ => require_name(part, "type"),
     }
 }
