@@ -6,6 +6,7 @@
 mod access;
 mod admin;
 mod body;
+mod clouds;
 mod histories;
 mod pages;
 pub mod resume;

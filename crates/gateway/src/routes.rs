@@ -6,15 +6,17 @@ use http::request::Parts;
 use http::{HeaderName, Method, Request, StatusCode};
 use http_body::Body;
 use hyper::body::Incoming;
-use tidegate_engine::keys::has_key_in_query;
+use tidegate_engine::keys::{Grant, has_key_in_query};
 use tidegate_engine::{Engine, Payload, Refusal, Reply};
+use tidegate_monitor::CallRecorder;
 use tidegate_policy::Class;
+use tidegate_wire::cloud::CloudRequest;
 use tidegate_wire::{Dialect, Endpoint, Operation, Product};
 
 use crate::access;
 use crate::admin::{self, Health, json_reply};
 use crate::state::{GatewayState, Shared};
-use crate::{body, pages, websocket};
+use crate::{body, clouds, pages, websocket};
 
 /// The id by which the dashboard and the admin API find the call.
 const CALL_ID: HeaderName = HeaderName::from_static("x-tidegate-call-id");
@@ -22,6 +24,9 @@ const CALL_ID: HeaderName = HeaderName::from_static("x-tidegate-call-id");
 pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
     let state = shared.state();
     let (mut head, body) = request.into_parts();
+    if let Some(call) = CloudRequest::take(&mut head) {
+        return Box::pin(clouds::handle(&shared, &state, call, head, body)).await;
+    }
     // If several vendors use this path, the name of the authentication header tells which is meant. `access::check`
     // removes that header, so find the endpoint first.
     let Some(endpoint) = Endpoint::of(&head.method, &head.uri, &head.headers) else {
@@ -40,15 +45,20 @@ pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
     let is_billable = matches!(endpoint.operation, Operation::Governed(_) | Operation::Counted(_));
     let recorder = is_billable.then(|| state.monitor.record_call(&mut head));
     let proxied = proxy(&shared, engine, &endpoint, Request::from_parts(head, body)).await;
-    let mut reply = proxied.unwrap_or_else(|refusal| engine.refuse(&refusal, endpoint.dialect));
+    let reply = proxied.unwrap_or_else(|refusal| engine.refuse(&refusal, endpoint.dialect));
+    finish_call(reply, recorder.as_deref(), grant.as_deref())
+}
+
+/// Records a refusal that came before the call began, and adds the call's id to its reply.
+pub fn finish_call(mut reply: Reply, recorder: Option<&CallRecorder>, grant: Option<&Grant>) -> Reply {
     if let Some(recorder) = recorder {
-        reply.extensions().get().inspect(|refusal| recorder.record_refusal(grant.as_deref(), refusal));
+        reply.extensions().get().inspect(|refusal| recorder.record_refusal(grant, refusal));
         reply.headers_mut().extend(recorder.call_id().map(|id| (CALL_ID, id.into())));
     }
     reply
 }
 
-fn reject(state: &GatewayState, refusal: &Refusal, dialect: Dialect, body: Incoming) -> Reply {
+pub fn reject(state: &GatewayState, refusal: &Refusal, dialect: Dialect, body: Incoming) -> Reply {
     body::discard(body);
     state.engine.refuse(refusal, dialect)
 }

@@ -3,9 +3,11 @@
 pub mod bedrock;
 mod body;
 mod decoder;
+mod inbound;
 pub mod vertex;
 
 pub use decoder::{FrameDecoder, is_frame_stream};
+pub use inbound::{CloudRequest, FrameEncoder, bedrock_error, input_tokens};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cloud {

@@ -54,7 +54,7 @@ pub struct Endpoint {
 }
 
 /// Whether the path has `.` or `..` segments, which could let it escape its prefix on the server.
-fn has_dot_segments(path: &str) -> bool {
+pub(crate) fn has_dot_segments(path: &str) -> bool {
     let decoded =
         if path.contains('%') { &path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/") } else { path };
     decoded.split(['/', '\\']).any(|segment| segment == "." || segment == "..")

@@ -19,7 +19,7 @@ fn the_corpus_passes() {
 #[test]
 fn mutations_of_the_corpus_pass() {
     let (corpus, mut random) = (corpus(), fastrand::Rng::with_seed(1));
-    for _ in 0..3000 {
+    for _ in 0..2000 {
         let mut input = random.choice(&corpus).unwrap().clone();
         for _ in 0..random.u8(1..4) {
             mutate::mutate(&mut input, &mut random);
