@@ -18,6 +18,8 @@ use crate::{CallInfo, CallObserver, Refusal};
 
 /// The headers in which the official SDKs send their client timeout, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];
+/// boto3's default read timeout. AWS's SDKs do not send theirs.
+const AWS_TIMEOUT_SECS: f64 = 60.0;
 /// The maximum length of an agent's or a task's name.
 pub const MAX_NAME_BYTES: usize = 256;
 
@@ -220,8 +222,12 @@ impl Caller {
         let requested_wait =
             text("x-tidegate-max-wait").map(|text| seconds_in(text).ok_or_else(bad_max_wait)).transpose()?;
         let timeouts = TIMEOUT_HEADERS.into_iter().filter_map(text).filter_map(seconds_in);
-        let timeout = timeouts.filter(|seconds| *seconds > 0.0).reduce(f64::min);
-        let is_sdk_retry = text("x-stainless-retry-count").is_some_and(|count| count != "0");
+        let aws_attempt = head.headers.get("amz-sdk-request").map(HeaderValue::as_bytes);
+        let assumed = aws_attempt.filter(|_| requested_wait.is_none()).map(|_| AWS_TIMEOUT_SECS);
+        let timeout = timeouts.filter(|seconds| *seconds > 0.0).reduce(f64::min).or(assumed);
+        let is_sdk_retry = text("x-stainless-retry-count").is_some_and(|count| count != "0")
+            || aws_attempt
+                .is_some_and(|parts| !parts.split(|byte| *byte == b';').any(|part| part.trim_ascii() == b"attempt=1"));
         let ignores_retry_advice = text("x-goog-api-client").is_some_and(|client| client.contains("google-genai-sdk"));
         let mut allowance = CallAllowance::new(&profile, requested_wait, timeout);
         let outage_wait = allowance.max_wait();

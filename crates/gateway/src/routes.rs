@@ -24,7 +24,9 @@ const CALL_ID: HeaderName = HeaderName::from_static("x-tidegate-call-id");
 pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
     let state = shared.state();
     let (mut head, body) = request.into_parts();
-    if let Some(call) = CloudRequest::take(&mut head) {
+    if !clouds::passes_through(state.engine.settings(), head.uri.path())
+        && let Some(call) = CloudRequest::take(&mut head)
+    {
         return Box::pin(clouds::handle(&shared, &state, call, head, body)).await;
     }
     // If several vendors use this path, the name of the authentication header tells which is meant. `access::check`

@@ -163,6 +163,9 @@ pub struct Estimate {
     pub peak_output: Option<u64>,
 }
 
+/// A reservation comes back when its call ends, so a margin for a low estimate of the input costs almost nothing.
+const RESERVATION_MARGIN: f64 = 1.05;
+
 /// A call's size in every unit that a provider might meter: predicted at first, exact once usage is known.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Size {
@@ -186,7 +189,7 @@ impl Size {
         let cap = match demand.settled_output_weight {
             0 => cap,
             // Cached input is reserved too, and the settlement can exceed the reservation.
-            weight => (input - uncached + cap).max(output * f64::from(weight)),
+            weight => (RESERVATION_MARGIN * input - uncached + cap).max(output * f64::from(weight)),
         };
         Size { requests: 1.0, input, uncached, by_characters, output, cap }
     }

@@ -137,6 +137,11 @@ static TABLE: &[Row] = &[
     ),
     row(
         BEDROCK,
+        &["*ministral-3*", "*mistral-large-3*"],
+        &[TakesOnlyTextResults, RejectsUserAfterTool, NeedsNineCharacterIds],
+    ),
+    row(
+        BEDROCK,
         &["*mistral.*"],
         &[
             TakesOnlyTextResults,

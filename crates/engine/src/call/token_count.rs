@@ -47,7 +47,7 @@ impl Engine {
                 return Ok(self.send_pass_through(endpoint, &caller, &target, Upload::Repeatable(body)).await.0);
             };
             let can_count = self.router.first_target_in(&route, endpoint.dialect).is_some_and(|target| {
-self.settings.providers[target.provider].api_for(&target.model, api) != Some(Api::Converse)
+                self.settings.providers[target.provider].api_for(&target.model, api) != Some(Api::Converse)
             });
             let request =
                 OptionFuture::from(can_count.then(|| self.count_request(endpoint, head, &caller, &body, &scan)));

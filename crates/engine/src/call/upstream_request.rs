@@ -168,8 +168,7 @@ impl<'a> Call<'a> {
         if head.headers.contains_key("x-amzn-bedrock-guardrailidentifier") && !is_native {
             return Err(invalid("only Bedrock, called through its own API, can apply the request's guardrail"));
         }
-        let api =
-            if uses_compatible_path { Some(self.api) } else { provider.api_for(&entry.model, self.api) };
+        let api = if uses_compatible_path { Some(self.api) } else { provider.api_for(&entry.model, self.api) };
         let api = api.filter(|api| *api == self.api || !is_untranslatable_path);
         api.ok_or_else(|| {
             invalid(format!("this operation has no counterpart at a `{}` provider", provider.kind.name()))

@@ -83,7 +83,9 @@ impl Provider {
             _ if api == main_api => true,
             Api::Converse => self.kind == Kind::Bedrock,
             // Some ARNs do not say which model they are. A caller that uses Messages takes it to be Claude.
-            Api::Messages => self.kind == Kind::Bedrock && self.model_of(model).starts_with("arn:") && !self.has_table_price(model),
+            Api::Messages => {
+                self.kind == Kind::Bedrock && self.model_of(model).starts_with("arn:") && !self.has_table_price(model)
+            }
             Api::Responses => dialect == Dialect::OpenAi && self.kind.has_responses(),
             _ => api.dialect() == dialect && self.location.is_none(),
         };

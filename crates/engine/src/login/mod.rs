@@ -84,7 +84,8 @@ impl Login {
 
     /// Why there are no valid credentials.
     pub fn error(&self) -> LoginError {
-        let still_waiting = || LoginError { cause: "the sign-in service has not answered yet".into(), is_transient: true };
+        let still_waiting =
+            || LoginError { cause: "the sign-in service has not answered yet".into(), is_transient: true };
         self.state.borrow().failure.as_ref().map_or_else(still_waiting, |(error, _)| error.clone())
     }
 
@@ -133,10 +134,13 @@ async fn refresh(source: Source, state: watch::Sender<State>, mut requests: watc
         };
         let fetched = match timeout(FETCH_TIMEOUT, fetch).await {
             Ok(fetched) => fetched.map_err(|error| {
-                let is_transient = |cause| aws::is_transient(cause) || google::is_transient(cause) || entra::is_transient(cause);
+                let is_transient =
+                    |cause| aws::is_transient(cause) || google::is_transient(cause) || entra::is_transient(cause);
                 LoginError { cause: describe(&*error), is_transient: chain(&*error).any(is_transient) }
             }),
-            Err(_) => Err(LoginError { cause: format!("no credentials came within {FETCH_TIMEOUT:?}"), is_transient: true }),
+            Err(_) => {
+                Err(LoginError { cause: format!("no credentials came within {FETCH_TIMEOUT:?}"), is_transient: true })
+            }
         };
         requests.mark_unchanged();
         let wait = match fetched {

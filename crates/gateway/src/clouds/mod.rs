@@ -8,6 +8,7 @@ use bytes::Bytes;
 use http::Request;
 use http::request::Parts;
 use hyper::body::Incoming;
+use tidegate_engine::config::{Kind, Settings};
 use tidegate_engine::{Engine, Payload, Refusal, Reply};
 use tidegate_policy::Class;
 use tidegate_wire::cloud::{Cloud, CloudRequest};
@@ -70,4 +71,10 @@ async fn read(
         return rewrite();
     }
     tokio::task::spawn_blocking(rewrite).await.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?
+}
+
+/// Whether a path of Vertex's goes on unchanged, like any unknown path, since the settings have nowhere else for it.
+pub fn passes_through(settings: &Settings, path: &str) -> bool {
+    let has_vertex = || settings.providers.iter().any(|provider| provider.kind == Kind::Vertex);
+    path.starts_with("/v1/") && settings.routes.is_empty() && !has_vertex()
 }

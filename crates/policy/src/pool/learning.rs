@@ -5,7 +5,7 @@ use super::pause::{RefusalPeriod, SHORT_WAIT_SECS};
 use super::{ProviderFeedback, Requeue, Throttle, Verdict};
 use crate::demand::Size;
 use crate::learn::{ConcurrencyLimit, HeaderlessLimit, InferredRate, QuotaEstimator, UnconfirmedCall};
-use crate::{Class, CounterReading, Failure, Limit, NamedLimit, Period, Resource, Source, Time};
+use crate::{Class, CounterReading, Failure, Limit, NamedLimit, Period, Resource, Source, Time, TokenRule};
 
 /// The minimum assumed probability that a call is refused while the account is near a limit.
 const MIN_REFUSED_SHARE_NEAR_A_LIMIT: f64 = 0.55;
@@ -181,9 +181,15 @@ impl AccountState {
             return Requeue::InPlace;
         }
         self.learned.slots.take_if(|slots| named.is_none() && running < slots.limit);
+        // Where calls reserve quota, room returns whenever one ends. No rate or window describes that, so only probe.
+        let is_reserved = self.preset.rule == TokenRule::Reserved;
         if is_new_evidence && !streak.is_at_limit {
-            self.learned.pause_state.refusal_period =
-                RefusalPeriod::new(self.accepted_in_last_minute(Resource::Requests, now), self.window_opened, now);
+            self.learned.pause_state.refusal_period = match is_reserved {
+                true => RefusalPeriod::with_frequent_probes(now),
+                false => {
+                    RefusalPeriod::new(self.accepted_in_last_minute(Resource::Requests, now), self.window_opened, now)
+                }
+            };
         }
         let pause = self.learned.pause_state.record_throttled(sent.at, throttle, explained, now);
         if is_new_evidence {
@@ -200,7 +206,7 @@ impl AccountState {
             if in_headers {
                 self.learned.confidence.note_headers_enforced(now);
             }
-            if !has_empty_counter && named != Some(NamedLimit::Concurrency) {
+            if !has_empty_counter && !is_reserved && named != Some(NamedLimit::Concurrency) {
                 self.infer_rate(sent, &size, named_rate, throttle, pause, now);
             }
         }

@@ -12,6 +12,7 @@ use crate::{Demand, Failure, NamedLimit, ResetTimeZone, Time};
 /// The gap between probes of a pause is a third of the pause's age, within these bounds.
 const MIN_PROBE_GAP_SECS: f64 = 0.4;
 const MAX_PROBE_GAP_SECS: f64 = 5.0;
+const MAX_FREQUENT_PROBE_GAP_SECS: f64 = 1.0;
 /// Seconds between probes while a one-minute window seems exhausted, spaced so that probes use little of its quota.
 const WINDOW_PROBE_GAPS: [f64; 5] = [0.7, 3.5, 10.0, 20.0, 30.0];
 /// A one-minute window is suspected only if the provider accepted this many requests in the last minute.
@@ -68,12 +69,18 @@ pub(super) struct RefusalPeriod {
     window_ends: Option<Time>,
     /// When the wait that the provider last asked for ends.
     stated_end: Option<Time>,
+    #[serde(default)]
+    probes_often: bool,
 }
 
 impl RefusalPeriod {
     pub fn new(accepted: f64, window_opened: Time, now: Time) -> RefusalPeriod {
         let window_ends = Some(window_opened + 60.0).filter(|ends| now < *ends && accepted >= MIN_WINDOW_REQUESTS);
-        RefusalPeriod { began: now, refused_probes: 0, accepted, window_ends, stated_end: None }
+        RefusalPeriod { began: now, refused_probes: 0, accepted, window_ends, stated_end: None, probes_often: false }
+    }
+
+    pub fn with_frequent_probes(now: Time) -> RefusalPeriod {
+        RefusalPeriod { began: now, probes_often: true, ..RefusalPeriod::default() }
     }
 
     /// Records a refusal's stated wait, and returns the seconds until the next probe.
@@ -90,7 +97,10 @@ impl RefusalPeriod {
                 let scale = (LARGE_WINDOW_REQUESTS / self.accepted).min(1.0);
                 (gap * scale).max(MIN_PROBE_GAP_SECS).min(ends.since(now) + 0.25)
             }
-            None => (now.since(self.began) / 3.0).clamp(MIN_PROBE_GAP_SECS, MAX_PROBE_GAP_SECS),
+            None => {
+                let max_gap = if self.probes_often { MAX_FREQUENT_PROBE_GAP_SECS } else { MAX_PROBE_GAP_SECS };
+                (now.since(self.began) / 3.0).clamp(MIN_PROBE_GAP_SECS, max_gap)
+            }
         };
         match stated {
             Some(wait) if explained || counts_down => wait,
