@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -13,6 +14,10 @@ from helpers import free_port, until
 ROOT = Path(__file__).parent.parent
 BINARY = str(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug" / "tidegate")
 QUICK_RETRIES = "[profiles.standard]\nmax_retries = 4\nbackoff = '20ms'\njitter = 0\n"
+INHERITED = (
+    r"(OPENAI|ANTHROPIC|GOOGLE|GEMINI|LANG(SMITH|CHAIN)|TIDEGATE|TEMPORAL|OTEL"
+    r"|AWS|AZURE|GCE|CLOUDSDK|CLOUD_ML|IDENTITY|IMDS|MSI)_|\w+_PROXY$"
+)
 
 
 def pytest_addoption(parser):
@@ -26,15 +31,31 @@ def pytest_sessionstart():
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+@pytest.fixture(scope="session")
+def closed_address():
+    """A loopback address that refuses connections, and that nothing else can take."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch, tmp_path):
-    """No test inherits a key, a base URL or a proxy, or writes to the user's data directory."""
+def isolated(monkeypatch, tmp_path, closed_address):
+    """No test inherits a key, a cloud identity, a base URL or a proxy, or writes to the user's data directory."""
     for name in list(os.environ):
-        if re.match(
-            r"(OPENAI|AZURE_OPENAI|ANTHROPIC|GOOGLE|GEMINI|LANG(SMITH|CHAIN)|TIDEGATE|TEMPORAL|OTEL)_|\w+_PROXY$",
-            name.upper(),
-        ):
+        if re.match(INHERITED, name.upper()):
             monkeypatch.delenv(name)
+    # The clouds' SDKs would otherwise look in the home directory, and then ask the machine's metadata service.
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AZURE_CONFIG_DIR", "CLOUDSDK_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / "no-cloud-settings"))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "no-google-credentials.json"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
+        monkeypatch.setenv(name, closed_address)
+    for name in ("AWS_ENDPOINT_URL_STS", "AZURE_POD_IDENTITY_AUTHORITY_HOST", "IDENTITY_ENDPOINT"):
+        monkeypatch.setenv(name, f"http://{closed_address}")
+    monkeypatch.setenv("IDENTITY_HEADER", "none")
+    monkeypatch.setenv("AZURE_AUTHORITY_HOST", f"https://{closed_address}")
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-temporal.toml"))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
 

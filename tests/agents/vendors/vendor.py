@@ -46,15 +46,15 @@ class Call:
 
 
 @contextlib.asynccontextmanager
-async def listening(routes):
+async def listening(routes, tls=None):
     """Serves `routes` on loopback, and yields the URL."""
     app = web.Application(client_max_size=32 << 20)
     app.add_routes(routes)
     runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
     await runner.setup()
     try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
 
@@ -87,10 +87,7 @@ class Vendor:
             with contextlib.suppress(ConnectionError):
                 await response.prepare(request)
                 for event in result:
-                    name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
-                    await response.write(
-                        f"{name}data: {event if event == '[DONE]' else json.dumps(event)}\n\n".encode()
-                    )
+                    await response.write(server_sent(event))
             return response
 
         return web.post(path, handle)
@@ -145,6 +142,11 @@ class Vendor:
         if valid:
             call.returned.add(signature)
         return valid
+
+
+def server_sent(event):
+    name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
+    return f"{name}data: {event if event == '[DONE]' else json.dumps(event)}\n\n".encode()
 
 
 def new_id(prefix="", length=24):
