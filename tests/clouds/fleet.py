@@ -28,6 +28,7 @@ class Fleet:
     calls: int
     max_tokens: int = 4096
     seconds_per_token: float = 0.01
+    shared_words: int = 960
 
     def plan(self, body):
         """A call's output tokens and its duration, which are the same on every run."""
@@ -37,7 +38,8 @@ class Fleet:
     def request(self, agent, call):
         """Every call shares a cached system prompt, and has about 600 tokens of its own."""
         text = random.Random(f"{agent} {call}")
-        system = {"type": "text", "text": " ".join(WORDS * 80), "cache_control": {"type": "ephemeral"}}
+        shared = " ".join(WORDS * (self.shared_words // len(WORDS)))
+        system = {"type": "text", "text": shared, "cache_control": {"type": "ephemeral"}}
         question = " ".join(text.choices(WORDS, k=text.randint(200, 800)))
         return {"max_tokens": self.max_tokens, "system": [system], "messages": [{"role": "user", "content": question}]}
 

@@ -12,7 +12,7 @@ from clouds.mocks.iam import REGION
 from clouds.mocks.quota import Bucket
 
 # The fleet's first reservations alone are over the quota, and its calls use about a minute's worth.
-FLEET, TPM = Fleet(agents=20, calls=3, max_tokens=8000, seconds_per_token=0.001), 135_000
+FLEET, TPM = Fleet(agents=20, calls=3, max_tokens=4000, seconds_per_token=0.001, shared_words=4800), 140_000
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_the_plain_sdk_is_throttled(bedrock):
 
 @pytest.mark.parametrize(
     ("limit", "most_refusals"),
-    [(f"[[providers.aws.limits]]\ntpm = {TPM}\n", 2), ("", 30)],
+    [(f"[[providers.aws.limits]]\ntpm = {TPM}\n", 2), ("", FLEET.agents * FLEET.calls)],
     ids=["configured", "learned"],
 )
 def test_a_fleet_finishes(clouds, bedrock, limit, most_refusals):

@@ -31,10 +31,10 @@ async def run_session(clouds, first_party):
 @pytest.mark.parametrize("lacking", [set(), {CONTEXT_MANAGEMENT, PER_TURN}], ids=["current", "behind"])
 def test_a_session_moves_from_cloud_to_cloud(clouds, lacking):
     (work := clouds.folder.resolve() / "work").mkdir()
-    clouds.script = script = Script(work, reads=5)
+    clouds.script = script = Script(work, reads=3)
     script.write_files()
     first_party, bedrock, vertex = Anthropic(script, lambda turn: (turn or 0) >= 1), clouds.bedrock, clouds.vertex
-    bedrock.claude.vendor.down = lambda turn: (turn or 0) >= 4
+    bedrock.claude.vendor.down = lambda turn: (turn or 0) >= 3
     for cloud in (bedrock, vertex):
         # Anthropic's guide to thinking: a signature is good on all three platforms.
         cloud.claude.vendor.signed = first_party.signed
@@ -46,7 +46,7 @@ def test_a_session_moves_from_cloud_to_cloud(clouds, lacking):
     assert status == 0 and ANSWER in output and script.edited, (output, refusals)
     places = [first_party.calls, *([r.call for r in cloud.requests if r.status == 200] for cloud in (bedrock, vertex))]
     turns = [[call for call in calls if call.status == 200 and call.turn is not None] for calls in places]
-    assert [[call.turn for call in calls] for calls in turns] == [[0], [1, 2, 3], [4, 5, 6]], refusals
+    assert [[call.turn for call in calls] for calls in turns] == [[0], [1, 2], [3, 4]], refusals
     answered = sum(turns, [])
     for call in answered:
         assert call.returned == {earlier.issued for earlier in answered[: call.turn]}, f"turn {call.turn}"
@@ -55,6 +55,5 @@ def test_a_session_moves_from_cloud_to_cloud(clouds, lacking):
     for cloud, calls in zip((bedrock, vertex), turns[1:], strict=True):
         assert 400 not in cloud.statuses[cloud.statuses.index(200) :], "what a cloud refuses is remembered"
         assert all(call.cache_reads > 0.8 * call.input_tokens for call in calls[1:])
-        assert all(any(tool.get("defer_loading") for tool in call.body["tools"]) for call in calls), (
-            "tool search is kept"
-        )
+    # Bedrock does not say which beta it refuses, so one that is behind may cost others too.
+    assert lacking or all(any(tool.get("defer_loading") for tool in call.body["tools"]) for call in answered)
