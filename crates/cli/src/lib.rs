@@ -7,6 +7,7 @@ mod batch;
 mod check;
 mod demo;
 mod engine;
+mod import;
 mod keys;
 mod log;
 mod options;
@@ -50,6 +51,9 @@ enum Command {
     Resume(resume::Arguments),
     /// Check the configuration, and print the effective settings or the line with an error
     Check(check::Arguments),
+    /// Print a tidegate.toml made from another gateway's configuration
+    #[command(subcommand)]
+    Import(import::Source),
     /// Show a running gateway's limits, bottlenecks, top agents, budgets and inbox
     Status(status::Arguments),
     /// Report calls, tokens and spending by time, team, key, agent or model
@@ -79,6 +83,7 @@ async fn execute(command: Command, connect: Connect<'_>) -> anyhow::Result<u8> {
         Command::Run(arguments) => return run::run(&arguments).await,
         Command::Resume(arguments) => resume::run(arguments)?,
         Command::Check(arguments) => return check::run(&arguments).await,
+        Command::Import(source) => import::run(&source)?,
         Command::Status(arguments) => status::run(arguments).await?,
         Command::Usage(arguments) => usage::run(arguments).await?,
         Command::Reset(arguments) => reset::run(arguments).await?,

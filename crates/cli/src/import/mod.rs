@@ -1,0 +1,84 @@
+//! `tidegate import litellm`: turns a LiteLLM proxy's configuration into a `tidegate.toml`.
+//!
+//! `files` reads the YAML. `deployment` and `settings` take what they know from it, and `section` reports the rest.
+//! `providers` and `routes` group the deployments, and `render` writes the TOML.
+
+mod address;
+mod connection;
+mod deployment;
+mod files;
+mod notes;
+mod providers;
+mod reasons;
+mod redis;
+mod render;
+mod routes;
+mod section;
+mod settings;
+mod variables;
+mod vendors;
+mod yaml;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, ensure};
+use clap::Subcommand;
+use tidegate_engine::config::Settings;
+
+use self::notes::{Heading, Notes};
+use self::section::Section;
+use self::variables::Variables;
+use crate::text::{counted, ignore_broken_pipe, sanitize};
+
+#[derive(Subcommand)]
+pub enum Source {
+    /// Convert a LiteLLM proxy's config.yaml. What cannot be carried over is listed on standard error
+    Litellm {
+        /// LiteLLM's config.yaml, or a Kubernetes ConfigMap or Helm values file that holds it
+        file: PathBuf,
+    },
+}
+
+/// What every step of one import shares.
+struct Context {
+    notes: Notes,
+    variables: Variables,
+}
+
+pub fn run(Source::Litellm { file }: &Source) -> anyhow::Result<()> {
+    let notes = Notes::default();
+    let mut config = files::read(file, &notes)?;
+    let context = Context { variables: Variables::new(&mut config, &notes), notes };
+
+    let mut root = Section::new(&context, "", config);
+    let general = settings::read(&mut root);
+    let models = deployment::read_all(&mut root, &general.defaults);
+    drop(root);
+    ensure!(models.listed > 0, reasons::NO_MODELS);
+    let (providers, members) = providers::group(models.deployments, &context.notes);
+    let routes = routes::build(members, &general.routing, &context.notes)?;
+    let body = render::document(&general, &providers, &routes).to_string();
+
+    let variables = render::variables(&general, &providers);
+    if !variables.is_empty() {
+        context.notes.add(Heading::ToDo, "", format!("Set {} where Tidegate runs.", variables.join(", ")));
+    }
+    let name = sanitize(&file.file_name().unwrap_or_default().to_string_lossy());
+    let counts = format!("{} of {}", models.carried, counted(models.listed as u64, "model"));
+    let report = format!("Imported {counts} from LiteLLM's {name}.\n{}", context.notes.to_text());
+    ensure!(models.carried > 0, "no model could be carried over\n{}", context.notes.to_text().trim_end());
+    let text = format!("{}{body}", render::comment(&report));
+    validate(&text).context("the imported settings would not load, so none were printed")?;
+    let _ = write!(std::io::stderr(), "{report}");
+    ignore_broken_pipe(std::io::stdout().write_all(text.as_bytes()))
+}
+
+/// Loads the file as `serve` would. Its variables need not be set on this machine, so each gets a stand-in.
+fn validate(text: &str) -> anyhow::Result<()> {
+    let file: toml::Table = text.parse()?;
+    let redis = file.get("server").and_then(|server| server.get("redis_env")?.as_str());
+    let stand_in = |name: &str| Some(if Some(name) == redis { "redis://localhost" } else { "http://localhost" }.into());
+    Settings::from_toml(text, Path::new("."), stand_in).map_err(|error| anyhow::anyhow!(error.message))?;
+    Ok(())
+}
