@@ -58,7 +58,7 @@ pub fn read(params: &mut Section, vendor: &Vendor, model: &str, embeds: bool) ->
         ("gemini", Some(at)) if at + 1 < path.len() => {
             return Err("Tidegate calls Gemini under `/v1beta/models`, which its `api_base` does not lead to".into());
         }
-        ("vertex", _) if !path.is_empty() => {
+        ("vertex", _) if !path.iter().all(|segment| is_version(segment)) => {
             return Err("its `api_base` is the path of one model, and Tidegate takes only Vertex AI's host".into());
         }
         _ => {}

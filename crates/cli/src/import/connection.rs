@@ -1,7 +1,5 @@
 //! The address, credentials and headers with which a deployment is called.
 
-use http::{HeaderName, HeaderValue};
-
 use super::address::Address;
 use super::notes::Heading;
 use super::section::{Reason, Section};
@@ -148,8 +146,11 @@ impl Connection {
         if self.key.is_some() {
             return Ok(());
         }
-        self.set("aws_profile", params.text("aws_profile_name")?);
         self.set("role_arn", params.text("aws_role_name")?);
+        if let Some(profile) = params.text("aws_profile_name")? {
+            self.set("aws_profile", Some(profile));
+            return Ok(());
+        }
         let mut secret = |key: &str| params.secret(key, key);
         let (id, key) = (secret("aws_access_key_id")?, secret("aws_secret_access_key")?);
         let token = secret("aws_session_token")?;
@@ -159,8 +160,6 @@ impl Connection {
             self.set("access_key_id_env", id.or(Some("AWS_ACCESS_KEY_ID".into())));
             self.set("secret_access_key_env", key.or(Some("AWS_SECRET_ACCESS_KEY".into())));
             self.set("session_token_env", token);
-        } else if self.settings.iter().all(|(setting, _)| *setting == "region") && id.is_none() {
-            self.key = Some("AWS_BEARER_TOKEN_BEDROCK".to_owned()).filter(|name| context.variables.is_set(name));
         }
         Ok(())
     }
@@ -169,6 +168,10 @@ impl Connection {
         let context = params.context;
         let from = |names: &[&str]| context.variables.first_value(names, &context.notes);
         let project = location(params, "vertex_project", &["GOOGLE_CLOUD_PROJECT"], || from(&["VERTEXAI_PROJECT"]))?;
+        if project.is_none() {
+            let text = "Tidegate takes the project from GOOGLE_CLOUD_PROJECT or the credentials";
+            params.note(Heading::ToDo, "vertex_project", text);
+        }
         self.set("project", project);
         let region = location(params, "vertex_location", &[], || from(&["VERTEXAI_LOCATION", "VERTEX_LOCATION"]))?;
         if region.is_none() {
@@ -209,8 +212,11 @@ impl Connection {
     }
 
     fn add_header(&mut self, section: &Section, key: &str, name: &str, raw: String) {
-        if HeaderName::try_from(name).is_err() || HeaderValue::try_from(&raw).is_err() || holds_secret(name) {
-            return section.malformed(key, "a header's name and value");
+        if ["accept-encoding", "connection"].contains(&name) {
+            return section.note(Heading::LeftOut, key, "Tidegate sets this header itself");
+        }
+        if holds_secret(name) {
+            return section.malformed(key, "a header's name");
         }
         for headers in [&mut self.headers, &mut self.secret_headers] {
             headers.retain(|(earlier, _)| earlier != name);
@@ -232,11 +238,9 @@ fn location(
     default: impl FnOnce() -> Option<String>,
 ) -> Result<Option<String>, Reason> {
     let context = params.context;
-    let value = match params.raw(key)? {
+    Ok(match params.raw(key)? {
         Some(raw) if referenced(&raw).is_some_and(|name| read_at_start.contains(&name)) => None,
         Some(raw) => Some(context.variables.expand(&raw, &context.notes)?),
         None => default(),
-    };
-    let is_name = |value: &String| value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c));
-    if value.iter().all(is_name) { Ok(value) } else { Err(format!("its `{key}` is not a valid name")) }
+    })
 }

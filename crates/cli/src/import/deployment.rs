@@ -9,6 +9,7 @@ use super::connection::Connection;
 use super::notes::Heading;
 use super::section::{Reason, Section};
 use super::settings::Defaults;
+use super::validate::validate_connection;
 use super::variables::redact;
 use super::vendors::{VENDORS, Vendor};
 use super::yaml::{Map, Value};
@@ -216,6 +217,7 @@ impl<'a> Sections<'_, 'a> {
         }
         let model = address.deployment.take().unwrap_or(model);
         let connection = Connection::read(self.params, vendor, address, &model, defaults)?;
+        validate_connection(&connection)?;
         let mut limits = LIMITS.map(|(key, _)| self.with(key).count(key));
         if let [None, None, .., concurrency @ None] = &mut limits {
             *concurrency = defaults.concurrency;

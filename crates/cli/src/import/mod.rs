@@ -15,20 +15,21 @@ mod render;
 mod routes;
 mod section;
 mod settings;
+mod validate;
 mod variables;
 mod vendors;
 mod yaml;
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context as _, ensure};
+use anyhow::{anyhow, ensure};
 use clap::Subcommand;
-use tidegate_engine::config::Settings;
 
 use self::notes::{Heading, Notes};
 use self::section::Section;
 use self::variables::Variables;
+use self::yaml::Value;
 use crate::text::{counted, ignore_broken_pipe, sanitize};
 
 #[derive(Subcommand)]
@@ -49,6 +50,8 @@ struct Context {
 pub fn run(Source::Litellm { file }: &Source) -> anyhow::Result<()> {
     let notes = Notes::default();
     let mut config = files::read(file, &notes)?;
+    let is_list = |models: &Value| models.is_empty() || matches!(models, Value::List(_));
+    ensure!(config.entries.get("model_list").is_none_or(is_list), "`model_list` is not a list");
     let context = Context { variables: Variables::new(&mut config, &notes), notes };
 
     let mut root = Section::new(&context, "", config);
@@ -56,9 +59,11 @@ pub fn run(Source::Litellm { file }: &Source) -> anyhow::Result<()> {
     let models = deployment::read_all(&mut root, &general.defaults);
     drop(root);
     ensure!(models.listed > 0, reasons::NO_MODELS);
+    ensure!(models.carried > 0, "no model could be carried over\n{}", context.notes.to_text().trim_end());
     let (providers, members) = providers::group(models.deployments, &context.notes);
     let routes = routes::build(members, &general.routing, &context.notes)?;
-    let body = render::document(&general, &providers, &routes).to_string();
+    let document = render::document(&general, &providers, &routes);
+    validate::validate(&document).map_err(|error| anyhow!("the imported settings would not load: {error}"))?;
 
     let variables = render::variables(&general, &providers);
     if !variables.is_empty() {
@@ -67,18 +72,6 @@ pub fn run(Source::Litellm { file }: &Source) -> anyhow::Result<()> {
     let name = sanitize(&file.file_name().unwrap_or_default().to_string_lossy());
     let counts = format!("{} of {}", models.carried, counted(models.listed as u64, "model"));
     let report = format!("Imported {counts} from LiteLLM's {name}.\n{}", context.notes.to_text());
-    ensure!(models.carried > 0, "no model could be carried over\n{}", context.notes.to_text().trim_end());
-    let text = format!("{}{body}", render::comment(&report));
-    validate(&text).context("the imported settings would not load, so none were printed")?;
     let _ = write!(std::io::stderr(), "{report}");
-    ignore_broken_pipe(std::io::stdout().write_all(text.as_bytes()))
-}
-
-/// Loads the file as `serve` would. Its variables need not be set on this machine, so each gets a stand-in.
-fn validate(text: &str) -> anyhow::Result<()> {
-    let file: toml::Table = text.parse()?;
-    let redis = file.get("server").and_then(|server| server.get("redis_env")?.as_str());
-    let stand_in = |name: &str| Some(if Some(name) == redis { "redis://localhost" } else { "http://localhost" }.into());
-    Settings::from_toml(text, Path::new("."), stand_in).map_err(|error| anyhow::anyhow!(error.message))?;
-    Ok(())
+    ignore_broken_pipe(write!(std::io::stdout(), "{}{document}", render::comment(&report)))
 }

@@ -46,8 +46,7 @@ pub fn group(deployments: Vec<Deployment>, notes: &Notes) -> (Vec<Provider>, Vec
     let mut providers = Vec::new();
     for ((keys, indexes), name) in groups.into_values().zip(names(&firsts)) {
         let connection = deployments[indexes[0]].connection.clone();
-        let (base_models, limits, prices) = Default::default();
-        let mut provider = Provider { name, connection, keys, base_models, limits, prices };
+        let mut provider = Provider::new(name, connection, keys);
         for index in indexes {
             provider.add(&deployments[index], notes);
             provider_of[index].clone_from(&provider.name);
@@ -103,6 +102,11 @@ fn names(firsts: &[&Deployment]) -> Vec<String> {
 }
 
 impl Provider {
+    pub fn new(name: String, connection: Connection, keys: Vec<String>) -> Provider {
+        let (base_models, limits, prices) = Default::default();
+        Provider { name, connection, keys, base_models, limits, prices }
+    }
+
     fn add(&mut self, deployment: &Deployment, notes: &Notes) {
         let model = &deployment.model;
         let conflict = |what: &str, outcome: &str| {

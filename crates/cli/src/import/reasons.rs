@@ -47,7 +47,6 @@ const REASONS: &[(&str, &str)] = &[
     ("set_verbose json_logs *debug log_level *_logging", "Tidegate has its own log, which holds no prompts"),
     ("access_groups tags enable_tag_filtering", "limit a key to some models with `tidegate keys create --route`"),
     ("ssl_verify ssl_cert*", "certificates are always verified; name your own roots in SSL_CERT_FILE"),
-    
     ("*_cost_per_* *_token_cost*", "only prices for input, output and cached tokens can be set"),
 ];
 

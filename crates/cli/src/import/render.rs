@@ -34,7 +34,7 @@ pub fn document(general: &General, providers: &[Provider], routes: &IndexMap<Str
     });
     let mut document = DocumentMut::new();
     document.extend([
-        ("providers", tables(providers.iter().map(|own| (own.name.clone(), provider(own))))),
+        ("providers", self::providers(providers)),
         ("routes", tables(routes.iter().map(|(name, tiers)| (name.clone(), route(tiers))))),
         ("prices", tables(prices)),
         ("profiles", tables([("standard".into(), retries)])),
@@ -86,6 +86,10 @@ fn number(number: f64) -> Value {
 
 fn duration(seconds: f64) -> Value {
     format!("{seconds}s").into()
+}
+
+pub fn providers(providers: &[Provider]) -> Item {
+    tables(providers.iter().map(|own| (own.name.clone(), provider(own))))
 }
 
 fn provider(provider: &Provider) -> Table {

@@ -3,11 +3,11 @@
 use indexmap::IndexMap;
 
 use super::notes::Heading;
-use super::{reasons, redis};
 use super::routes::Routing;
 use super::section::Section;
 use super::variables::redact;
 use super::yaml::{Map, Value};
+use super::{reasons, redis};
 
 const HOUR: f64 = 3600.0;
 /// Tidegate's budget periods in seconds, longest first.
@@ -91,8 +91,8 @@ pub fn read(root: &mut Section) -> General {
         defaults: Defaults {
             concurrency: router.count("default_max_parallel_requests"),
             entra: litellm.flag("enable_azure_ad_token_refresh"),
-for_vertex: litellm.split_off(&["vertex_project", "vertex_location"]),
-for_others: litellm.split_off(&["api_base", "api_key", "organization"]),
+            for_vertex: litellm.split_off(&["vertex_project", "vertex_location"]),
+            for_others: litellm.split_off(&["api_base", "api_key", "organization"]),
         },
         routing,
         redis: redis::read(router, "redis_").or_else(|| redis_of_cache(litellm)),

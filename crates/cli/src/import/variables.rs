@@ -20,8 +20,7 @@ static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
 
 /// A vendor's prefix for API keys, or a long run of letters and digits.
 static MAYBE_SECRET: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\b(?:sk-|nvapi-|AIza|eyJ)[\w.+/=-]+|[A-Za-z0-9]{20,}")
-        .expect("the pattern is valid")
+    Regex::new(r"\b(?:sk-|nvapi-|AIza|eyJ)[\w.+/=-]+|[A-Za-z0-9]{20,}").expect("the pattern is valid")
 });
 
 fn is_secret(found: &str) -> bool {

@@ -57,7 +57,10 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
         // The lines around an error may hold an API key.
         with_snippet: false,
     };
-    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| anyhow!(redact(&error.to_string())))
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| match error.budget_breach() {
+        Some(_) => anyhow!("this is too large or too deeply nested, once its aliases are expanded"),
+        None => anyhow!(redact(&error.to_string())),
+    })
 }
 
 impl<'de> Deserialize<'de> for Value {
