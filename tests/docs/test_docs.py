@@ -147,6 +147,18 @@ def test_run_takes_each_of_its_options(block, reader, options, sim):
     assert stats(sim)["served"] == len(commands) > 1
 
 
+@runs("litellm.md", "tidegate import litellm")
+@runs("litellm.md", "model_list:")
+def test_a_litellm_configuration_is_imported_as_shown(reader):
+    (reader.folder / "config.yaml").write_text(find("litellm.md", "model_list:").text)
+    # The example's providers are the real ones, so the gateway is pointed at the simulator.
+    upstream = reader.env.pop("OPENAI_BASE_URL")
+    commands = find("litellm.md", "tidegate import litellm").text.replace("serve", f"serve --upstream {upstream}")
+    call = json.dumps({"model": "smart", "messages": MESSAGES})
+    assert '"choices"' in reader.sh(f"{commands}curl -f http://127.0.0.1:8787/v1/chat/completions -d '{call}'")
+    assert (reader.folder / "tidegate.toml").read_text().endswith(find("litellm.md", "[routes.smart]").text)
+
+
 @runs("batches.md", "tidegate batch")
 def test_batch_answers_the_example_request_with_each_of_its_options(block, reader, options, sim):
     (reader.folder / "in.jsonl").write_text(find("batches.md", "custom_id").text)
