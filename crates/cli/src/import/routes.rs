@@ -30,6 +30,11 @@ pub struct Routing {
 /// Targets of equal priority, with their weights.
 pub type Tier = IndexMap<String, u32>;
 
+/// Whether `name` can be the name of a route that is no pattern.
+pub fn is_exact_name(name: &str) -> bool {
+    !name.is_empty() && name.trim() == name && !name.contains(|c: char| c == '*' || c.is_control())
+}
+
 pub fn build(members: Vec<Member>, routing: &Routing, notes: &Notes) -> anyhow::Result<IndexMap<String, Vec<Tier>>> {
     let models = Models::new(&members, routing, notes)?;
     let with_fallbacks = routing.fallbacks.keys().chain(routing.context_fallbacks.keys());
@@ -101,8 +106,7 @@ impl<'a> Models<'a> {
             })
         };
         let exact = self.groups.get(name).or(self.by_other_name.get(name)).map(|group| tiers(group, &[]));
-        let is_name = !name.contains(|c: char| c == '*' || c.is_control());
-        let found = is_name.then(|| exact.or_else(by_pattern)).flatten().unwrap_or_default();
+        let found = is_exact_name(name).then(|| exact.or_else(by_pattern)).flatten().unwrap_or_default();
         self.steps.update(|steps| steps + 1 + found.iter().map(Tier::len).sum::<usize>());
         if found.is_empty() {
             let text = "named in a fallback or alias, but no model of this name was carried over";

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::notes::Heading;
-use super::routes::Routing;
+use super::routes::{Routing, is_exact_name};
 use super::section::Section;
 use super::variables::redact;
 use super::yaml::{Map, Value};
@@ -128,7 +128,7 @@ fn routing(both: &mut Both) -> Routing {
         let mut table = section.section(key);
         for alias in table.keys() {
             let model = if table.is_map(&alias) { table.section(&alias).word("model") } else { table.word(&alias) };
-            if alias.trim().is_empty() || alias.contains(|c: char| c == '*' || c.is_control()) {
+            if !is_exact_name(&alias) {
                 table.malformed::<()>(&alias, "a model's name");
             } else {
                 aliases.extend(model.map(|model| (alias, model)));
