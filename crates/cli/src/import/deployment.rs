@@ -67,8 +67,6 @@ pub struct Models {
 enum Mode {
     Chat,
     Embedding,
-    /// Images, sound, video, moderation or ranking.
-    Other,
 }
 
 pub fn read_all(root: &mut Section, defaults: &Defaults) -> Models {
@@ -200,7 +198,7 @@ impl<'a> Sections<'_, 'a> {
         }
         let mut model = vendor.model_id(id)?;
         let mut base_model = self.with("base_model").word("base_model");
-        let mode = self.mode(base_model.as_deref().unwrap_or(&model));
+        let mode = self.mode(base_model.as_deref().unwrap_or(&model))?;
         // On Bedrock, this is the ARN of provisioned throughput or of an inference profile.
         if vendor.kind == "bedrock"
             && let Some(arn) = self.params.text("model_id")?
@@ -210,10 +208,6 @@ impl<'a> Sections<'_, 'a> {
         let mut address = address::read(self.params, vendor, &model, mode == Mode::Embedding)?;
         if mode != Mode::Chat && ["bedrock", "vertex", "gemini", "anthropic"].contains(&address.kind) {
             return Err(format!("Tidegate routes only chat models to `{}`", vendor.name()));
-        }
-        if mode == Mode::Other {
-            let text = "calls for images, sound and the like go to the route's first target, with no queue or fallback";
-            self.params.note(Heading::Changed, "model", text);
         }
         let model = address.deployment.take().unwrap_or(model);
         let connection = Connection::read(self.params, vendor, address, &model, defaults)?;
@@ -238,16 +232,19 @@ impl<'a> Sections<'_, 'a> {
         })
     }
 
-    fn mode(&mut self, model: &str) -> Mode {
-        const OTHERS: &str = "whisper transcribe tts dall-e gpt-image imagen sora veo- rerank moderation stability. \
-                              nova-canvas nova-reel titan-image";
+    fn mode(&mut self, model: &str) -> Result<Mode, Reason> {
+        const OTHERS: &str = "whisper transcribe tts dall-e gpt-image imagen sora veo rerank reranker moderation \
+                              stability nova-canvas nova-reel titan-image";
+        let words = format!("-{}-", model.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
+        let is_other = OTHERS.split(' ').any(|word| words.contains(&format!("-{word}-")));
         match self.with("mode").word("mode").as_deref() {
-            Some("chat" | "completion" | "responses") => Mode::Chat,
-            Some("embedding") => Mode::Embedding,
-            Some(_) => Mode::Other,
-            None if model.contains("embed") => Mode::Embedding,
-            None if OTHERS.split(' ').any(|word| model.contains(word)) => Mode::Other,
-            None => Mode::Chat,
+            Some("chat" | "completion" | "responses") => Ok(Mode::Chat),
+            Some("embedding") => Ok(Mode::Embedding),
+            None if words.contains("embed") => Ok(Mode::Embedding),
+            None if !is_other => Ok(Mode::Chat),
+            _ => Err("routes serve chat and embedding models; a call for images, sound or the like goes to the first \
+                      provider of its API, under the name that the client sends"
+                .into()),
         }
     }
 

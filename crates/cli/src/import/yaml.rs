@@ -45,11 +45,16 @@ impl Value {
     }
 }
 
-/// Parses each document in `text`. The parser's default limits bound nesting and the expansion of aliases.
+/// Parses each document in `text`. The parser's limits bound nesting and the expansion of aliases.
 pub fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
     let options = serde_saphyr::options! {
         // Real files use one anchor for hundreds of models, which the limit on this ratio would refuse.
-        budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false, max_merge_keys: 100_000 },
+        budget: serde_saphyr::budget! {
+            enforce_alias_anchor_ratio: false,
+            max_merge_keys: 100_000,
+            max_events: 300_000,
+            max_recorded_anchor_events: 300_000,
+        },
         duplicate_keys: DuplicateKeyPolicy::PassThrough,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         strict_booleans: true,
