@@ -13,6 +13,7 @@ mod json;
 
 mod adapt;
 mod apis;
+pub mod batch_api;
 mod endpoint;
 mod error;
 pub mod neutral;
