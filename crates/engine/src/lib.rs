@@ -41,9 +41,11 @@ mod tracker;
 mod upstream;
 
 pub use alerts::{ClaimedMessage, Outbox, WebhookClient, WebhookMessage};
-pub use billing::{BudgetRefusal, BudgetStatus, CallObserverFactory, SocketMeter};
+pub use billing::{BatchBill, BudgetRefusal, BudgetStatus, CallObserverFactory, SocketMeter};
 pub use cache::{Embed, EmbedderLoader};
-pub use call::{Fingerprint, Forecast, ForecastRequest, ServiceRules, ToolCall, ToolError};
+pub use call::{
+    BatchAccount, Fingerprint, Forecast, ForecastRequest, ProviderModel, ServiceRules, ToolCall, ToolError,
+};
 pub use caller::MAX_NAME_BYTES;
 pub use cipher::Cipher;
 pub use clock::{Clock, wall_time};

@@ -1,7 +1,7 @@
 //! Estimates a provider batch's worst-case cost, and reads its actual cost.
 
 use bytes::Bytes;
-use tidegate_policy::{Charge, Tier, Usage, UsageReport, usual_output_hold};
+use tidegate_policy::{Charge, Demand, Tier, Usage, UsageReport, usual_output_hold};
 use tidegate_wire::{BatchInput, ReplySummary, Scan, WorkState, scan_batch_call};
 
 use super::Biller;
@@ -30,6 +30,29 @@ fn content_path(path: &str, file: &str) -> Option<String> {
     })
 }
 
+pub(super) fn worst_case_of_call(biller: &Biller, model: Option<String>, demand: &Demand) -> Charge {
+    let model_price = biller.price_of(model.as_deref());
+    let default_output =
+        || usual_output_hold(model_price.max_output_or_default(), None) * (1 + demand.more_choices as u64);
+    let input = INPUT_MARGIN * demand.input.total();
+    let output = demand.output_cap.map_or_else(default_output, |cap| cap as u64);
+    let usage = Usage { input: input.ceil() as u64, output, tier: Tier::Batch, ..Usage::default() };
+    let usage_by_model = vec![(model, model_price.price.worst_case(usage, demand.cacheable))];
+    biller.charge_for(&UsageReport { usage_by_model, ..UsageReport::default() })
+}
+
+/// The cost of one call in a batch. `None` if its result has no usage.
+pub(super) fn charge_for_result(biller: &Biller, result: &ReplySummary) -> Option<Charge> {
+    let mut report = result.report.clone()?;
+    if report.usage_by_model.is_empty() {
+        report.usage_by_model.push((None, report.usage));
+    }
+    for (model, usage) in &mut report.usage_by_model {
+        (*model, usage.tier) = (model.take().or(result.model.clone()), Tier::Batch);
+    }
+    Some(biller.charge_for(&report))
+}
+
 /// A batch's worst-case cost, summed over the calls added so far, and the first call's model.
 #[derive(Default)]
 pub(super) struct BatchQuote {
@@ -42,14 +65,7 @@ impl BatchQuote {
         let Some(Scan { model, demand, .. }) = scan_batch_call(json) else {
             return self.add_by_size(biller, json.len() as u64);
         };
-        let model_price = biller.price_of(model.as_deref());
-        let default_output =
-            || usual_output_hold(model_price.max_output_or_default(), None) * (1 + demand.more_choices as u64);
-        let input = INPUT_MARGIN * demand.input.total();
-        let output = demand.output_cap.map_or_else(default_output, |cap| cap as u64);
-        let usage = Usage { input: input.ceil() as u64, output, tier: Tier::Batch, ..Usage::default() };
-        let usage_by_model = vec![(model.clone(), model_price.price.worst_case(usage, demand.cacheable))];
-        biller.charge_for(&UsageReport { usage_by_model, ..UsageReport::default() }).add_to(&mut self.worst_case);
+        worst_case_of_call(biller, model.clone(), &demand).add_to(&mut self.worst_case);
         self.model = self.model.take().or(model);
     }
 
@@ -99,16 +115,8 @@ pub(super) async fn cost_of_batch(
     batch: &ReplySummary,
 ) -> Result<Charge, PollError> {
     let mut total = Charge::default();
-    let mut add = |result: &ReplySummary| {
-        let Some(mut report) = result.report.clone() else { return };
-        if report.usage_by_model.is_empty() {
-            report.usage_by_model.push((None, report.usage));
-        }
-        for (model, usage) in &mut report.usage_by_model {
-            (*model, usage.tier) = (model.take().or(result.model.clone()), Tier::Batch);
-        }
-        total = total.plus(biller.charge_for(&report));
-    };
+    let mut add =
+        |result: &ReplySummary| total = charge_for_result(biller, result).into_iter().fold(total, Charge::plus);
     let file = match &batch.results_file {
         None if path.contains("/messages/batches/") => Some(format!("{path}/results")),
         file => file.as_ref().and_then(|file| content_path(path, file)),

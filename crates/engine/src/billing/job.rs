@@ -27,7 +27,7 @@ use crate::tracker::CallTracker;
 use crate::{CallInfo, CallObserver, Event};
 
 /// Once this many jobs are tracked, a new job is charged its worst-case cost at once.
-const MAX_JOBS: usize = 100_000;
+pub(super) const MAX_JOBS: usize = 100_000;
 /// Seconds until a job is first polled. Each later interval is a fifth of the job's age, up to a maximum.
 const FIRST_POLL_SECS: f64 = 2.0;
 const MAX_POLL_SECS: f64 = 60.0;
@@ -52,7 +52,7 @@ pub(crate) enum JobKind {
 
 impl JobKind {
     /// Seconds without new work after which a job expires.
-    fn ttl_secs(self) -> f64 {
+    pub(super) fn ttl_secs(self) -> f64 {
         match self {
             JobKind::Background => DAY_SECS,
             JobKind::Batch => 3.0 * DAY_SECS,
@@ -110,7 +110,7 @@ pub(crate) struct JobTracker {
 }
 
 /// The `key` by which a job is looked up. Only the id's last segment is hashed, as Gemini's are like `batches/123`.
-fn job_key(id: &str) -> u64 {
+pub(super) fn job_key(id: &str) -> u64 {
     short_hash([id.rsplit('/').next().unwrap_or(id).as_bytes()])
 }
 

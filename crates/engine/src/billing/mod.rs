@@ -2,6 +2,7 @@
 
 mod attempt;
 mod batch;
+mod batch_bill;
 mod budgets;
 mod claim;
 mod history;
@@ -13,6 +14,7 @@ mod socket;
 use std::sync::Arc;
 
 pub(crate) use attempt::AttemptBill;
+pub use batch_bill::BatchBill;
 pub use budgets::{BudgetRefusal, BudgetStatus};
 pub(crate) use history::BillingHistory;
 use history::Payer;

@@ -9,6 +9,7 @@ mod format_1;
 mod lease;
 mod membership;
 mod renewer;
+mod save_job;
 mod schedule;
 mod stats;
 mod store_health;
