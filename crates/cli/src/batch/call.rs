@@ -7,22 +7,27 @@ use tidegate::tasks::{Effect, Json, Step, Task, TasksBuilder};
 use tidegate::{Error, Scope};
 use tidegate_engine::Engine;
 use tidegate_engine::config::environment;
-use tidegate_wire::{ANTHROPIC_VERSION, Dialect};
+use tidegate_wire::{ANTHROPIC_VERSION, Dialect, Endpoint};
 
 use super::input::Request;
 use super::output::Response;
+
+/// The headers that the vendor's SDK would send, with the API key from the environment.
+pub fn sdk_headers(endpoint: &Endpoint) -> http::HeaderMap {
+    let mut headers = http::HeaderMap::from_iter(environment::key_for(endpoint, &environment::variable));
+    if endpoint.dialect == Dialect::Anthropic {
+        headers.insert("anthropic-version", http::HeaderValue::from_static(ANTHROPIC_VERSION));
+    }
+    headers
+}
 
 async fn send(engine: Arc<Engine>, request: Request) -> Result<Response, Error> {
     let (uri, endpoint, api) = request.endpoint().map_err(Error::permanent)?;
     let mut call = http::Request::new(request.body.as_str().to_owned().into());
     (*call.method_mut(), *call.uri_mut()) = (http::Method::POST, uri);
     call.extensions_mut().insert(tidegate_engine::keys::LocalCaller);
-    let headers = call.headers_mut();
-    headers.extend(Scope::current().headers());
-    headers.extend(environment::key_for(&endpoint, &environment::variable));
-    if endpoint.dialect == Dialect::Anthropic {
-        headers.insert("anthropic-version", http::HeaderValue::from_static(ANTHROPIC_VERSION));
-    }
+    *call.headers_mut() = sdk_headers(&endpoint);
+    call.headers_mut().extend(Scope::current().headers());
     let (head, body) = engine.call(&endpoint, api, call).await.into_parts();
     let body = body.collect().await.map_err(|error| Error::permanent(anyhow::anyhow!("{error}")))?.to_bytes();
     if !head.status.is_success() {
@@ -59,7 +64,7 @@ pub fn register(builder: TasksBuilder, engine: &Arc<Engine>) -> (TasksBuilder, T
     });
     let builder = builder.step(&call).step(&call_once);
     let task = Task::new("batch", async move |ctx, request: Request| {
-        let step = if request.is_safe_to_repeat()? { &call } else { &call_once };
+        let step = if request.scan()?.replayable { &call } else { &call_once };
         match ctx.step("call", step, &request).await {
             Err(Error::StepFailed(failure)) => Err(anyhow::anyhow!(failure.message)),
             answer => Ok(answer?),

@@ -8,7 +8,10 @@ use anyhow::{Context, bail, ensure};
 use http::{HeaderMap, Method, Uri};
 use serde::{Deserialize, Serialize};
 use tidegate_tasks::{Json, MAX_VALUE_BYTES};
-use tidegate_wire::{Api, Endpoint, Operation, scan};
+use tidegate_wire::{Api, Endpoint, Operation, Scan, scan};
+
+/// A request's id is this and a digest.
+pub const ID_PREFIX: &str = "batch_req_";
 
 /// A request's `custom_id`. Its JSON type is kept, so that the output repeats the id exactly as given.
 #[derive(Serialize, Deserialize)]
@@ -50,18 +53,18 @@ impl Request {
         }
     }
 
-    /// Validates the request, and returns whether sending it twice would have no effect but its cost.
-    pub fn is_safe_to_repeat(&self) -> anyhow::Result<bool> {
+    /// Validates the request, and scans its body.
+    pub fn scan(&self) -> anyhow::Result<Scan> {
         ensure!(self.method.as_ref().is_none_or(|method| method.eq_ignore_ascii_case("POST")), "`method` must be POST");
         let (_, endpoint, api) = self.endpoint()?;
         let scan = scan(api, self.body.as_str().as_bytes()).context("`body`")?;
         ensure!(!scan.demand.streamed && !endpoint.streamed, "a request in a batch cannot be streamed");
-        Ok(scan.replayable)
+        Ok(scan)
     }
 
     /// The request's id in the output. It is a digest, so an edited request gets a new id.
     pub fn id(&self) -> String {
-        format!("batch_req_{}", Json::of(self).unwrap_or_default().digest())
+        format!("{ID_PREFIX}{}", Json::of(self).unwrap_or_default().digest())
     }
 }
 

@@ -1,30 +1,41 @@
-//! `tidegate batch`: sends a file of requests as durable tasks, so that an interrupted batch can resume.
+//! `tidegate batch`: sends a file of requests, as ordinary calls or through the providers' batch APIs, and can resume.
+//!
+//! The output file is the record of what is done. `ordinary` and `jobs` are the two ways to send the rest.
 
 mod call;
+mod check;
+mod destination;
 mod input;
+mod jobs;
+mod ordinary;
 mod output;
+mod validate;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{bail, ensure};
-use clap::Args;
-use input::{Input, Request};
-use output::{Output, Response, custom_id_key};
-use tidegate::Error;
-use tidegate::tasks::{Decision, Filter, State, Task, Tasks};
+use anyhow::ensure;
+use clap::{Args, ValueEnum};
+use input::Input;
+use jobs::{DeadlineText, JobStore};
+use ordinary::{OrdinaryCalls, Selection};
+use output::Output;
+use tidegate_engine::Event;
 use tidegate_engine::config::environment;
-use tidegate_engine::{Engine, Event};
 use tidegate_tasks::KeyCounter;
+use validate::{Counts, validate};
 
 use crate::engine::{allow_many_connections, start_engine};
 use crate::options::Options;
 use crate::signals::StopSignals;
-use crate::text::sanitize;
+use crate::text::{counted, sanitize};
 
-const MAX_FAILURES_SHOWN: u64 = 10;
-const MAX_BAD_LINES_SHOWN: usize = 50;
+#[derive(Clone, Copy, ValueEnum)]
+enum Via {
+    /// The providers' batch APIs, which cost half as much and can take a day or two
+    BatchApi,
+}
 
 #[derive(Args)]
 pub struct Arguments {
@@ -32,138 +43,41 @@ pub struct Arguments {
     #[arg(value_name = "IN.jsonl")]
     input: PathBuf,
     /// Answers are appended here as they arrive. Requests already answered in this file are skipped
-    #[arg(value_name = "OUT.jsonl")]
-    output: PathBuf,
-    /// The maximum number of requests in progress at once
+    #[arg(value_name = "OUT.jsonl", required_unless_present = "check")]
+    output: Option<PathBuf>,
+    /// Validate the input and estimate its cost. Nothing is sent
+    #[arg(long, conflicts_with_all = ["cancel", "forget"])]
+    check: bool,
+    /// How to send the requests [default: as ordinary calls]
+    #[arg(long, value_name = "WAY")]
+    via: Option<Via>,
+    /// Finish by this time, with ordinary calls if need be: a duration such as 6h, or a time such as 2027-01-15T09:00Z
+    #[arg(long, value_name = "TIME", requires = "via")]
+    deadline: Option<DeadlineText>,
+    /// Cancel this batch's jobs at the providers, collect what they finished, and send nothing more
+    #[arg(long)]
+    cancel: bool,
+    /// Give up on a job that the provider no longer shows, so that its requests can be sent again
+    #[arg(long, value_name = "JOB")]
+    forget: Vec<String>,
+    /// If the reply that creates a job is lost, look for the job for this long before creating it again
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_seconds)]
+    lost_job_wait: f64,
+    /// The maximum number of ordinary calls in progress at once
     #[arg(long, default_value = "500")]
     concurrency: NonZeroUsize,
     #[command(flatten)]
     options: Options,
 }
 
-#[derive(Default)]
-struct Counts {
-    total: u64,
-    /// Answered by an earlier run of the command.
-    already_done: u64,
-    answered: u64,
-    failed: u64,
+fn parse_seconds(text: &str) -> Result<f64, &'static str> {
+    tidegate_wire::seconds_in(text).ok_or("expected a duration, such as 90s or 2m")
 }
 
-/// Validates the whole input before anything is sent. Returns the counts and the ids of the unanswered requests.
-fn validate_input(input: &Input, done: &KeyCounter) -> anyhow::Result<(Counts, KeyCounter)> {
-    let (custom_ids, pending) = (KeyCounter::new()?, KeyCounter::new()?);
-    let mut counts = Counts::default();
-    let (mut problems, mut bad_lines) = (String::new(), 0);
-    for (line, request) in input.requests()? {
-        let mut check = |request: Request| {
-            let (custom_id, id) = (&request.custom_id.to_string(), request.id());
-            request.is_safe_to_repeat()?; // Called only to validate the request.
-            ensure!(custom_ids.add(custom_id)? == 1, "the custom_id {custom_id:?} is used twice");
-            counts.total += 1;
-            if done.contains(&id)? {
-                counts.already_done += 1;
-            } else if done.contains(&custom_id_key(&request.custom_id))? {
-                bail!(
-                    "the output has an answer to another request {custom_id:?}; remove that line, or name another file"
-                );
-            } else {
-                pending.add(&id)?;
-            }
-            Ok(())
-        };
-        if let Err(problem) = request.and_then(&mut check) {
-            bad_lines += 1;
-            if bad_lines <= MAX_BAD_LINES_SHOWN {
-                problems += &format!("\n{}", sanitize(&format!("{}:{line}: {problem:#}", input.path.display())));
-            }
-        }
-    }
-    match bad_lines {
-        0 => Ok((counts, pending)),
-        1 => bail!("{}", problems.trim_start()),
-        2..=MAX_BAD_LINES_SHOWN => bail!("nothing was sent, because {bad_lines} lines are wrong:{problems}"),
-        _ => bail!("nothing was sent, because {bad_lines} lines are wrong. These are the first:{problems}"),
-    }
-}
-
-struct BatchJob<'a> {
-    arguments: &'a Arguments,
-    input: Input,
-    output: Output,
-    pending: KeyCounter,
-    counts: Counts,
-    state_dir: PathBuf,
-}
-
-impl BatchJob<'_> {
-    /// Cancels unfinished runs whose request was removed from the input or edited, so that the old request is not sent.
-    async fn cancel_stale_runs(&self) -> anyhow::Result<()> {
-        let tasks = Tasks::builder().data_dir(&self.state_dir).open().await?;
-        for state in [State::Running, State::Sleeping] {
-            for run in tasks.list(Filter { state: Some(state), limit: Some(u32::MAX), ..Filter::default() }).await? {
-                // A run's id is `batch_req/DIGEST`, and its request's id is `batch_req_DIGEST`.
-                if !self.pending.contains(&run.id.replace('/', "_"))? {
-                    let decision = Decision::by("its batch").why("no longer in the input");
-                    tasks.run::<Response>(&run.id).cancel(decision).await?;
-                }
-            }
-        }
-        Ok(tasks.close().await?)
-    }
-
-    async fn send_all(&mut self, tasks: &Tasks, task: &Task<Request, Response>) -> anyhow::Result<()> {
-        let (pending, counts) = (&self.pending, &mut self.counts);
-        let requests = self.input.requests()?.filter_map(|(_, request)| request.ok());
-        let requests = requests.filter(|request| pending.contains(&request.id()).unwrap_or(false));
-        let batch = tasks.map(task, requests).id("batch_req").total(counts.total - counts.already_done);
-        let mut batch = batch.concurrency(self.arguments.concurrency).retry_failed();
-        let mut failure_lines = String::new();
-        while let Some(finished) = batch.next().await? {
-            let message = match finished.result {
-                Ok(response) => {
-                    self.output.write_response(&finished.item, response)?;
-                    counts.answered += 1;
-                    continue;
-                }
-                Err(_) if finished.state == State::NeedsPerson => {
-                    let state_dir = self.state_dir.display();
-                    format!("the provider may have acted on it; see `tidegate inbox --data-dir {state_dir}`")
-                }
-                Err(Error::RunFailed(failure)) => failure.message,
-                Err(error) => error.to_string(),
-            };
-            self.output.write_failure(&finished.item, &finished.state.to_string(), &message)?;
-            counts.failed += 1;
-            if counts.failed <= MAX_FAILURES_SHOWN {
-                failure_lines +=
-                    &format!("{}: {}\n", sanitize(&finished.item.custom_id.to_string()), sanitize(&message));
-            }
-        }
-        eprint!("{failure_lines}");
-        let handled = counts.already_done + counts.answered + counts.failed;
-        ensure!(handled == counts.total, "the input has changed meanwhile; run this again");
-        Ok(())
-    }
-
-    /// Returns `true` if the batch ran to the end, and `false` if a signal stopped it.
-    async fn run(&mut self, engine: &Arc<Engine>) -> anyhow::Result<bool> {
-        let mut stop = StopSignals::catch()?;
-        self.cancel_stale_runs().await?;
-        let builder = Tasks::builder().data_dir(&self.state_dir).concurrency(self.arguments.concurrency.get());
-        let (builder, task) = call::register(builder, engine);
-        let tasks = builder.open().await?;
-        let sent = tokio::select! {
-            sent = self.send_all(&tasks, &task) => sent.map(|()| true),
-            () = stop.requested() => Ok(false),
-        };
-        if let Ok(false) = sent {
-            eprintln!("tidegate: finishing the calls that have begun; signal again to stop at once");
-        }
-        let closed = tokio::select! { closed = tasks.close() => closed, () = stop.requested() => Ok(()) };
-        let is_complete = sent?;
-        closed?;
-        Ok(is_complete)
+impl Arguments {
+    /// With `--via batch-api`, only a deadline permits calls at the full price.
+    fn allows_ordinary_calls(&self) -> bool {
+        self.via.is_none() || self.deadline.is_some()
     }
 }
 
@@ -177,31 +91,56 @@ fn show_alert(event: &Event) {
     }
 }
 
+/// Sends what is not `done`. The `bool` is `false` if a signal stopped the batch.
+async fn send(arguments: &Arguments, calls: &OrdinaryCalls<'_>, done: KeyCounter) -> anyhow::Result<(Counts, bool)> {
+    // Jobs from an earlier run are paid for, so they are collected whichever way the rest is sent.
+    if arguments.via.is_some() || arguments.cancel || JobStore::exists_in(calls.state_dir) {
+        return jobs::run(arguments, calls, done).await;
+    }
+    let mut pending = Selection::new()?;
+    let counts = validate(calls.input, &done, |_, id, _| pending.add(&id).map(Ok))?;
+    calls.output.clear_failures()?;
+    Ok((counts, calls.send(&pending, &mut StopSignals::catch()?).await?))
+}
+
+fn report(output: &Output, Counts { total, already_done }: Counts) {
+    let tally = output.tally();
+    eprint!("{}", tally.first_failures);
+    eprintln!("tidegate: {} of {total} answered, {already_done} of them earlier", already_done + tally.answered);
+    if tally.removed > 0 {
+        let (answers, path) = (counted(tally.removed, "answer"), output.removed_path.display());
+        eprintln!("tidegate: {path} has {answers} to requests that are no longer in the input");
+    }
+    if tally.failed > 0 {
+        let (failed, path) = (tally.failed, output.errors_path.display());
+        eprintln!("tidegate: {failed} failed, as listed in {path}; run this again to retry them");
+    }
+}
+
 /// Returns the exit code: 0 if all requests were answered, 1 if any failed, and 130 if a signal stopped the batch.
 pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
     let mut settings = arguments.options.settings()?;
     environment::adopt_upstreams(&mut settings, &environment::variable)?;
     let input = Input::open(&arguments.input)?;
-    if let (Ok(input_path), Ok(output_path)) = (input.path.canonicalize(), arguments.output.canonicalize()) {
+    let Some(output_path) = arguments.output.as_ref().filter(|_| !arguments.check) else {
+        return check::run(arguments, settings, &input).await.map(|()| 0);
+    };
+    if let (Ok(input_path), Ok(output_path)) = (input.path.canonicalize(), output_path.canonicalize()) {
         ensure!(input_path != output_path, "the output has to be another file than the input");
     }
-    let (output, done) = Output::open(&arguments.output)?;
-    let (counts, pending) = validate_input(&input, &done)?;
-    output.clear_failures()?;
+    let (output, done) = Output::open(output_path)?;
     allow_many_connections();
     let engine = start_engine(settings, Arc::new(show_alert)).await?;
-    let state_dir = arguments.output.with_added_extension("state");
-    let mut job = BatchJob { arguments, input, output, pending, counts, state_dir };
-    let result = job.run(&engine).await;
+    let (state_dir, concurrency) = (output_path.with_added_extension("state"), arguments.concurrency);
+    let calls = OrdinaryCalls { engine: &engine, input: &input, output: &output, state_dir: &state_dir, concurrency };
+    let result = send(arguments, &calls, done).await;
     engine.close().await;
-    job.output.sync()?;
-    let (is_complete, Counts { total, already_done, answered, failed }) = (result?, job.counts);
-    eprintln!("tidegate: {} of {total} answered, {already_done} of them earlier", already_done + answered);
-    if failed > 0 {
-        let errors_path = job.output.errors_path.display();
-        eprintln!("tidegate: {failed} failed, as listed in {errors_path}; run this again to retry them");
-    } else if is_complete {
-        tidegate_tasks::sql::remove_store(&job.state_dir)?;
+    output.sync()?;
+    let (counts, is_complete) = result?;
+    report(&output, counts);
+    let tally = output.tally();
+    if is_complete && counts.already_done + tally.answered == counts.total && calls.has_store() {
+        tidegate_tasks::sql::remove_store(&state_dir)?;
     }
-    Ok(if is_complete { u8::from(failed > 0) } else { 130 })
+    Ok(if is_complete { u8::from(tally.failed > 0) } else { 130 })
 }

@@ -1,5 +1,6 @@
 //! Writes the output file, which also records which requests are done, and the errors file beside it.
 
+use std::cell::{OnceCell, Ref, RefCell};
 use std::fs::{File, OpenOptions};
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -8,9 +9,11 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tidegate_tasks::{Json, KeyCounter};
 
-use super::input::{CustomId, Request};
+use super::input::CustomId;
+use crate::text::sanitize;
 
-/// The start of every line in both files.
+const MAX_FAILURES_SHOWN: u64 = 10;
+/// The start of every line in these files.
 const LINE_PREFIX: &[u8] = br#"{"id":"batch_req_"#;
 
 #[derive(Serialize, Deserialize)]
@@ -44,7 +47,21 @@ pub struct Output {
     path: PathBuf,
     answers: File,
     pub errors_path: PathBuf,
-    errors: Option<File>,
+    errors: OnceCell<File>,
+    /// Where answers go that were paid for, and whose requests are no longer in the input.
+    pub removed_path: PathBuf,
+    removed: OnceCell<File>,
+    tally: RefCell<Tally>,
+}
+
+/// What this run of the command has written.
+#[derive(Default)]
+pub struct Tally {
+    pub answered: u64,
+    pub failed: u64,
+    pub removed: u64,
+    /// A line for each of the first failures.
+    pub first_failures: String,
 }
 
 fn cannot_write(path: &Path) -> String {
@@ -56,48 +73,80 @@ pub fn custom_id_key(custom_id: &CustomId) -> String {
     format!(" {custom_id}")
 }
 
-fn append(file: &mut File, path: &Path, line: &Line) -> anyhow::Result<()> {
+fn append(mut file: &File, path: &Path, line: &Line) -> anyhow::Result<()> {
     let text = serde_json::to_string(line)? + "\n";
     file.write_all(text.as_bytes()).with_context(|| cannot_write(path))
+}
+
+/// Appends to a file that is created only if there is something to put in it.
+fn append_lazily(file: &OnceCell<File>, path: &Path, line: &Line) -> anyhow::Result<()> {
+    if let Some(file) = file.get() {
+        return append(file, path, line);
+    }
+    let opened = OpenOptions::new().append(true).create(true).open(path).with_context(|| cannot_write(path))?;
+    append(file.get_or_init(|| opened), path, line)
+}
+
+/// How the output's last line ends.
+enum Ending {
+    Clean,
+    NoLineBreak,
+    /// The process was killed while writing the line that starts at this offset. Its answer can be had again for free.
+    Torn(u64),
+}
+
+/// Adds each answered request's id and `custom_id_key` to `done`.
+fn read_answers(file: &File, path: &Path, done: &KeyCounter) -> anyhow::Result<Ending> {
+    let (mut reader, mut valid_bytes, name) = (BufReader::new(file), 0, path.display());
+    ensure!(file.metadata()?.is_file(), "{name} has to be a file, since it is the record of what is done");
+    for number in 1.. {
+        let mut line = Vec::new();
+        if reader.read_until(b'\n', &mut line)? == 0 {
+            break;
+        }
+        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        let starts_like_output = text.starts_with(LINE_PREFIX) || LINE_PREFIX.starts_with(text);
+        match serde_json::from_slice::<LineIds>(text) {
+            Ok(ids) => {
+                done.add(&ids.id)?;
+                done.add(&custom_id_key(&ids.custom_id))?;
+            }
+            Err(_) if text.is_empty() => {}
+            Err(_) if starts_like_output && !line.ends_with(b"\n") => return Ok(Ending::Torn(valid_bytes)),
+            Err(_) => bail!("{name}:{number} is not a line of a batch's output; name another file"),
+        }
+        valid_bytes += line.len() as u64;
+        if !line.ends_with(b"\n") {
+            return Ok(Ending::NoLineBreak);
+        }
+    }
+    Ok(Ending::Clean)
 }
 
 impl Output {
     /// Opens and locks the output. Also returns a set with each answered request's id and `custom_id_key`.
     pub fn open(path: &Path) -> anyhow::Result<(Output, KeyCounter)> {
-        let (name, done) = (path.display(), KeyCounter::new()?);
+        let done = KeyCounter::new()?;
         let file = OpenOptions::new().read(true).append(true).create(true).open(path);
         let mut answers = file.with_context(|| cannot_write(path))?;
-        ensure!(answers.metadata()?.is_file(), "{name} has to be a file, since it is the record of what is done");
-        answers.try_lock().map_err(|_| anyhow!("another batch is writing {name}"))?;
-        let (mut reader, mut valid_bytes) = (BufReader::new(answers.try_clone()?), 0);
-        for number in 1.. {
-            let mut line = Vec::new();
-            if reader.read_until(b'\n', &mut line)? == 0 {
-                break;
-            }
-            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-            let starts_like_output = text.starts_with(LINE_PREFIX) || LINE_PREFIX.starts_with(text);
-            match serde_json::from_slice::<LineIds>(text) {
-                Ok(ids) => {
-                    done.add(&ids.id)?;
-                    done.add(&custom_id_key(&ids.custom_id))?;
-                }
-                Err(_) if text.is_empty() => {}
-                // The process was killed while writing this line. The answer is still in the task store.
-                Err(_) if starts_like_output && !line.ends_with(b"\n") => {
-                    answers.set_len(valid_bytes)?;
-                    break;
-                }
-                Err(_) => bail!("{name}:{number} is not a line of a batch's output; name another file"),
-            }
-            valid_bytes += line.len() as u64;
-            if !line.ends_with(b"\n") {
-                answers.write_all(b"\n")?;
-                break;
-            }
+        answers.try_lock().map_err(|_| anyhow!("another batch is writing {}", path.display()))?;
+        match read_answers(&answers, path, &done)? {
+            Ending::Clean => {}
+            Ending::NoLineBreak => answers.write_all(b"\n")?,
+            Ending::Torn(offset) => answers.set_len(offset)?,
         }
-        let errors_path = path.with_extension("errors.jsonl");
-        Ok((Output { path: path.into(), answers, errors_path, errors: None }, done))
+        let (errors_path, removed_path) = (path.with_extension("errors.jsonl"), path.with_extension("removed.jsonl"));
+        let (errors, removed, tally) = Default::default();
+        Ok((Output { path: path.into(), answers, errors_path, errors, removed_path, removed, tally }, done))
+    }
+
+    /// The same set as `open` returns, without creating, locking or repairing the file.
+    pub fn peek(path: Option<&Path>) -> anyhow::Result<KeyCounter> {
+        let done = KeyCounter::new()?;
+        if let Some(path) = path.filter(|path| path.exists()) {
+            read_answers(&File::open(path).with_context(|| format!("cannot read {}", path.display()))?, path, &done)?;
+        }
+        Ok(done)
     }
 
     /// Deletes the errors file that the command left last time, because those requests are about to be retried.
@@ -108,22 +157,33 @@ impl Output {
         Ok(std::fs::remove_file(&self.errors_path)?)
     }
 
-    pub fn write_response(&mut self, request: &Request, response: Response) -> anyhow::Result<()> {
-        let line = Line { id: request.id(), custom_id: &request.custom_id, response: Some(response), error: None };
-        append(&mut self.answers, &self.path, &line)
+    pub fn write_response(&self, id: String, custom_id: &CustomId, response: Response) -> anyhow::Result<()> {
+        append(&self.answers, &self.path, &Line { id, custom_id, response: Some(response), error: None })?;
+        self.tally.borrow_mut().answered += 1;
+        Ok(())
     }
 
-    pub fn write_failure(&mut self, request: &Request, code: &str, message: &str) -> anyhow::Result<()> {
-        let error = Some(Failure { code, message });
-        let line = Line { id: request.id(), custom_id: &request.custom_id, response: None, error };
-        let errors = match &mut self.errors {
-            Some(errors) => errors,
-            none => none.insert(File::create(&self.errors_path).with_context(|| cannot_write(&self.errors_path))?),
-        };
-        append(errors, &self.errors_path, &line)
+    pub fn write_removed(&self, id: String, custom_id: &CustomId, response: Response) -> anyhow::Result<()> {
+        self.tally.borrow_mut().removed += 1;
+        append_lazily(&self.removed, &self.removed_path, &Line { id, custom_id, response: Some(response), error: None })
+    }
+
+    pub fn write_failure(&self, id: String, custom_id: &CustomId, code: &str, message: &str) -> anyhow::Result<()> {
+        let mut tally = self.tally.borrow_mut();
+        tally.failed += 1;
+        if tally.failed <= MAX_FAILURES_SHOWN {
+            tally.first_failures += &format!("{}: {}\n", sanitize(&custom_id.to_string()), sanitize(message));
+        }
+        let line = Line { id, custom_id, response: None, error: Some(Failure { code, message }) };
+        append_lazily(&self.errors, &self.errors_path, &line)
+    }
+
+    pub fn tally(&self) -> Ref<'_, Tally> {
+        self.tally.borrow()
     }
 
     pub fn sync(&self) -> anyhow::Result<()> {
+        self.removed.get().map_or(Ok(()), File::sync_all).with_context(|| cannot_write(&self.removed_path))?;
         self.answers.sync_all().with_context(|| cannot_write(&self.path))
     }
 }
