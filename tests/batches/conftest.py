@@ -7,12 +7,11 @@ import pytest
 from conftest import BINARY, run_command
 from helpers import until
 
-from .vendors import Anthropic, Azure, Gemini, OpenAI
+from .vendors import Anthropic, Gemini, OpenAI
 from .vendors.vendor import HangUp
 
 VIA = ("--via", "batch-api")
 every_vendor = pytest.mark.parametrize("vendor", [OpenAI, Anthropic, Gemini], indirect=True)
-with_azure = pytest.mark.parametrize("vendor", [OpenAI, Azure, Anthropic, Gemini], indirect=True)
 
 
 def only(*vendors):

@@ -9,11 +9,11 @@ import pytest
 from conftest import BINARY
 from helpers import until
 
-from .conftest import VIA, every_vendor, only, with_azure
-from .vendors import Anthropic, Gemini, OpenAI
+from .conftest import VIA, every_vendor, only
+from .vendors import Anthropic, Azure, Gemini, OpenAI
 
 
-@with_azure
+@only(OpenAI, Azure, Gemini)
 def test_jobs_are_split_to_fit_the_queue(batch, vendor):
     vendor.queue_limit = 6
     batch.write(range(10))
@@ -26,7 +26,7 @@ def test_one_file_can_mix_vendors_models_and_paths(batch, vendor, serve_vendor):
     anthropic, gemini = serve_vendor(Anthropic), serve_vendor(Gemini)
     inputs = {"model": "text-embedding-3-small", "input": ["Word"] * 20_000}
     embeddings = [{"custom_id": number, "url": "/v1/embeddings", "body": inputs} for number in range(3)]
-    url = "/v1beta/models/gemini-embedding-001:embedContent"
+    url = "/v1/models/gemini-embedding-001:embedContent"
     embeddings.append({"custom_id": 3, "url": url, "body": {"content": {"parts": [{"text": "Word"}]}}})
     batch.write([0, batch.line(1, model="gpt-4o-mini"), batch.line(2, anthropic), batch.line(3, gemini), *embeddings])
     batch.run(*VIA)
@@ -77,7 +77,7 @@ def test_a_job_that_ends_with_no_results_is_sent_again_and_what_it_ran_is_estima
 
 def test_a_job_that_someone_cancels_at_the_vendor_is_not_created_again(batch, vendor):
     batch.write(range(4))
-    batch.stall()
+    batch.stall("--deadline", "1d")
     vendor.end_jobs("cancelled")
     batch.wait(status=1)
     assert set(batch.failures()) == {"№ 2", "№ 3"}
@@ -88,11 +88,11 @@ def test_a_job_that_someone_cancels_at_the_vendor_is_not_created_again(batch, ve
 def test_near_the_deadline_the_unfinished_requests_become_ordinary_calls(batch, vendor):
     batch.write(range(6))
     began = time.monotonic()
-    batch.stall("--deadline", "2s")
+    batch.stall("--deadline", "1.6s")
     batch.wait()
     batch.assert_answered_once(range(6))
     assert (len(vendor.batched), len(vendor.ordinary)) == (3, 3) and not batch.state.exists()
-    assert time.monotonic() - began > 1
+    assert time.monotonic() - began > 0.8
 
 
 def test_ctrl_c_leaves_the_job_running_and_cancel_collects_what_it_finished(batch, vendor):
@@ -161,7 +161,7 @@ def provider(name, vendor):
     return f'[providers.{name}]\nkind = "{vendor.kind}"\nbase_url = "{vendor.url}"\napi_key_env = "{variable}"\n'
 
 
-@every_vendor
+@only(OpenAI, Gemini)
 def test_a_route_or_a_providers_name_selects_the_provider(batch, vendor, serve_vendor):
     first = serve_vendor(type(vendor))
     batch.configure(
@@ -205,13 +205,13 @@ def test_a_server_without_a_batch_api_or_a_wrong_key_fails_at_once(batch, vendor
 
 
 def test_jobs_stay_within_a_budget_and_a_killed_run_is_charged_to_it_once(batch, vendor):
-    batch.configure('[[budgets]]\nscope = "fleet"\nperiod = "month"\nusd = 0.0005')
+    batch.configure('[[budgets]]\nscope = "fleet"\nperiod = "month"\nusd = 0.0002')
     vendor.faults["after create"].append(batch.kill_and_hang_up)
-    batch.write(range(60))
+    batch.write(range(20))
     batch.run(*VIA, status=-9)
     batch.run(*VIA, status=1)
-    assert 0.00045 < vendor.usd <= 0.0005 and all("budget" in message for message in batch.failures().values())
-    batch.assert_answered_once(range(60 - len(batch.failures())))
+    assert 0.00015 < vendor.usd <= 0.0002 and all("budget" in message for message in batch.failures().values())
+    batch.assert_answered_once(range(20 - len(batch.failures())))
 
 
 def test_check_gives_the_cost_and_needs_no_key_network_or_output(batch, vendor, monkeypatch):

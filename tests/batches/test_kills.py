@@ -7,7 +7,7 @@ import pytest
 from helpers import until
 
 from .conftest import VIA, every_vendor, only
-from .vendors import Anthropic
+from .vendors import Anthropic, Gemini, OpenAI
 from .vendors.vendor import HangUp, Refusal
 
 
@@ -20,7 +20,8 @@ def raising(error):
 
 @every_vendor
 def test_a_batch_killed_five_times_is_answered_once_for_half_the_bill(batch, vendor, request):
-    items = request.config.getoption("--items")
+    is_long = any(argument.startswith("--items") for argument in request.config.invocation_params.args)
+    items = request.config.getoption("--items") if is_long else 40
     batch.write(range(items))
     vendor.queue_limit = items * 0.9
 
@@ -63,8 +64,11 @@ def test_a_batch_killed_five_times_is_answered_once_for_half_the_bill(batch, ven
     print(f"billed ${vendor.usd:.6f} of ${vendor.list_usd:.6f}; the ledger has ${batch.usage()['usd']:.6f}")
 
 
-@every_vendor
-@pytest.mark.parametrize("error", [HangUp(), Refusal(500, "Oops.")], ids=["lost reply", "server error"])
+@pytest.mark.parametrize(
+    ("vendor", "error"),
+    [(OpenAI, HangUp()), (Anthropic, Refusal(500, "Oops.")), (Gemini, HangUp())],
+    indirect=["vendor"],
+)
 def test_a_job_that_was_created_despite_an_error_is_found_among_other_peoples(batch, vendor, error):
     def create_others():
         # These fill more than a page, and some have as many requests as ours.

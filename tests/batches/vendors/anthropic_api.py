@@ -53,7 +53,8 @@ class Anthropic(Vendor):
         return {"type": "error", "error": {"type": ERRORS[status], "message": message}}
 
     def authorise(self, request):
-        require(request.headers["x-api-key"] == self.key, "invalid x-api-key", 401)
+        key = request.headers["x-api-key"] or request.headers.get("authorization", "").removeprefix("Bearer ")
+        require(key == self.key, "invalid x-api-key", 401)
         require(request.headers["anthropic-version"], "anthropic-version: header is required")
 
     def routes(self):

@@ -17,7 +17,7 @@ STATES = {"completed": "SUCCEEDED"}
 
 class Gemini(Vendor):
     kind, model, prices, job_prefix = "gemini", "gemini-3.5-flash", (1.5, 9), "batches/b"
-    path = f"/v1beta/models/{model}:generateContent"
+    path = f"/v1/models/{model}:generateContent"
     # The address that the vendor puts in its URLs, if that is not the one it was called at.
     public_url = None
 
@@ -59,14 +59,14 @@ class Gemini(Vendor):
 
         return [
             (f"POST {self.path}", "call", lambda request: self.call(json.loads(request.body))),
-            ("POST /upload/v1beta/files", "upload part", self.upload),
-            ("GET /v1beta/files/batch-.+:download", "redirect", redirect),
-            ("GET /download/v1beta/files/batch-(.+):download", "download", self.download),
-            ("DELETE /v1beta/(files/.+)", "delete", self.delete),
-            (r"POST /v1beta/models/([\w.-]+):(batchGenerateContent|asyncBatchEmbedContent)", "create", self.create),
-            ("GET /v1beta/batches", "list", self.list),
-            ("GET /v1beta/(batches/.+)", "poll", lambda _, id: self.describe(self.job(id))),
-            ("POST /v1beta/(batches/.+):cancel", "cancel", self.cancel),
+            ("POST /upload/v1/files", "upload part", self.upload),
+            ("GET /v1/files/batch-.+:download", "redirect", redirect),
+            ("GET /download/v1/files/batch-(.+):download", "download", self.download),
+            ("DELETE /v1/(files/.+)", "delete", self.delete),
+            (r"POST /v1/models/([\w.-]+):(batchGenerateContent|asyncBatchEmbedContent)", "create", self.create),
+            ("GET /v1/batches", "list", self.list),
+            ("GET /v1/(batches/.+)", "poll", lambda _, id: self.describe(self.job(id))),
+            ("POST /v1/(batches/.+):cancel", "cancel", self.cancel),
         ]
 
     def upload(self, request):
@@ -79,7 +79,7 @@ class Gemini(Vendor):
             require(re.fullmatch(r"files/[a-z0-9-]{1,40}", name) and name not in self.files, "Invalid file name.")
             require(size <= 2 << 30, "The file is too large.")
             self.uploads[id] = (name, size, bytearray())
-            url = f"{self.public_url or self.url}/upload/v1beta/files?upload_id={id}&upload_protocol=resumable"
+            url = f"{self.public_url or self.url}/upload/v1/files?upload_id={id}&upload_protocol=resumable"
             return Reply(b"", headers={"x-goog-upload-url": url, "x-goog-upload-status": "active"})
         name, size, content = self.uploads[request.query["upload_id"]]
         require(int(headers["x-goog-upload-offset"]) == len(content), "Wrong offset.")

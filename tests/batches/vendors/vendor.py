@@ -144,7 +144,7 @@ class Vendor:
                 reply = handler(request, *found.groups())
                 self.happen(f"after {event}")
                 return reply if isinstance(reply, Reply) else Reply(reply)
-        raise Refusal(404, "No such path.")
+        raise Refusal(404, f"No such path: {url.path}")
 
     def handle(self, request):
         length = int(request.headers.get("content-length", 0))

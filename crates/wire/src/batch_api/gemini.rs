@@ -11,6 +11,8 @@ const RPC_CANCELLED: u64 = 1;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gemini {
     pub(super) embeds: bool,
+    /// The version that the requests name, such as `v1`. A model or a field may exist in only one.
+    pub(super) version: String,
 }
 
 #[derive(Deserialize)]
@@ -48,16 +50,16 @@ impl BatchProtocol for Gemini {
     }
 
     fn files_path(&self) -> Option<String> {
-        Some("/upload/v1beta/files".into())
+        Some(format!("/upload/{}/files", self.version))
     }
 
     fn file_path(&self, id: &str) -> Option<String> {
-        Some(format!("/v1beta/{id}"))
+        Some(self.job_path(id))
     }
 
     fn create_path(&self, model: &str) -> String {
         let action = if self.embeds { "asyncBatchEmbedContent" } else { "batchGenerateContent" };
-        format!("/v1beta/models/{model}:{action}")
+        format!("/{}/models/{model}:{action}", self.version)
     }
 
     fn create_body(&self, name: &str, file: &str) -> Option<Value> {
@@ -65,15 +67,15 @@ impl BatchProtocol for Gemini {
     }
 
     fn job_path(&self, id: &str) -> String {
-        format!("/v1beta/{id}")
+        format!("/{}/{id}", self.version)
     }
 
     fn cancel_path(&self, id: &str) -> String {
-        format!("/v1beta/{id}:cancel")
+        self.job_path(id) + ":cancel"
     }
 
     fn list_path(&self, cursor: Option<&str>) -> String {
-        page_path("/v1beta/batches?pageSize=100".into(), "pageToken", cursor)
+        page_path(format!("/{}/batches?pageSize=100", self.version), "pageToken", cursor)
     }
 
     fn read_job(&self, job: &Value) -> Option<JobStatus> {
@@ -93,7 +95,7 @@ impl BatchProtocol for Gemini {
             created: None,
             requests: count(&batch["batchStats"]["requestCount"]),
             succeeded: count(&batch["batchStats"]["successfulRequestCount"]),
-            results: file.map(|file| format!("/v1beta/{file}:download?alt=media")).into_iter().collect(),
+            results: file.map(|file| format!("/{}/{file}:download?alt=media", self.version)).into_iter().collect(),
             errors: job.get("error").filter(|error| error.is_object()).map(read_error).into_iter().collect(),
         })
     }

@@ -129,7 +129,8 @@ impl BatchApi {
             Api::Responses if !path.contains("/compact") => openai("/v1/responses"),
             Api::Messages => Some(BatchApi::Anthropic),
             Api::Generate | Api::GeminiEmbeddings if !path.contains("/tunedModels/") && !path.contains(":batch") => {
-                Some(BatchApi::Gemini(gemini::Gemini { embeds: api == Api::GeminiEmbeddings }))
+                let version = path.split('/').nth(1).filter(|first| first.starts_with("v1")).unwrap_or("v1beta");
+                Some(BatchApi::Gemini(gemini::Gemini { embeds: api == Api::GeminiEmbeddings, version: version.into() }))
             }
             _ => None,
         }

@@ -70,16 +70,15 @@ impl Driver<'_> {
             _ => "ended",
         };
         say(format!("job {} {ending}, with {} of {} answered", job.name, bill.calls().min(read), job.size.requests));
+        self.lanes[open.lane].pacing.job_ended(bill.calls() > 0);
         match status.state {
             JobState::Failed if !status.errors.is_empty() => self.handle_refusal(open, &status.errors)?,
-            JobState::Cancelled if job.is_cancelled => {}
+            JobState::Cancelled if job.is_cancelled || self.arguments.via.is_none() => {}
+            // Whoever cancelled it did not want its requests to be paid for, least of all at the full price.
             JobState::Cancelled => {
-                self.give_up(Which::InJob(&job.name, 0), "cancelled", "its job was cancelled at the provider")?
+                self.fail(Which::InJob(&job.name, 0), "cancelled", "its job was cancelled at the provider")?
             }
             _ => self.count_try(job, &format!("its job {ending} without running it"))?,
-        }
-        if status.state != JobState::Failed {
-            self.lanes.iter_mut().for_each(|lane| lane.pacing.room_freed());
         }
         self.settle(open, bill).await
     }

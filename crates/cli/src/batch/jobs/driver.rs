@@ -129,6 +129,10 @@ impl<'a> Driver<'a> {
         for job in jobs {
             match driver.lane_for(&job.destination) {
                 Ok(lane) => driver.jobs.push(OpenJob::new(job, lane)),
+                Err(_) if arguments.forget.contains(&job.name) => {
+                    store.release(&job.name)?;
+                    store.remove(&job.name)?;
+                }
                 Err(error) => driver.set_aside(&job, &error)?,
             }
         }

@@ -39,7 +39,7 @@ impl Default for Pacing {
 
 impl Pacing {
     pub fn accepted(&mut self, requests: u64) {
-        *self = Pacing { max_requests: self.max_requests.max(2 * requests), ..Pacing::default() };
+        (self.max_requests, self.failures) = (self.max_requests.max(2 * requests), 0);
     }
 
     pub fn too_large(&mut self, requests: u64) {
@@ -61,7 +61,10 @@ impl Pacing {
     }
 
     /// One of our jobs has left the queue, and has released what it held of the budgets.
-    pub fn room_freed(&mut self) {
+    pub fn job_ended(&mut self, has_run: bool) {
+        if has_run {
+            self.refusals = 0;
+        }
         if self.failures == 0 {
             self.not_before = Time::default();
         }

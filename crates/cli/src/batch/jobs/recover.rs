@@ -84,6 +84,10 @@ impl Driver<'_> {
             return Err(BatchError::new(Class::Auth, message).into());
         } else if has_waited {
             say(format!("job {} was not created", open.job.name));
+            // A server that refuses a large request before it has all of it may just close the connection.
+            let pacing = &mut self.lanes[open.lane].pacing;
+            pacing.too_large(open.job.size.requests);
+            pacing.job_ended(false);
             self.count_try(&open.job, "the provider failed to create a job")?;
             self.settle_unrun(open).await?;
         }
