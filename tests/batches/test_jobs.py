@@ -7,6 +7,7 @@ import time
 
 import pytest
 from conftest import BINARY
+from docs.blocks import find
 from helpers import until
 
 from .conftest import VIA, every_vendor, only
@@ -15,7 +16,7 @@ from .vendors import Anthropic, Azure, Gemini, OpenAI
 
 @only(OpenAI, Azure, Gemini)
 def test_jobs_are_split_to_fit_the_queue(batch, vendor):
-    vendor.queue_limit = 6
+    vendor.queue_limit, vendor.job_seconds = 6, 0.2
     batch.write(range(10))
     assert "was refused" in batch.run(*VIA)
     batch.assert_answered_once(range(10))
@@ -216,9 +217,10 @@ def test_jobs_stay_within_a_budget_and_a_killed_run_is_charged_to_it_once(batch,
 
 def test_check_gives_the_cost_and_needs_no_key_network_or_output(batch, vendor, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY")
-    batch.write(range(1000))
+    batch.write(range(100, 1100))
     command = [BINARY, "batch", batch.input, "--check", "--redis", vendor.url.replace("http", "redis")]
     said = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+    assert said == find("batches.md", "The input is valid").text
     ordinary, batched = (float(line.split("up to $")[1].split()[0]) for line in said.splitlines() if "up to" in line)
     # The output caps allow 16 tokens a line, and each prompt has fewer than 20.
     assert 16 * 4.5e-3 < ordinary < 16 * 4.5e-3 + 20 * 0.75e-3 and batched == pytest.approx(ordinary / 2, abs=1e-4)

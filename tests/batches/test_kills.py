@@ -23,7 +23,7 @@ def test_a_batch_killed_five_times_is_answered_once_for_half_the_bill(batch, ven
     is_long = any(argument.startswith("--items") for argument in request.config.invocation_params.args)
     items = request.config.getoption("--items") if is_long else 40
     batch.write(range(items))
-    vendor.queue_limit = items * 0.9
+    vendor.queue_limit, vendor.job_seconds = items * 0.9, 3 * is_long
 
     def kill_while_writing():
         until(lambda: batch.output.stat().st_size > 0, seconds=120)

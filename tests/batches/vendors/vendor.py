@@ -55,7 +55,7 @@ class Vendor:
         self.queue_limit = 10**9
         # While this is set, jobs run only this share of their requests.
         self.stall_at = None
-        self.answer_words = 3
+        self.answer_words, self.job_seconds = 3, 0
         # By prompt: the statuses that it gets before it succeeds.
         self.failures = defaultdict(list)
         # By event: what to do the next times that it happens.
@@ -113,7 +113,7 @@ class Vendor:
         for job in self.jobs.values():
             if job.state == "running" and job.is_cancelling:
                 job.state = "cancelled"
-            elif job.state == "running" and time.time() > job.created + 0.05:
+            elif job.state == "running" and time.time() > job.created + self.job_seconds:
                 end = len(job.requests) if self.stall_at is None else int(len(job.requests) * self.stall_at)
                 for id, body in job.requests[len(job.results) : end]:
                     job.results[id] = self.run(body, None if job.is_foreign else self.batched)
