@@ -67,7 +67,7 @@ impl Driver<'_> {
             self.store.save(job)?;
             job.file = Some(client.upload(&path, &job.name, &spool).await?);
         } else {
-            // A job with inline requests has no label, so it can only be looked for among the jobs that come after this.
+            // A job with inline requests has no label, so it is looked for among the jobs that come after this one.
             newest = client.list(None).await?.0.into_iter().next().and_then(|job| Some((job.id, job.created?)));
         }
         let body = match job.file.as_ref().and_then(|file| client.protocol().create_body(&job.name, file)) {
