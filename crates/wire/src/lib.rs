@@ -14,6 +14,7 @@ mod json;
 mod adapt;
 mod apis;
 pub mod cloud;
+pub mod batch_api;
 mod endpoint;
 mod error;
 pub mod neutral;
