@@ -224,7 +224,12 @@ def test_check_gives_the_cost_and_needs_no_key_network_or_output(batch, vendor, 
     ordinary, batched = (float(line.split("up to $")[1].split()[0]) for line in said.splitlines() if "up to" in line)
     # The output caps allow 16 tokens a line, and each prompt has fewer than 20.
     assert 16 * 4.5e-3 < ordinary < 16 * 4.5e-3 + 20 * 0.75e-3 and batched == pytest.approx(ordinary / 2, abs=1e-4)
+    batch.configure(provider("main", vendor))
     assert f"${batched:.4f}\n" in batch.run(*VIA, "--check")
     batch.write([0, batch.line(1, stream=True)])
     assert "in.jsonl:2: a request in a batch cannot be streamed" in batch.run(*VIA, "--check", status=1)
-    assert not vendor.requests and sorted(file.name for file in batch.folder.iterdir()) == ["in.jsonl", "log"]
+    assert not vendor.requests and sorted(file.name for file in batch.folder.iterdir()) == [
+        "in.jsonl",
+        "log",
+        "tidegate.toml",
+    ]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::Args;
-use tidegate_engine::config::{BaseUrl, Settings, Sources};
+use tidegate_engine::config::{BaseUrl, Settings, SourceError, Sources};
 use tidegate_gateway::ListenerSecurity;
 
 #[derive(Args)]
@@ -36,8 +36,12 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
 
 impl Options {
     pub fn settings(&self) -> anyhow::Result<Settings> {
+        self.settings_from(Sources::read)
+    }
+
+    pub fn settings_from(&self, read: fn(&Sources) -> Result<Settings, SourceError>) -> anyhow::Result<Settings> {
         let sources = Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: self.redis.clone() };
-        let mut settings = sources.read()?;
+        let mut settings = read(&sources)?;
         settings.listen = self.listen.unwrap_or(settings.listen);
         if let Some(upstream) = &self.upstream {
             settings.send_all_to(&upstream.parse::<BaseUrl>().context("--upstream")?);

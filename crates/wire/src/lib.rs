@@ -13,8 +13,8 @@ mod json;
 
 mod adapt;
 mod apis;
-pub mod cloud;
 pub mod batch_api;
+pub mod cloud;
 mod endpoint;
 mod error;
 pub mod neutral;

@@ -22,7 +22,7 @@ use jobs::{DeadlineText, JobStore};
 use ordinary::{OrdinaryCalls, Selection};
 use output::Output;
 use tidegate_engine::Event;
-use tidegate_engine::config::environment;
+use tidegate_engine::config::{Sources, environment};
 use tidegate_tasks::KeyCounter;
 use validate::{Counts, validate};
 
@@ -119,7 +119,8 @@ fn report(output: &Output, Counts { total, already_done }: Counts) {
 
 /// Returns the exit code: 0 if all requests were answered, 1 if any failed, and 130 if a signal stopped the batch.
 pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
-    let mut settings = arguments.options.settings()?;
+    let mut settings =
+        arguments.options.settings_from(if arguments.check { Sources::read_offline } else { Sources::read })?;
     environment::adopt_upstreams(&mut settings, &environment::variable)?;
     let input = Input::open(&arguments.input)?;
     let Some(output_path) = arguments.output.as_ref().filter(|_| !arguments.check) else {

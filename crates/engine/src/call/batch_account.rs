@@ -48,8 +48,8 @@ fn head_with(headers: HeaderMap) -> Parts {
 impl Engine {
     /// Where a call for the model `requested` goes first, and that provider's kind.
     pub fn first_target(&self, endpoint: &Endpoint, requested: &str) -> Result<(ProviderModel, Kind), Refusal> {
-        let (index, model) = match self.settings.routes.get(requested).and_then(|route| route.targets.first()) {
-            Some(target) => (target.provider, &*target.model),
+        let (index, model) = match self.settings.named_route(requested) {
+            Some(route) => (route.targets[0].provider, route.targets[0].model.clone().into()),
             None => self.router.choose_provider(endpoint, requested)?,
         };
         let Provider { name, kind, .. } = &self.settings.providers[index];
@@ -106,7 +106,11 @@ impl BatchAccount {
         if let Some(length) = body.size_hint().exact().filter(|_| head.method == Method::POST) {
             head.headers.insert(CONTENT_LENGTH, length.into());
         }
-        let target = match self.target(head) {
+        let signed_in = async {
+            let mut target = self.target(head)?;
+            target.sign_in(f64::MAX).await.map(|()| target)
+        };
+        let target = match signed_in.await {
             Ok(target) => target,
             Err(refusal) => return (refusal.reply(self.endpoint.dialect), false),
         };

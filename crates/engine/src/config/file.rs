@@ -90,6 +90,17 @@ pub(super) struct Provider {
     pub deployments: BTreeMap<String, String>,
 }
 
+impl Provider {
+    /// Takes out the settings that name secrets. If one is an API key, `variable` stands in for it, because only a
+    /// provider with its own key is sent another dialect's calls.
+    pub fn replace_secrets(&mut self, variable: &str) {
+        let api_key = self.api_key_env.take().or(self.api_key_file.take());
+        self.api_key_env = api_key.map(|setting| Spanned::new(setting.span(), variable.into()));
+        (self.access_key_id_env, self.secret_access_key_env, self.session_token_env) = Default::default();
+        (self.credentials_env, self.headers_env) = Default::default();
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Auth {

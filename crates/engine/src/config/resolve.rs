@@ -25,6 +25,17 @@ impl Settings {
         resolve(parse_toml(text)?, folder, &variable).map_err(|error| error.located(text))
     }
 
+    /// Leaves out the providers' API keys, the store and the webhook, so it works when no secret is set.
+    pub(super) fn offline_from_toml(text: &str, folder: &Path) -> Result<Settings, ConfigError> {
+        const PLACEHOLDER: &str = "placeholder";
+        let mut file = parse_toml::<file::File>(text)?;
+        file.providers.values_mut().for_each(|provider| provider.replace_secrets(PLACEHOLDER));
+        (file.server.redis, file.server.redis_env, file.alerts) = Default::default();
+        let variable =
+            |name: &str| if name == PLACEHOLDER { Some(name.into()) } else { super::environment::variable(name) };
+        resolve(file, folder, &variable).map_err(|error| error.located(text))
+    }
+
     /// Reads only the paths of the Tidegate key file and the data directory, so it works when the environment variables
     /// for secrets are not set.
     pub(super) fn paths_from_toml(text: &str, folder: &Path) -> Result<Settings, ConfigError> {

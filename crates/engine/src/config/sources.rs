@@ -56,6 +56,11 @@ impl Sources {
         self.read_with(Settings::store_from_toml)
     }
 
+    /// Reads what is needed to route and price calls, and no secret.
+    pub fn read_offline(&self) -> Result<Settings, SourceError> {
+        self.read_with(Settings::offline_from_toml)
+    }
+
     fn read_with(&self, parse: Parse) -> Result<Settings, SourceError> {
         let error_in = |field, message| SourceError { field, message };
         let mut settings = match &self.file {
