@@ -93,10 +93,12 @@ def test_frames_may_be_split_anywhere_or_be_of_a_new_kind(clouds, api):
 @pytest.mark.parametrize("api", STREAMS)
 def test_an_invalid_request_in_a_frame_is_not_retried(clouds, api):
     sdk, model, _ = STREAMS[api]
-    clouds.bedrock.fail(lambda _: [exception("validationException", "The image is too large.")])
+    clouds.bedrock.fail(*[lambda _: [exception("validationException", "The image is too large.")]] * 3)
     with pytest.raises((anthropic.BadRequestError, openai.BadRequestError), match="The image is too large"):
         ask(sdk(clouds.gateway(clouds.aws())), model, True)
-    assert len(clouds.bedrock.requests) == 1
+    # A request that was written for Anthropic is tried once more, without any field that Bedrock may not know.
+    sent = [str(request.body) for request in clouds.bedrock.requests]
+    assert len(sent) == len(set(sent)) <= 2
 
 
 @pytest.mark.parametrize(

@@ -137,10 +137,12 @@ def test_nova_by_converse(clouds):
         boto("bedrock-runtime", clouds.bedrock, clouds.bedrock.iam.issue()),
     )
     spec = {"name": "read_file", "description": "Reads a file."}
+    # OpenAI would cache this caller's prompt unasked, and Nova has to be asked.
+    cache_point = {"cachePoint": {"type": "default"}}
     converse = {
         "modelId": NOVA,
-        "system": [{"text": "Be brief."}],
-        "messages": [{"role": "user", "content": [{"text": "Hello"}]}],
+        "system": [{"text": "Be brief."}, cache_point],
+        "messages": [{"role": "user", "content": [{"text": "Hello"}, cache_point]}],
         "inferenceConfig": {"maxTokens": 100, "temperature": 0.5, "stopSequences": ["END"]},
         "toolConfig": {"tools": [{"toolSpec": spec | {"inputSchema": {"json": SCHEMA}}}]},
     }

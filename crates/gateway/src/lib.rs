@@ -9,6 +9,7 @@ mod body;
 mod clouds;
 mod histories;
 mod pages;
+mod replies;
 pub mod resume;
 mod routes;
 mod security;

@@ -3,23 +3,20 @@
 use std::sync::Arc;
 
 use http::request::Parts;
-use http::{HeaderName, Method, Request, StatusCode};
+use http::{Method, Request, StatusCode};
 use http_body::Body;
 use hyper::body::Incoming;
-use tidegate_engine::keys::{Grant, has_key_in_query};
+use tidegate_engine::keys::has_key_in_query;
 use tidegate_engine::{Engine, Payload, Refusal, Reply};
-use tidegate_monitor::CallRecorder;
 use tidegate_policy::Class;
 use tidegate_wire::cloud::CloudRequest;
 use tidegate_wire::{Dialect, Endpoint, Operation, Product};
 
 use crate::access;
 use crate::admin::{self, Health, json_reply};
+use crate::replies::{finish_call, reject};
 use crate::state::{GatewayState, Shared};
 use crate::{body, clouds, pages, websocket};
-
-/// The id by which the dashboard and the admin API find the call.
-const CALL_ID: HeaderName = HeaderName::from_static("x-tidegate-call-id");
 
 pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
     let state = shared.state();
@@ -49,20 +46,6 @@ pub async fn handle(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
     let proxied = proxy(&shared, engine, &endpoint, Request::from_parts(head, body)).await;
     let reply = proxied.unwrap_or_else(|refusal| engine.refuse(&refusal, endpoint.dialect));
     finish_call(reply, recorder.as_deref(), grant.as_deref())
-}
-
-/// Records a refusal that came before the call began, and adds the call's id to its reply.
-pub fn finish_call(mut reply: Reply, recorder: Option<&CallRecorder>, grant: Option<&Grant>) -> Reply {
-    if let Some(recorder) = recorder {
-        reply.extensions().get().inspect(|refusal| recorder.record_refusal(grant, refusal));
-        reply.headers_mut().extend(recorder.call_id().map(|id| (CALL_ID, id.into())));
-    }
-    reply
-}
-
-pub fn reject(state: &GatewayState, refusal: &Refusal, dialect: Dialect, body: Incoming) -> Reply {
-    body::discard(body);
-    state.engine.refuse(refusal, dialect)
 }
 
 /// Serves the gateway's own paths: the health checks, the dashboard and the admin API.

@@ -15,7 +15,7 @@ use tidegate_wire::cloud::{Cloud, CloudRequest};
 use tidegate_wire::{Endpoint, Operation};
 
 use crate::body;
-use crate::routes::{finish_call, reject};
+use crate::replies::{finish_call, reject};
 use crate::state::{GatewayState, Shared};
 
 /// Bodies above this size are rewritten off the async workers.
