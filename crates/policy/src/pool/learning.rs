@@ -136,7 +136,10 @@ impl AccountState {
         let streak = self.refusals.record_refused(sent.number, throttle.count == 1, now);
         let is_running_count_reliable =
             self.refusals.follows_no_refusal(sent.number) || self.in_flight == call.running_before + 1;
-        if is_running_count_reliable && throttle.count == 1 {
+        // Where calls reserve quota, room returns whenever one ends. No rate, window or number of slots describes
+        // that, so the account is only paused and probed.
+        let is_reserved = self.preset.rule == TokenRule::Reserved;
+        if is_running_count_reliable && throttle.count == 1 && !is_reserved {
             self.concurrency_detector.record_refused(call.running_before);
         }
         let concurrency_limit =
@@ -181,8 +184,6 @@ impl AccountState {
             return Requeue::InPlace;
         }
         self.learned.slots.take_if(|slots| named.is_none() && running < slots.limit);
-        // Where calls reserve quota, room returns whenever one ends. No rate or window describes that, so only probe.
-        let is_reserved = self.preset.rule == TokenRule::Reserved;
         if is_new_evidence && !streak.is_at_limit {
             self.learned.pause_state.refusal_period = match is_reserved {
                 true => RefusalPeriod::with_frequent_probes(now),
