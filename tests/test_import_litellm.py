@@ -244,9 +244,37 @@ def test_a_model_becomes_a_provider_and_a_target(imported, name, params, target,
 )
 def test_a_model_that_cannot_be_served_is_left_out_with_its_reason(imported, name, params, reason):
     result = imported([model("odd", name, temperature=1, **params), GPT])
-    assert list(result.file["routes"]) == ["gpt"] and list(result.file["providers"]) == ["openai"]
+    refusal = {} if "whisper" in name else {"odd": {"targets": []}}
+    assert result.file["routes"] == {"gpt": {"targets": ["openai/gpt-5.4"]}} | refusal
+    assert list(result.file["providers"]) == ["openai"]
     assert "Imported 1 of 2 models" in result.notes and re.search(f"- odd: [^-]*{re.escape(reason)}", result.notes)
     assert "temperature" not in result.notes
+
+
+def test_a_name_that_was_left_out_is_not_caught_by_a_pattern(imported):
+    private = [model("private", "sagemaker/x"), model("lab/*", "sagemaker/*"), model("gpt", "sagemaker/x")]
+    result = imported({
+        "model_list": [*private, GPT, model("*", "openai/*")],
+        "router_settings": {"model_group_alias": {"old": "private"}, "fallbacks": [{"gpt": ["private", "lab/x"]}]},
+    })  # fmt: skip
+    routes = {name: result.targets(name) for name in result.file["routes"]}
+    assert routes == {"gpt": ["openai/gpt-5.4"], "private": [], "old": [], "lab/*": [], "*": ["openai/{1}"]}
+    assert "private, old, lab/*: its route has no targets" in result.notes
+
+
+def test_what_changes_meaning_is_reported(imported):
+    result = imported({
+        "model_list": [
+            GPT, model("vectors", "hosted_vllm/bge", {"mode": "embedding"}, api_base="http://gpu/v1"),
+            model("pro", "openai/responses/gpt-5.4-pro"), model("base", "text-completion-openai/x"),
+            model("wrong", "openai/claude-haiku-4-5"),
+        ],
+        "litellm_settings": {"default_fallbacks": ["gpt"]},
+    })  # fmt: skip
+    assert result.targets("vectors") == ["hosted_vllm/bge"] and "fallback gpt (of vectors)" in result.notes
+    assert re.search(r"\(of pro\): [^;]* /v1/responses;.*\(of base\): [^;]* /v1/completions;", result.notes)
+    assert re.search(r"api_key \(of vectors\): [^.]* the API key that the caller sends", result.notes)
+    assert "Fix this in the new file: route `wrong`" in result.notes
 
 
 def test_every_setting_that_is_not_carried_over_is_named(imported):
@@ -400,7 +428,8 @@ def test_includes_are_merged_once_each(imported, refused, tmp_path):
 
 def test_no_secret_is_printed(imported, refused):
     secret, random = "hunter2", "q7Zr81LmW0xA5vTn3KdY9cEb"
-    headers = {"Helicone-Auth": f"Bearer {secret}", "X-Odd": random, "X-Team": "tides", "X-Org": env("ORG")}
+    headers = {"Helicone-Auth": f"Bearer {secret}", "X-Odd": random, "X-Title": "tides", "X-Org": env("ORG")}
+    headers |= {"X-Pwd": f"{secret}-pwd", "Referer": f"https://u:{secret}@host/"}
     result = imported(
         {
             "environment_variables": {"DEFINED": secret},
@@ -427,8 +456,9 @@ def test_no_secret_is_printed(imported, refused):
     assert result.file["providers"]["groq"] == {
         "kind": "groq",
         "api_key_env": "TIDEGATE_GROQ_API_KEY",
-        "headers": {"x-team": "tides"},
-        "headers_env": {"helicone-auth": "TIDEGATE_HELICONE_AUTH", "x-odd": "TIDEGATE_X_ODD", "x-org": "ORG"},
+        "headers": {"x-title": "tides"},
+        "headers_env": {"helicone-auth": "TIDEGATE_HELICONE_AUTH", "x-odd": "TIDEGATE_X_ODD", "x-org": "ORG"}
+        | {"x-pwd": "TIDEGATE_X_PWD", "referer": "TIDEGATE_REFERER"},
     }
     assert re.search(r"api_key \(of b\): [^.]* put it in TIDEGATE_GROQ_API_KEY_2\.", result.notes)
     assert "put `redis://:PASSWORD@cache:6379` in TIDEGATE_REDIS_URL" in result.notes
@@ -499,7 +529,7 @@ def test_sdks_call_the_same_names_through_a_gateway_that_runs_the_imported_file(
         body = json.loads(request.rfile.read(int(request.headers["content-length"])))
         del request.headers["content-length"]
         key = request.headers["api-key"] or request.headers["authorization"]
-        calls.append((request.path, body["model"], key, request.headers["x-team"]))
+        calls.append((request.path, body["model"], key, request.headers["x-title"]))
         if request.path.startswith("/down"):
             return respond(request, {"error": {"message": "down"}}, 503)
         choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "At noon."}}
@@ -513,7 +543,7 @@ def test_sdks_call_the_same_names_through_a_gateway_that_runs_the_imported_file(
     config = {
         "model_list": [
             model("team/smart", "hosted_vllm/big", api_base=f"{mock}/down/v1", api_key=env("GPU_KEY")),
-            model("backup", "azure/prod", costs, extra_headers={"X-Team": "tides"}, **azure),
+            model("backup", "azure/prod", costs, extra_headers={"X-Title": "tides"}, **azure),
             model("vectors", "azure/embed", **azure),
             model("local/*", "openai/org/*", api_base=f"{mock}/v1", api_key=env("GPU_KEY")),
             model("sonnet", "anthropic/claude-haiku-4-5", api_base=sim.url),

@@ -40,8 +40,10 @@ def test_one_file_can_mix_vendors_models_and_paths(batch, vendor, serve_vendor):
 def test_only_errors_that_can_pass_are_retried(batch, vendor):
     vendor.failures |= {"Item 1": [500, 429], "Item 2": [400], "Item 3": [500] * 4}
     batch.write(range(4))
-    batch.run(*VIA, status=1)
+    assert "№ 2 and 1 more: As scripted." in batch.run(*VIA, status=1)
     assert batch.failures() == {"№ 2": "As scripted.", "№ 3": "As scripted."}
+    replies = [line["response"] for line in batch.read(batch.errors)]
+    assert [reply["status_code"] for reply in replies] == [400, 500] and "As scripted." in str(replies[1]["body"])
     assert [len(job.requests) for job in vendor.own_jobs()] == [4, 2, 2, 1]
     batch.run(*VIA)
     batch.assert_answered_once(range(4))
@@ -54,6 +56,35 @@ def test_a_request_that_spoils_its_job_fails_alone(batch):
     batch.run(*VIA, status=1)
     assert list(batch.failures()) == ["№ 1"] and "malformed" in batch.failures()["№ 1"]
     batch.assert_answered_once([0, 2])
+
+
+@only(Anthropic)
+def test_bad_requests_that_are_named_one_at_a_time_cost_the_others_nothing(batch, vendor):
+    sizes, create = [], vendor.create
+    vendor.create = lambda request: sizes.append(request.body.count(b"custom_id")) or create(request)
+    batch.write(batch.line(number, malformed=True) if number % 10 == 5 else number for number in range(200))
+    batch.run(*VIA, "--deadline", "1d", status=1)
+    assert set(batch.failures().values()) == {"malformed: Extra inputs are not permitted"}
+    assert "requests." not in batch.errors.read_text() and not vendor.ordinary and sum(sizes) < 6 * 200
+    batch.assert_answered_once([number for number in range(200) if number % 10 != 5])
+
+
+@only(Anthropic)
+def test_check_names_the_form_that_a_line_needs(batch, vendor):
+    body = vendor.body("Hello")
+    uncapped = {"custom_id": 0, "url": vendor.path, "body": {"model": vendor.model, "messages": body["messages"]}}
+    batch.configure(provider("main", vendor))
+    batch.write([uncapped, {"custom_id": "a", "params": body}, {"key": "b", "request": {}}])
+    said = batch.run("--check", status=1).splitlines()
+    assert "`max_tokens`" in said[1] and '"url": "/v1/messages"' in said[2] and ":generateContent" in said[3]
+
+
+def test_the_manuals_lines_go_to_three_vendors(batch, vendor, serve_vendor):
+    anthropic, gemini = serve_vendor(Anthropic), serve_vendor(Gemini)
+    # The mock has only one version of Gemini's API.
+    batch.input.write_text(find("batches.md", "custom_id").text.replace("/v1beta/", "/v1/"))
+    batch.run(*VIA)
+    assert vendor.batched == anthropic.batched == gemini.batched == {"Hello": 1}
 
 
 @only(OpenAI, Anthropic)
@@ -90,7 +121,7 @@ def test_near_the_deadline_the_unfinished_requests_become_ordinary_calls(batch, 
     batch.write(range(6))
     began = time.monotonic()
     batch.stall("--deadline", "1.6s")
-    batch.wait()
+    assert "still running 1s before it" in batch.wait()
     batch.assert_answered_once(range(6))
     assert (len(vendor.batched), len(vendor.ordinary)) == (3, 3) and not batch.state.exists()
     assert time.monotonic() - began > 0.8
@@ -105,8 +136,25 @@ def test_ctrl_c_leaves_the_job_running_and_cancel_collects_what_it_finished(batc
     assert "--cancel" in batch.wait(status=130)
     assert [(job.state, job.is_cancelling) for job in vendor.own_jobs()] == [("running", False)]
     assert not any(vendor.key.encode() in file.read_bytes() for file in batch.folder.rglob("*") if file.is_file())
+    assert "in jobs at a provider, so not counted: 4 requests" in batch.run(*VIA, "--check")
+    batch.input.write_text(batch.input.read_text() + "{")
     batch.run(*VIA, "--cancel")
     batch.assert_answered_once(range(2))
+
+
+def test_an_empty_input_cancels_nothing_and_cancel_needs_no_input(batch, vendor):
+    batch.write(range(4))
+    batch.stall()
+    batch.kill()
+    batch.write([])
+    assert "has no requests" in batch.run(*VIA, status=1) and not vendor.own_jobs()[0].is_cancelling
+    batch.input.unlink()
+    assert "out.removed.jsonl has 2 answers" in batch.run("--cancel")
+    vendor.stall_at = None
+    batch.write(range(4))
+    batch.run(*VIA)
+    batch.assert_answered_once(range(4))
+    assert not (batch.folder / "out.removed.jsonl").exists()
 
 
 def test_a_run_without_via_waits_for_the_jobs_and_sends_only_new_lines(batch, vendor):
@@ -126,6 +174,8 @@ def test_an_ordinary_answer_that_a_kill_kept_out_of_the_output_is_not_bought_aga
     vendor.failures["Item 2"] = [400]
     batch.write(range(3))
     batch.run(status=1)
+    reply = batch.read(batch.errors)[0]["response"]
+    assert (reply["status_code"], reply["body"]) == (400, vendor.error(400, "As scripted."))
     batch.output.write_bytes(batch.output.read_bytes()[:-20])
     batch.run(*VIA)
     assert (len(batch.read(batch.output)), list(vendor.batched), vendor.ordinary.total()) == (3, ["Item 2"], 2)
@@ -146,13 +196,19 @@ def test_answers_to_edited_and_removed_lines_are_kept_apart(batch, vendor):
     assert ids == [["№ 1", "№ 2", "№ 3"], ["№ 0", "№ 1"]]
     assert [len(job.requests) for job in vendor.own_jobs()] == [3, 2]
     assert batch.usage()["usd"] == pytest.approx(vendor.usd)
+    batch.write([0, batch.line(1, max_tokens=99), 2, 3])
+    assert "4 of them answered already" in batch.run(*VIA, "--check")
+    batch.run(*VIA)
+    assert (len(batch.read(batch.output)), len(vendor.jobs)) == (4, 2)
+    assert [line["custom_id"] for line in batch.read(batch.folder / "out.removed.jsonl")] == ["№ 1"]
 
 
 def test_a_job_with_no_line_left_in_the_input_is_cancelled(batch, vendor):
     batch.write(range(4))
     batch.stall()
     batch.kill()
-    batch.write([])
+    vendor.faults["after cancel"].append(lambda: setattr(vendor, "stall_at", None))
+    batch.write([4])
     batch.run(*VIA)
     assert vendor.own_jobs()[0].state == "cancelled" and not batch.state.exists()
 
@@ -174,6 +230,16 @@ def test_a_route_or_a_providers_name_selects_the_provider(batch, vendor, serve_v
     batch.run(*VIA)
     batch.assert_answered_once(range(2))
     assert len(vendor.jobs) == 1 and not first.requests
+
+
+def test_a_job_is_collected_after_its_provider_is_renamed(batch, vendor):
+    batch.write(range(4))
+    batch.stall()
+    batch.kill()
+    vendor.stall_at = None
+    batch.configure(provider("main", vendor))
+    batch.run(*VIA)
+    batch.assert_answered_once(range(4))
 
 
 @only(Anthropic, Gemini)
@@ -212,6 +278,7 @@ def test_jobs_stay_within_a_budget_and_a_killed_run_is_charged_to_it_once(batch,
     batch.run(*VIA, status=-9)
     batch.run(*VIA, status=1)
     assert 0.00015 < vendor.usd <= 0.0002 and all("budget" in message for message in batch.failures().values())
+    assert {line["error"]["code"] for line in batch.read(batch.errors)} == {"budget"}
     batch.assert_answered_once(range(20 - len(batch.failures())))
 
 

@@ -142,5 +142,43 @@ def test_a_job_that_the_vendor_has_lost_is_sent_again_only_on_request(batch, ven
     batch.write(range(3))
     name = batch.run(*VIA, status=1).split("--forget ")[1].split("`")[0]
     assert "no job called" in batch.run(*VIA, "--forget", "typo", status=1)
-    batch.run(*VIA, "--forget", name)
+    assert "paid for again" in batch.run(*VIA, "--forget", name)
     assert len(batch.read(batch.output)) == 3 and batch.usage()["estimated_usd"] > 0 and not batch.state.exists()
+
+
+def test_forget_leaves_a_job_that_can_be_collected(batch, vendor):
+    batch.write(range(4))
+    batch.stall()
+    batch.kill()
+    batch.start(*VIA, "--forget", vendor.own_jobs()[0].id)
+    until(lambda: "--forget does not apply" in batch.log.read_text())
+    vendor.stall_at = None
+    batch.wait()
+    batch.assert_answered_once(range(4))
+
+
+def test_a_result_that_stays_missing_is_sent_again_alone(batch, vendor):
+    download = vendor.download
+
+    def lose_a_line(*arguments):
+        reply = download(*arguments)
+        reply.body = reply.body.partition(b"\n")[2] or reply.body
+        return reply
+
+    vendor.download = lose_a_line
+    batch.write(range(5))
+    batch.run(*VIA)
+    assert [len(job.requests) for job in vendor.own_jobs()] == [5, 1] and len(batch.read(batch.output)) == 5
+    assert batch.usage()["calls"] == 6 and not batch.state.exists()
+
+
+@pytest.mark.parametrize(
+    ("vendor", "error"),
+    [(Anthropic, Refusal(429, "Rate limit reached for requests")), (OpenAI, Refusal(500, "Oops."))],
+    indirect=["vendor"],
+)
+def test_an_error_that_says_nothing_about_size_does_not_shrink_the_job(batch, vendor, error):
+    vendor.faults["before create"].append(raising(error))
+    batch.write(range(8))
+    batch.run(*VIA)
+    assert [len(job.requests) for job in vendor.own_jobs()] == [8]

@@ -161,7 +161,7 @@ def test_a_litellm_configuration_is_imported_as_shown(reader):
 
 @runs("batches.md", "tidegate batch")
 def test_batch_answers_the_example_request_with_each_of_its_options(block, reader, options, sim):
-    (reader.folder / "in.jsonl").write_text(find("batches.md", "custom_id").text)
+    (reader.folder / "in.jsonl").write_text(find("batches.md", "custom_id").text.splitlines()[0])
     commands = list(each_option(block, options))
     for command in commands:
         answer = json.loads(reader.sh(f"{command}\ncat out.jsonl; rm out.jsonl").splitlines()[-1])

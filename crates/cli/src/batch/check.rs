@@ -10,11 +10,12 @@ use tidegate_engine::config::Settings;
 use tidegate_engine::{BatchAccount, Event, ProviderModel};
 use tidegate_policy::{Demand, Tier, Usage};
 
-use super::Arguments;
 use super::destination::{Placement, needs_ordinary_call};
 use super::input::Input;
+use super::jobs::JobStore;
 use super::output::Output;
 use super::validate::{Counts, validate};
+use super::{Arguments, state_dir_of};
 use crate::engine::start_engine;
 use crate::text::{aligned, counted, ignore_broken_pipe};
 
@@ -43,6 +44,8 @@ struct Estimate {
     uncapped: u64,
     hidden_input: u64,
     unbatchable: u64,
+    /// Left out of the other figures.
+    in_jobs: u64,
 }
 
 impl Estimate {
@@ -86,6 +89,7 @@ fn describe(counts: Counts, by_model: &ByModel, total: &Estimate, is_batched: bo
         text += &format!("{way}: about ${input:.4} for the input, and up to ${most:.4} with the output.\n");
     }
     let notes = [
+        (total.in_jobs, "Already in jobs at a provider, so not counted"),
         (total.uncapped, "With no output cap, so counted at the model's maximum"),
         (total.hidden_input, "With stored or fetched input, which is not counted"),
         (total.unbatchable, "Not taken by any batch API, so counted at the ordinary price"),
@@ -105,7 +109,12 @@ pub async fn run(arguments: &Arguments, mut settings: Settings, input: &Input) -
     settings.routes.values_mut().for_each(|route| route.cache = None);
     let engine = start_engine(settings, Arc::new(|_: &Event| ())).await?;
     let (mut by_model, mut total) = (ByModel::new(), Estimate::default());
-    let counts = validate(input, &Output::peek(arguments.output.as_deref())?, |request, _, scan| {
+    let submitted = JobStore::peek(arguments.output.as_deref().map(state_dir_of).as_deref())?;
+    let counts = validate(input, &Output::peek(arguments.output.as_deref())?, |request, id, scan| {
+        if submitted.contains(&id)? {
+            total.in_jobs += 1;
+            return Ok(Ok(()));
+        }
         let Placement { target, api } = match Placement::of(&engine, request, scan) {
             Ok(Placement { api: Err(reason), .. }) if !arguments.allows_ordinary_calls() => {
                 return Ok(Err(needs_ordinary_call(&reason)));

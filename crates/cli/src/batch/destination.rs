@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_engine::config::Kind;
 use tidegate_engine::{Engine, ProviderModel};
 use tidegate_wire::batch_api::BatchApi;
-use tidegate_wire::{Dialect, Edits, Scan};
+use tidegate_wire::{Api, Dialect, Edits, Scan};
 
 use super::input::Request;
 use super::validate::BadLine;
@@ -36,6 +36,10 @@ impl Placement {
         let requested = endpoint.model_in(&uri).or(scan.model.as_deref()).unwrap_or_default();
         let (target, kind) = engine.first_target(&endpoint, requested).map_err(|refusal| BadLine(refusal.message))?;
         let ProviderModel { provider, model, .. } = &target;
+        // One such line makes Anthropic refuse a whole job.
+        if kind == Kind::Anthropic && api == Api::Messages && scan.demand.output_cap.is_none() {
+            return Err(BadLine("`body` has no `max_tokens`, which Anthropic requires".into()));
+        }
         let has_batch_api =
             matches!(kind, Kind::Openai | Kind::Azure | Kind::OpenaiCompatible | Kind::Anthropic | Kind::Gemini);
         let is_path_safe = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);

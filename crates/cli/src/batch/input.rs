@@ -1,11 +1,13 @@
 //! Reads the requests from a file in OpenAI's batch format.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use http::{HeaderMap, Method, Uri};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tidegate_tasks::{Json, MAX_VALUE_BYTES};
 use tidegate_wire::{Api, Endpoint, Operation, Scan, scan};
@@ -79,7 +81,21 @@ fn parse_line(line: &[u8]) -> anyhow::Result<Option<Request>> {
     let text = std::str::from_utf8(trimmed).ok().filter(|text| !text.contains('\0'));
     let text = text.context("the file has to be UTF-8")?.trim();
     let request = (!text.is_empty()).then(|| serde_json::from_str(text)).transpose();
-    request.context("each line has to be one JSON object with `custom_id`, `url` and `body`")
+    request.with_context(|| expected_form(text))
+}
+
+/// The form of a line, with an example if `text` is in a vendor's own batch format.
+fn expected_form(text: &str) -> String {
+    const FORM: &str = "each line has to be one JSON object with `custom_id`, `url` and `body`";
+    let fields = serde_json::from_str::<HashMap<String, IgnoredAny>>(text).unwrap_or_default();
+    let native =
+        [("params", "Anthropic", "/v1/messages"), ("request", "Gemini", "/v1beta/models/MODEL:generateContent")];
+    match native.into_iter().find(|(field, ..)| fields.contains_key(*field)) {
+        Some((field, vendor, url)) => format!(
+            r#"this is {vendor}'s own batch format; write {{"custom_id": "a", "url": "{url}", "body": {{...}}}}, with its `{field}` as the body"#
+        ),
+        None => FORM.into(),
+    }
 }
 
 /// The input file, which can be read more than once.
@@ -101,6 +117,11 @@ impl Input {
             Ok(copy)
         };
         Ok(Input { path: path.into(), file: open().with_context(|| format!("cannot read {}", path.display()))? })
+    }
+
+    /// Stands in for a file that cannot be read.
+    pub fn empty(path: &Path) -> anyhow::Result<Input> {
+        Ok(Input { path: path.into(), file: tempfile::tempfile()? })
     }
 
     /// Iterates over the requests with their line numbers. Blank lines are skipped.

@@ -5,14 +5,16 @@
 mod call;
 mod check;
 mod destination;
+mod failure;
 mod input;
 mod jobs;
 mod ordinary;
 mod output;
+mod restore;
 mod validate;
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::ensure;
@@ -57,7 +59,7 @@ pub struct Arguments {
     /// Cancel this batch's jobs at the providers, collect what they finished, and send nothing more
     #[arg(long)]
     cancel: bool,
-    /// Give up on a job that the provider no longer shows, so that its requests can be sent again
+    /// If this job cannot be collected, give up on it and pay for its requests again. Takes its name or the provider's id
     #[arg(long, value_name = "JOB")]
     forget: Vec<String>,
     /// If the reply that creates a job is lost, look for the job for this long before creating it again
@@ -68,6 +70,10 @@ pub struct Arguments {
     concurrency: NonZeroUsize,
     #[command(flatten)]
     options: Options,
+}
+
+fn state_dir_of(output: &Path) -> PathBuf {
+    output.with_added_extension("state")
 }
 
 fn parse_seconds(text: &str) -> Result<f64, &'static str> {
@@ -93,6 +99,7 @@ fn show_alert(event: &Event) {
 
 /// Sends what is not `done`. The `bool` is `false` if a signal stopped the batch.
 async fn send(arguments: &Arguments, calls: &OrdinaryCalls<'_>, done: KeyCounter) -> anyhow::Result<(Counts, bool)> {
+    restore::restore_answers(calls.input, calls.output, &done)?;
     // Jobs from an earlier run are paid for, so they are collected whichever way the rest is sent.
     if arguments.via.is_some() || arguments.cancel || JobStore::exists_in(calls.state_dir) {
         return jobs::run(arguments, calls, done).await;
@@ -109,7 +116,9 @@ fn report(output: &Output, Counts { total, already_done }: Counts) {
     eprintln!("tidegate: {} of {total} answered, {already_done} of them earlier", already_done + tally.answered);
     if tally.removed > 0 {
         let (answers, path) = (counted(tally.removed, "answer"), output.removed_path.display());
-        eprintln!("tidegate: {path} has {answers} to requests that are no longer in the input");
+        eprintln!(
+            "tidegate: {path} has {answers} to requests that are not in the input; they move to the output if those return"
+        );
     }
     if tally.failed > 0 {
         let (failed, path) = (tally.failed, output.errors_path.display());
@@ -122,7 +131,13 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
     let mut settings =
         arguments.options.settings_from(if arguments.check { Sources::read_offline } else { Sources::read })?;
     environment::adopt_upstreams(&mut settings, &environment::variable)?;
-    let input = Input::open(&arguments.input)?;
+    let input = match Input::open(&arguments.input) {
+        Err(error) if arguments.cancel => {
+            eprintln!("tidegate: cancelling without the input: {}", sanitize(&format!("{error:#}")));
+            Input::empty(&arguments.input)?
+        }
+        input => input?,
+    };
     let Some(output_path) = arguments.output.as_ref().filter(|_| !arguments.check) else {
         return check::run(arguments, settings, &input).await.map(|()| 0);
     };
@@ -132,7 +147,7 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
     let (output, done) = Output::open(output_path)?;
     allow_many_connections();
     let engine = start_engine(settings, Arc::new(show_alert)).await?;
-    let (state_dir, concurrency) = (output_path.with_added_extension("state"), arguments.concurrency);
+    let (state_dir, concurrency) = (state_dir_of(output_path), arguments.concurrency);
     let calls = OrdinaryCalls { engine: &engine, input: &input, output: &output, state_dir: &state_dir, concurrency };
     let result = send(arguments, &calls, done).await;
     engine.close().await;
@@ -140,7 +155,7 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
     let (counts, is_complete) = result?;
     report(&output, counts);
     let tally = output.tally();
-    if is_complete && counts.already_done + tally.answered == counts.total && calls.has_store() {
+    if is_complete && !arguments.cancel && counts.already_done + tally.answered == counts.total && calls.has_store() {
         tidegate_tasks::sql::remove_store(&state_dir)?;
     }
     Ok(if is_complete { u8::from(tally.failed > 0) } else { 130 })

@@ -10,7 +10,8 @@ use tidegate::tasks::{Decision, Filter, State, Task, Tasks};
 use tidegate_engine::Engine;
 use tidegate_tasks::KeyCounter;
 
-use super::call;
+use super::call::{self, ErrorReplies};
+use super::failure::Failure;
 use super::input::{Input, Request};
 use super::output::{Output, Response};
 use crate::signals::StopSignals;
@@ -87,7 +88,13 @@ impl OrdinaryCalls<'_> {
         Ok(tasks.close().await?)
     }
 
-    async fn send_all(&self, pending: &Selection, tasks: &Tasks, task: &Task<Request, Response>) -> anyhow::Result<()> {
+    async fn send_all(
+        &self,
+        pending: &Selection,
+        tasks: &Tasks,
+        task: &Task<Request, Response>,
+        errors: &ErrorReplies,
+    ) -> anyhow::Result<()> {
         let requests = self.input.requests()?.filter_map(|(_, request)| request.ok());
         let requests = requests.filter(|request| pending.ids.contains(&request.id()).unwrap_or(false));
         let batch = tasks.map(task, requests).id("batch_req").total(pending.count);
@@ -95,6 +102,7 @@ impl OrdinaryCalls<'_> {
         while let Some(finished) = batch.next().await? {
             handled += 1;
             let (id, custom_id) = (finished.item.id(), &finished.item.custom_id);
+            let last_error = errors.take(&id);
             let message = match finished.result {
                 Ok(response) => {
                     self.output.write_response(id, custom_id, response)?;
@@ -107,7 +115,11 @@ impl OrdinaryCalls<'_> {
                 Err(Error::RunFailed(failure)) => failure.message,
                 Err(error) => error.to_string(),
             };
-            self.output.write_failure(id, custom_id, &finished.state.to_string(), &message)?;
+            let mut failure = Failure::new(&finished.state.to_string(), message);
+            if let Some(Failure { code, response, .. }) = last_error.filter(|_| finished.state == State::Failed) {
+                (failure.code, failure.response) = (code, response);
+            }
+            self.output.write_failure(id, custom_id, &failure)?;
         }
         ensure!(handled == pending.count, "the input has changed meanwhile; run this again");
         Ok(())
@@ -117,12 +129,13 @@ impl OrdinaryCalls<'_> {
     pub async fn send(&self, pending: &Selection, stop: &mut StopSignals) -> anyhow::Result<bool> {
         self.cancel_stale_runs(pending).await?;
         let builder = Tasks::builder().data_dir(self.state_dir).concurrency(self.concurrency.get());
-        let (builder, task) = call::register(builder, self.engine);
+        let errors = ErrorReplies::default();
+        let (builder, task) = call::register(builder, self.engine, &errors);
         let tasks = builder.open().await?;
         let sent = tokio::select! {
             biased;
             () = stop.requested() => Ok(false),
-            sent = self.send_all(pending, &tasks, &task) => sent.map(|()| true),
+            sent = self.send_all(pending, &tasks, &task, &errors) => sent.map(|()| true),
         };
         if let Ok(false) = sent {
             eprintln!("tidegate: finishing the calls that have begun; signal again to stop at once");

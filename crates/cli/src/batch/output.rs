@@ -9,10 +9,10 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tidegate_tasks::{Json, KeyCounter};
 
+use super::failure::{Failure, FailureSummary};
 use super::input::CustomId;
-use crate::text::sanitize;
+use super::restore::read_removed;
 
-const MAX_FAILURES_SHOWN: u64 = 10;
 /// The start of every line in these files.
 const LINE_PREFIX: &[u8] = br#"{"id":"batch_req_"#;
 
@@ -24,7 +24,7 @@ pub struct Response {
 }
 
 #[derive(Serialize)]
-struct Failure<'a> {
+struct LineError<'a> {
     code: &'a str,
     message: &'a str,
 }
@@ -33,14 +33,22 @@ struct Failure<'a> {
 struct Line<'a> {
     id: String,
     custom_id: &'a CustomId,
-    response: Option<Response>,
-    error: Option<Failure<'a>>,
+    response: Option<&'a Response>,
+    error: Option<LineError<'a>>,
 }
 
 #[derive(Deserialize)]
-struct LineIds {
-    id: String,
-    custom_id: CustomId,
+pub struct LineIds {
+    pub id: String,
+    pub custom_id: CustomId,
+}
+
+impl LineIds {
+    pub fn add_to(&self, done: &KeyCounter) -> anyhow::Result<()> {
+        done.add(&self.id)?;
+        done.add(&custom_id_key(&self.custom_id))?;
+        Ok(())
+    }
 }
 
 pub struct Output {
@@ -60,8 +68,11 @@ pub struct Tally {
     pub answered: u64,
     pub failed: u64,
     pub removed: u64,
-    /// A line for each of the first failures.
-    pub first_failures: String,
+    pub first_failures: FailureSummary,
+}
+
+fn removed_path(output: &Path) -> PathBuf {
+    output.with_extension("removed.jsonl")
 }
 
 fn cannot_write(path: &Path) -> String {
@@ -107,10 +118,7 @@ fn read_answers(file: &File, path: &Path, done: &KeyCounter) -> anyhow::Result<E
         let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
         let starts_like_output = text.starts_with(LINE_PREFIX) || LINE_PREFIX.starts_with(text);
         match serde_json::from_slice::<LineIds>(text) {
-            Ok(ids) => {
-                done.add(&ids.id)?;
-                done.add(&custom_id_key(&ids.custom_id))?;
-            }
+            Ok(ids) => ids.add_to(done)?,
             Err(_) if text.is_empty() => {}
             Err(_) if starts_like_output && !line.ends_with(b"\n") => return Ok(Ending::Torn(valid_bytes)),
             Err(_) => bail!("{name}:{number} is not a line of a batch's output; name another file"),
@@ -135,16 +143,19 @@ impl Output {
             Ending::NoLineBreak => answers.write_all(b"\n")?,
             Ending::Torn(offset) => answers.set_len(offset)?,
         }
-        let (errors_path, removed_path) = (path.with_extension("errors.jsonl"), path.with_extension("removed.jsonl"));
+        let (errors_path, removed_path) = (path.with_extension("errors.jsonl"), removed_path(path));
         let (errors, removed, tally) = Default::default();
         Ok((Output { path: path.into(), answers, errors_path, errors, removed_path, removed, tally }, done))
     }
 
-    /// The same set as `open` returns, without creating, locking or repairing the file.
+    /// The same set as `open` returns, with the removed answers that a run would restore. It changes no file.
     pub fn peek(path: Option<&Path>) -> anyhow::Result<KeyCounter> {
         let done = KeyCounter::new()?;
         if let Some(path) = path.filter(|path| path.exists()) {
             read_answers(&File::open(path).with_context(|| format!("cannot read {}", path.display()))?, path, &done)?;
+        }
+        if let Some(path) = path.map(removed_path).filter(|path| path.exists()) {
+            read_removed(&path, |_, ids| ids.map_or(Ok(()), |ids| Ok(done.add(&ids.id).map(drop)?)))?;
         }
         Ok(done)
     }
@@ -158,23 +169,30 @@ impl Output {
     }
 
     pub fn write_response(&self, id: String, custom_id: &CustomId, response: Response) -> anyhow::Result<()> {
-        append(&self.answers, &self.path, &Line { id, custom_id, response: Some(response), error: None })?;
+        append(&self.answers, &self.path, &Line { id, custom_id, response: Some(&response), error: None })?;
         self.tally.borrow_mut().answered += 1;
         Ok(())
     }
 
     pub fn write_removed(&self, id: String, custom_id: &CustomId, response: Response) -> anyhow::Result<()> {
         self.tally.borrow_mut().removed += 1;
-        append_lazily(&self.removed, &self.removed_path, &Line { id, custom_id, response: Some(response), error: None })
+        append_lazily(
+            &self.removed,
+            &self.removed_path,
+            &Line { id, custom_id, response: Some(&response), error: None },
+        )
     }
 
-    pub fn write_failure(&self, id: String, custom_id: &CustomId, code: &str, message: &str) -> anyhow::Result<()> {
-        let mut tally = self.tally.borrow_mut();
+    /// Appends an answer that is already in the form of a line.
+    pub fn write_line(&self, line: &[u8]) -> anyhow::Result<()> {
+        (&self.answers).write_all(&[line, b"\n"].concat()).with_context(|| cannot_write(&self.path))
+    }
+
+    pub fn write_failure(&self, id: String, custom_id: &CustomId, failure: &Failure) -> anyhow::Result<()> {
+        let (mut tally, Failure { code, message, response }) = (self.tally.borrow_mut(), failure);
         tally.failed += 1;
-        if tally.failed <= MAX_FAILURES_SHOWN {
-            tally.first_failures += &format!("{}: {}\n", sanitize(&custom_id.to_string()), sanitize(message));
-        }
-        let line = Line { id, custom_id, response: None, error: Some(Failure { code, message }) };
+        tally.first_failures.add(custom_id, message);
+        let line = Line { id, custom_id, response: response.as_ref(), error: Some(LineError { code, message }) };
         append_lazily(&self.errors, &self.errors_path, &line)
     }
 

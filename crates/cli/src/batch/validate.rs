@@ -1,6 +1,6 @@
 //! Checks the whole input before anything is sent.
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use tidegate_tasks::KeyCounter;
 use tidegate_wire::Scan;
 
@@ -10,7 +10,7 @@ use crate::text::sanitize;
 
 const MAX_BAD_LINES_SHOWN: usize = 50;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub total: u64,
     /// Answered by an earlier run of the command.
@@ -20,6 +20,19 @@ pub struct Counts {
 /// Why one line cannot be sent. Any other error from `on_pending` is not the line's fault, and ends the check.
 #[derive(Debug)]
 pub struct BadLine(pub String);
+
+/// The error for an input with bad lines.
+#[derive(Debug)]
+pub struct BadInput {
+    pub counts: Counts,
+    text: String,
+}
+
+impl std::fmt::Display for BadInput {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}
 
 /// Validates the input, and passes each unanswered request to `on_pending` with its id.
 pub fn validate(
@@ -38,7 +51,8 @@ pub fn validate(
             }
             ensure!(
                 !done.contains(&custom_id_key(&request.custom_id))?,
-                "the output has an answer to another request {custom_id:?}; remove that line, or name another file"
+                "the output has an answer to another request {custom_id:?}; delete that answer from the output \
+                 file, or name another output file"
             );
             Ok(Some((request, id, scan)))
         };
@@ -58,10 +72,11 @@ pub fn validate(
             }
         }
     }
-    match bad_lines {
-        0 => Ok(counts),
-        1 => bail!("{}", problems.trim_start()),
-        2..=MAX_BAD_LINES_SHOWN => bail!("nothing was sent, because {bad_lines} lines are wrong:{problems}"),
-        _ => bail!("nothing was sent, because {bad_lines} lines are wrong. These are the first:{problems}"),
-    }
+    let text = match bad_lines {
+        0 => return Ok(counts),
+        1 => problems.trim_start().into(),
+        2..=MAX_BAD_LINES_SHOWN => format!("nothing was sent, because {bad_lines} lines are wrong:{problems}"),
+        _ => format!("nothing was sent, because {bad_lines} lines are wrong. These are the first:{problems}"),
+    };
+    Err(anyhow::Error::msg(BadInput { counts, text }))
 }

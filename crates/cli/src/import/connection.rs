@@ -10,7 +10,10 @@ use super::vendors::{COMPATIBLE, Vendor};
 /// What people write as the `api_key` of a server that takes none, in lower case and without punctuation.
 const PLACEHOLDERS: &str = "none null empty dummy dummykey fake fakekey fakeapikey notneeded notrequired nokey \
                             nokeyrequired nokeyneeded notused unused na anything placeholder ollama lmstudio";
-const SECRET_HEADERS: [&str; 8] = ["auth", "key", "token", "secret", "cookie", "pass", "credential", "signature"];
+/// The headers whose values are copied. Any other may hold a secret.
+const PUBLIC_HEADERS: &str = "accept anthropic-beta anthropic-version content-type http-referer openai-beta \
+                              openai-organization openai-project referer user-agent x-title";
+const GETS_CALLERS_KEY: &str = "so the provider has no `api_key_env`, and gets the API key that the caller sends";
 
 type Pairs = Vec<(String, String)>;
 
@@ -83,6 +86,9 @@ impl Connection {
             let optional =
                 Some(format!("{}_API_KEY", vendor.name().to_uppercase())).filter(|key| variables.is_set(key));
             self.key = variables.first_name(&vendor.key_variables).or(optional);
+            if self.key.is_none() {
+                params.note(Heading::Changed, "api_key", format!("not given, {GETS_CALLERS_KEY}"));
+            }
             return Ok(());
         };
         if raw.starts_with("oidc/") {
@@ -90,9 +96,7 @@ impl Connection {
         }
         let letters = raw.to_lowercase().trim_start_matches("sk-").replace(['-', '_', ' ', '/'], "");
         if [COMPATIBLE, "ollama"].contains(&self.kind) && PLACEHOLDERS.split(' ').any(|word| word == letters) {
-            let text =
-                "a placeholder, so the provider has no `api_key_env`, and gets the API key that the caller sends";
-            params.note(Heading::LeftOut, "api_key", text);
+            params.note(Heading::LeftOut, "api_key", format!("a placeholder, {GETS_CALLERS_KEY}"));
         } else {
             self.key = Some(params.variable_for("api_key", &raw, &format!("{}_API_KEY", self.name(vendor))));
         }
@@ -221,7 +225,8 @@ impl Connection {
         for headers in [&mut self.headers, &mut self.secret_headers] {
             headers.retain(|(earlier, _)| earlier != name);
         }
-        let is_secret = SECRET_HEADERS.iter().any(|word| name.contains(word)) || holds_secret(&raw);
+        let may_sign_in = raw.contains("://") && raw.contains(['@', '?']);
+        let is_secret = !PUBLIC_HEADERS.split(' ').any(|public| public == name) || holds_secret(&raw) || may_sign_in;
         if is_secret || referenced(&raw).is_some() || raw.contains("${") || raw.starts_with("Bearer ") {
             self.secret_headers.push((name.into(), section.variable_for(key, &raw, name)));
         } else {

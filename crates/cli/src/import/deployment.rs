@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use super::address;
 use super::connection::Connection;
 use super::notes::Heading;
+use super::routes::is_exact_name;
 use super::section::{Reason, Section};
 use super::settings::Defaults;
 use super::validate::validate_connection;
@@ -30,6 +31,10 @@ pub const PRICES: [(&str, &str); 4] = [
 ];
 pub const SIZES: [(&str, &str); 2] = [("max_input_tokens", "max_input"), ("max_output_tokens", "max_output")];
 
+const NOT_ROUTED: &str = "routes serve chat and embedding models; a call for images, sound or the like goes to the \
+                          first provider of its API, under the name that the client sends";
+const MAX_NAME_BYTES: usize = 256;
+
 pub type Limits = [Option<i64>; LIMITS.len()];
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -50,6 +55,7 @@ pub struct Deployment {
     /// The provider's name for the model. It may hold `*`.
     pub model: String,
     pub base_model: Option<String>,
+    pub is_embedding: bool,
     pub limits: Limits,
     pub price: Option<Price>,
     pub order: Option<i64>,
@@ -58,6 +64,8 @@ pub struct Deployment {
 
 pub struct Models {
     pub deployments: Vec<Deployment>,
+    /// The names of the chat and embedding models that were left out.
+    pub dropped: Vec<String>,
     /// How many entries `model_list` has, and how many of them became deployments.
     pub listed: usize,
     pub carried: usize,
@@ -77,7 +85,7 @@ pub fn read_all(root: &mut Section, defaults: &Defaults) -> Models {
     for name in credentials.keys().filter(|name| !in_use.contains(name.as_str())) {
         root.note(Heading::LeftOut, &format!("credential_list.{name}"), "no model names this credential");
     }
-    let mut models = Models { deployments: Vec::new(), listed: entries.len(), carried: 0 };
+    let mut models = Models { deployments: Vec::new(), dropped: Vec::new(), listed: entries.len(), carried: 0 };
     let mut seen: HashMap<String, usize> = HashMap::new();
     for (index, entry) in entries.into_iter().enumerate() {
         let map = if let Value::Map(map) = entry { map } else { Map::default() };
@@ -85,20 +93,30 @@ pub fn read_all(root: &mut Section, defaults: &Defaults) -> Models {
         let name = name.map_or_else(|| format!("entry {}", index + 1), redact);
         let count = *seen.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
         let label = if count == 1 { name } else { format!("{name} #{count}") };
+        let mut asked_for = None;
         let outcome = context.notes.attempt(|| {
             let mut entry = Section::new(context, "", map);
             entry.model = Some(label.clone());
-            read(entry, &credentials, defaults)
+            let name = entry.text("model_name")?.ok_or("it has no `model_name`")?;
+            asked_for = Some(name.clone());
+            read(name, entry, &credentials, defaults)
         });
         match outcome {
             Ok(deployments) => {
                 models.deployments.extend(deployments);
                 models.carried += 1;
             }
-            Err(reason) => context.notes.add(Heading::ModelLeftOut, &label, reason),
+            Err(reason) => {
+                models.dropped.extend(asked_for.filter(|name| reason != NOT_ROUTED && can_name_route(name)));
+                context.notes.add(Heading::ModelLeftOut, &label, reason);
+            }
         }
     }
     models
+}
+
+fn can_name_route(name: &str) -> bool {
+    is_exact_name(&name.replace('*', "x")) && name.len() <= MAX_NAME_BYTES
 }
 
 fn credential_of(entry: &Value) -> Option<&str> {
@@ -116,11 +134,11 @@ fn read_credentials(root: &mut Section) -> IndexMap<String, Map> {
 }
 
 fn read(
+    name: String,
     mut entry: Section,
     credentials: &IndexMap<String, Map>,
     defaults: &Defaults,
 ) -> Result<Vec<Deployment>, Reason> {
-    let name = entry.text("model_name")?.ok_or("it has no `model_name`")?;
     let mut info = entry.section("model_info");
     let params = entry.map("litellm_params");
     let mut params = entry.child("", params);
@@ -129,7 +147,7 @@ fn read(
         params.fill_from(credentials.get(&credential).ok_or_else(missing)?);
     }
     let model = params.text("model")?.ok_or("it has no `litellm_params.model`")?;
-    if [&name, &model].iter().any(|text| text.contains(char::is_control) || text.len() > 256) {
+    if [&name, &model].iter().any(|text| text.contains(char::is_control) || text.len() > MAX_NAME_BYTES) {
         return Err("its name has a control character, or is over 256 bytes".into());
     }
     if params.has("mock_response") {
@@ -145,6 +163,11 @@ fn read(
         return any_vendor(&name, &mut sections, defaults);
     }
     let (vendor, id) = Vendor::of(&model, stated.as_deref(), has_address)?;
+    if let Some(api) = vendor.converts_to(stated.as_deref().unwrap_or(&model), id) {
+        let text =
+            format!("LiteLLM turns chat calls into calls to {api}; Tidegate does not, so clients must call that");
+        sections.params.note(Heading::Changed, "model", text);
+    }
     let mut deployment = sections.deployment(name, vendor, id, defaults)?;
     deployment.other_names.push(model);
     Ok(vec![deployment])
@@ -225,6 +248,7 @@ impl<'a> Sections<'_, 'a> {
                 .and_then(|base| Some(base.rsplit('/').next()?.to_owned()))
                 .filter(|base| *base != model),
             model,
+            is_embedding: mode == Mode::Embedding,
             limits,
             price: self.price(mode),
             order: self.with("order").parse("order", "a whole number", |text| text.parse().ok()),
@@ -242,9 +266,7 @@ impl<'a> Sections<'_, 'a> {
             Some("embedding") => Ok(Mode::Embedding),
             None if words.contains("embed") => Ok(Mode::Embedding),
             None if !is_other => Ok(Mode::Chat),
-            _ => Err("routes serve chat and embedding models; a call for images, sound or the like goes to the first \
-                      provider of its API, under the name that the client sends"
-                .into()),
+            _ => Err(NOT_ROUTED.into()),
         }
     }
 

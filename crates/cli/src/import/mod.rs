@@ -61,10 +61,14 @@ pub fn run(Source::Litellm { file }: &Source) -> anyhow::Result<()> {
     ensure!(models.listed > 0, reasons::NO_MODELS);
     ensure!(models.carried > 0, "no model could be carried over\n{}", context.notes.to_text().trim_end());
     let (providers, members) = providers::group(models.deployments, &context.notes);
-    let routes = routes::build(members, &general.routing, &context.notes)?;
+    let routes = routes::build(members, &models.dropped, &general.routing, &context.notes)?;
     let document = render::document(&general, &providers, &routes);
-    validate::validate(&document).map_err(|error| anyhow!("the imported settings would not load: {error}"))?;
+    let settings =
+        validate::validate(&document).map_err(|error| anyhow!("the imported settings would not load: {error}"))?;
 
+    for problem in settings.route_problems(tidegate_engine::today()) {
+        context.notes.add(Heading::ToDo, "", format!("Fix this in the new file: {problem}."));
+    }
     let variables = render::variables(&general, &providers);
     if !variables.is_empty() {
         context.notes.add(Heading::ToDo, "", format!("Set {} where Tidegate runs.", variables.join(", ")));

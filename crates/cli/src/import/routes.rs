@@ -35,8 +35,14 @@ pub fn is_exact_name(name: &str) -> bool {
     !name.is_empty() && name.trim() == name && !name.contains(|c: char| c == '*' || c.is_control())
 }
 
-pub fn build(members: Vec<Member>, routing: &Routing, notes: &Notes) -> anyhow::Result<IndexMap<String, Vec<Tier>>> {
-    let models = Models::new(&members, routing, notes)?;
+/// A `dropped` name with no other deployment gets a route with no targets, so that its prompts go nowhere else.
+pub fn build(
+    members: Vec<Member>,
+    dropped: &[String],
+    routing: &Routing,
+    notes: &Notes,
+) -> anyhow::Result<IndexMap<String, Vec<Tier>>> {
+    let models = Models::new(&members, dropped, routing, notes)?;
     let with_fallbacks = routing.fallbacks.keys().chain(routing.context_fallbacks.keys());
     let extra = routing.aliases.keys().chain(with_fallbacks).filter(|name| !name.contains('*'));
     let mut names: IndexSet<&str> = models.groups.keys().copied().chain(extra.map(String::as_str)).collect();
@@ -46,25 +52,28 @@ pub fn build(members: Vec<Member>, routing: &Routing, notes: &Notes) -> anyhow::
         // Each `*` of a pattern stands for itself, as `{1}`, `{2}` and so on.
         let own = match models.groups.get(name).filter(|_| name.contains('*')) {
             Some(group) => {
-                tiers(group, &(1..=name.matches('*').count()).map(|n| format!("{{{n}}}")).collect::<Vec<_>>())
+                Some(tiers(group, &(1..=name.matches('*').count()).map(|n| format!("{{{n}}}")).collect::<Vec<_>>()))
             }
             None => models.resolve(name),
         };
-        routes.extend(models.route(name, own).map(|route| (name.to_owned(), route)));
+        routes.extend(own.map(|own| (name.to_owned(), models.route(name, own))));
         ensure!(models.steps.get() < MAX_STEPS, "the models and their fallbacks make too many targets");
     }
     for (prefix, start) in BARE_PATTERNS {
         let name = format!("{start}*");
         let is_covered = models.patterns.iter().any(|(pattern, _)| pattern.is_match(&name));
         if let Some(group) = models.groups.get(&*format!("{prefix}*")).filter(|_| !is_covered) {
-            routes.extend(models.route(&name, tiers(group, &[format!("{start}{{1}}")])).map(|route| (name, route)));
+            let route = models.route(&name, tiers(group, &[format!("{start}{{1}}")]));
+            routes.insert(name, route);
         }
     }
     Ok(routes)
 }
 
 struct Models<'a> {
+    /// The group of a name that was left out is empty.
     groups: IndexMap<&'a str, Vec<&'a Member>>,
+    embedding_targets: HashSet<String>,
     /// The groups whose names are patterns, narrowest first.
     patterns: Vec<(Regex, &'a str)>,
     by_other_name: HashMap<&'a str, Vec<&'a Member>>,
@@ -74,7 +83,12 @@ struct Models<'a> {
 }
 
 impl<'a> Models<'a> {
-    fn new(members: &'a [Member], routing: &'a Routing, notes: &'a Notes) -> anyhow::Result<Models<'a>> {
+    fn new(
+        members: &'a [Member],
+        dropped: &'a [String],
+        routing: &'a Routing,
+        notes: &'a Notes,
+    ) -> anyhow::Result<Models<'a>> {
         let (mut groups, mut by_other_name) = (IndexMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
         for member in members {
             groups.entry(member.deployment.name.as_str()).or_default().push(member);
@@ -82,20 +96,26 @@ impl<'a> Models<'a> {
                 by_other_name.entry(name.as_str()).or_default().push(member);
             }
         }
+        for name in dropped {
+            groups.entry(name.as_str()).or_default();
+        }
+        let embedding = members.iter().filter(|member| member.deployment.is_embedding);
+        let embedding_targets =
+            embedding.map(|member| format!("{}/{}", member.provider, member.deployment.model)).collect();
         let mut patterns = Vec::new();
         for name in groups.keys().filter(|name| name.contains('*')) {
             patterns.push((Regex::new(&format!("^{}$", regex_lite::escape(name).replace(r"\*", "(.*)")))?, *name));
         }
         patterns.sort_by_key(|(_, name)| breadth(name));
-        Ok(Models { groups, patterns, by_other_name, routing, notes, steps: Cell::new(0) })
+        Ok(Models { groups, embedding_targets, patterns, by_other_name, routing, notes, steps: Cell::new(0) })
     }
 
     fn unaliased<'n>(&'n self, name: &'n str) -> &'n str {
         self.routing.aliases.get(name).map_or(name, String::as_str)
     }
 
-    /// The targets that serve `name`, without fallbacks.
-    fn resolve(&self, name: &str) -> Vec<Tier> {
+    /// The targets that serve `name`, without fallbacks. `None` if the file has no such model.
+    fn resolve(&self, name: &str) -> Option<Vec<Tier>> {
         let name = self.unaliased(name);
         let by_pattern = || {
             self.steps.update(|steps| steps + self.patterns.len());
@@ -106,9 +126,9 @@ impl<'a> Models<'a> {
             })
         };
         let exact = self.groups.get(name).or(self.by_other_name.get(name)).map(|group| tiers(group, &[]));
-        let found = is_exact_name(name).then(|| exact.or_else(by_pattern)).flatten().unwrap_or_default();
-        self.steps.update(|steps| steps + 1 + found.iter().map(Tier::len).sum::<usize>());
-        if found.is_empty() {
+        let found = is_exact_name(name).then(|| exact.or_else(by_pattern)).flatten();
+        self.steps.update(|steps| steps + 1 + found.iter().flatten().map(Tier::len).sum::<usize>());
+        if found.is_none() {
             let text = "named in a fallback or alias, but no model of this name was carried over";
             self.notes.add(Heading::LeftOut, &redact(name), text);
         }
@@ -119,9 +139,13 @@ impl<'a> Models<'a> {
         table.get(name).or_else(|| table.get(self.unaliased(name)))
     }
 
-    /// `own` and then its fallbacks, in the order in which LiteLLM tries them. `None` if `own` is empty.
-    fn route(&self, name: &str, mut tiers: Vec<Tier>) -> Option<Vec<Tier>> {
-        tiers.first()?;
+    /// `own` and then its fallbacks, in the order in which LiteLLM tries them.
+    fn route(&self, name: &str, mut tiers: Vec<Tier>) -> Vec<Tier> {
+        let Some(embeds) = tiers.iter().flat_map(Tier::keys).next().map(|first| self.embeds(first)) else {
+            let text = "its route has no targets, so calls for it are refused; add a target to serve it";
+            self.notes.add(Heading::ToDo, &redact(name), text);
+            return tiers;
+        };
         let Routing { fallbacks, context_fallbacks, max_depth, .. } = self.routing;
         let first = |table| self.listed_in(table, name).or(table.get("*")).into_iter().flatten();
         let mut pending: Vec<_> =
@@ -130,7 +154,18 @@ impl<'a> Models<'a> {
         while let Some((next, depth)) = pending.pop().filter(|_| self.steps.get() < MAX_STEPS) {
             self.steps.update(|steps| steps + 1);
             if depth <= *max_depth && visited.insert(next) {
-                tiers.extend(self.resolve(next));
+                let mut found = self.resolve(next).unwrap_or_default();
+                if found.iter().flat_map(Tier::keys).any(|target| self.embeds(target) != embeds) {
+                    let text = "a fallback between a chat model and an embedding model cannot answer";
+                    self.notes.add_for(
+                        Some(&redact(name)),
+                        Heading::LeftOut,
+                        &format!("fallback {}", redact(next)),
+                        text,
+                    );
+                    found.clear();
+                }
+                tiers.extend(found);
                 pending
                     .extend(self.listed_in(fallbacks, next).into_iter().flatten().rev().map(|next| (next, depth + 1)));
             }
@@ -138,7 +173,13 @@ impl<'a> Models<'a> {
         let mut seen = HashSet::new();
         tiers.iter_mut().for_each(|tier| tier.retain(|target, _| seen.insert(target.clone())));
         tiers.retain(|tier| !tier.is_empty());
-        Some(tiers)
+        tiers
+    }
+
+    /// A target that comes from a pattern has only its name to go by.
+    fn embeds(&self, target: &str) -> bool {
+        self.embedding_targets.contains(target)
+            || target.split_once('/').is_some_and(|(_, model)| model.contains("embed"))
     }
 }
 

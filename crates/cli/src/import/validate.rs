@@ -16,10 +16,10 @@ pub fn validate_connection(connection: &Connection) -> Result<(), Reason> {
     let provider = Provider::new("provider".into(), connection.clone(), connection.key.iter().cloned().collect());
     let mut document = DocumentMut::new();
     document["providers"] = render::providers(&[provider]);
-    validate(&document).map_err(|error| format!("its provider's settings would not load: {error}"))
+    validate(&document).map(drop).map_err(|error| format!("its provider's settings would not load: {error}"))
 }
 
-pub fn validate(document: &DocumentMut) -> Result<(), Reason> {
+pub fn validate(document: &DocumentMut) -> Result<Settings, Reason> {
     let mut document = document.clone();
     // Whatever is not named here, such as an API key or AWS_REGION, gets a word that is valid as any of them.
     let mut stand_ins = HashMap::new();
@@ -36,5 +36,5 @@ pub fn validate(document: &DocumentMut) -> Result<(), Reason> {
         provider.remove("credentials_env");
     }
     let variable = |name: &str| Some(stand_ins.get(name).copied().unwrap_or("stand-in").into());
-    Settings::from_toml(&document.to_string(), Path::new("."), variable).map(drop).map_err(|error| error.message)
+    Settings::from_toml(&document.to_string(), Path::new("."), variable).map_err(|error| error.message)
 }

@@ -67,6 +67,14 @@ impl Vendor {
         Ok((Vendor::named(prefix).ok_or_else(|| unknown(prefix))?, name))
     }
 
+    /// The path that LiteLLM calls in place of chat completions, if the model's prefix or name asks for one.
+    pub fn converts_to(&self, prefix: &str, name: &str) -> Option<&'static str> {
+        if ["text-completion-openai", "azure_text"].iter().any(|start| prefix.starts_with(start)) {
+            return Some("/v1/completions");
+        }
+        (matches!(self.name(), "openai" | "azure") && name.starts_with("responses/")).then_some("/v1/responses")
+    }
+
     /// The name that the provider's API takes, without the parts that only tell LiteLLM how to call it.
     pub fn model_id(&self, name: &str) -> Result<String, Reason> {
         let without = |parts: &[&str]| parts.iter().fold(name, |name, part| name.strip_prefix(part).unwrap_or(name));

@@ -12,30 +12,55 @@ const QUEUE_FULL: [&str; 3] = ["\"token_limit_exceeded\"", "\"request_limit_exce
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct BatchError {
-    /// `Throttled` if the queue is full.
     pub class: Class,
+    /// There is no room for a job of this size now. A plain rate limit says nothing about the size.
+    pub lacks_room: bool,
     pub message: String,
     /// The position in the job of the request at fault, from zero.
     pub position: Option<u64>,
     /// Seconds that the vendor asks us to wait.
     pub wait: Option<f64>,
+    /// `None` if the vendor sent no reply, or only a note in a job's status.
+    pub reply: Option<Box<ErrorReply>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ErrorReply {
+    pub status: u16,
+    pub request_id: Option<String>,
+    pub body: String,
+}
+
+/// Anthropic starts its message with the path of the field at fault, such as `requests.17.params.max_tokens`. Returns
+/// the position in it, and the part of the path that leads to the request's body.
+fn position_in(message: &str) -> Option<(u64, &str)> {
+    let (position, rest) = message.strip_prefix("requests.")?.split_once(['.', ':'])?;
+    let rest = rest.strip_prefix("params").unwrap_or(rest).trim_start_matches(['.', ':', ' ']);
+    Some((position.parse().ok()?, message.strip_suffix(rest)?))
 }
 
 impl BatchError {
     pub fn new(class: Class, message: impl Into<String>) -> BatchError {
-        BatchError { class, message: message.into(), position: None, wait: None }
+        BatchError { class, message: message.into(), lacks_room: false, position: None, wait: None, reply: None }
     }
 
     pub fn from_reply(status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time) -> BatchError {
         let error = classify(status, headers, body, now);
-        let is_queue_full = QUEUE_FULL.iter().any(|sign| memchr::memmem::find(body, sign.as_bytes()).is_some());
-        // Anthropic starts its message with the path of the field at fault, such as `requests.17.params.max_tokens`.
-        let position = || error.message.strip_prefix("requests.")?.split(['.', ':']).next()?.parse().ok();
+        let text = String::from_utf8_lossy(body);
+        // Anthropic has no code for a full queue.
+        let names_queue = error.failure.class == Class::Throttled && error.message.to_lowercase().contains("queue");
+        let lacks_room = names_queue || QUEUE_FULL.iter().any(|sign| text.contains(sign));
+        // A position in a job would be taken for a line of the user's file, so it is removed from the text.
+        let (position, path) = position_in(&error.message).unzip();
+        let without_path = |text: &str| text.replacen(path.unwrap_or_default(), "", 1);
+        let message = without_path(&error.message);
         BatchError {
-            class: if is_queue_full { Class::Throttled } else { error.failure.class },
-            position: position(),
+            class: if lacks_room { Class::Throttled } else { error.failure.class },
+            lacks_room,
+            position,
             wait: error.failure.wait,
-            message: if error.message.is_empty() { format!("the provider replied {status}") } else { error.message },
+            message: if message.is_empty() { format!("the provider replied {status}") } else { message },
+            reply: Some(Box::new(ErrorReply { status: status.as_u16(), request_id: None, body: without_path(&text) })),
         }
     }
 

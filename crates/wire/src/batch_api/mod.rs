@@ -5,7 +5,7 @@ mod error;
 mod gemini;
 mod openai;
 
-pub use error::BatchError;
+pub use error::{BatchError, ErrorReply};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;

@@ -6,7 +6,9 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tidegate_policy::Time;
 
-use super::{BatchError, BatchProtocol, JobLimits, JobState, JobStatus, Outcome, ResultLine, count, page_path, text};
+use super::{
+    BatchError, BatchProtocol, ErrorReply, JobLimits, JobState, JobStatus, Outcome, ResultLine, count, page_path, text,
+};
 
 pub(super) const EMBEDDINGS: &str = "/v1/embeddings";
 
@@ -105,6 +107,7 @@ impl BatchProtocol for OpenAi {
         let files = ["output_file_id", "error_file_id"].into_iter().filter_map(|field| text(&job[field]));
         let errors = job["errors"]["data"].as_array().into_iter().flatten().map(|error| BatchError {
             position: error["line"].as_u64().and_then(|line| line.checked_sub(1)),
+            reply: None,
             ..BatchError::embedded(400, error)
         });
         Some(JobStatus {
@@ -121,20 +124,25 @@ impl BatchProtocol for OpenAi {
 
     fn read_result<'a>(&self, line: &'a [u8]) -> Option<ResultLine<'a>> {
         let Line { custom_id, response, error } = serde_json::from_slice(line).ok()?;
-        let outcome = match (response, error) {
+        let failed = |status, error: &Value| {
+            let reply = response.as_ref().map(|response| ErrorReply {
+                status,
+                request_id: response.request_id.clone(),
+                body: response.body.map_or("null", RawValue::get).into(),
+            });
+            Outcome::Error(BatchError { reply: reply.map(Box::new), ..BatchError::embedded(status, error) })
+        };
+        let outcome = match (&response, error) {
             (_, Some(error)) if error["code"] == "batch_expired" || error["code"] == "batch_cancelled" => {
                 Outcome::NotRun
             }
-            (response, Some(error)) => {
-                Outcome::Error(BatchError::embedded(response.map_or(200, |response| response.status_code), &error))
-            }
+            (response, Some(error)) => failed(response.as_ref().map_or(200, |response| response.status_code), &error),
             (Some(Response { status_code: 200, request_id, body: Some(body) }), None) => match error_inside(body) {
-                Some(error) => Outcome::Error(BatchError::embedded(200, &error)),
-                None => Outcome::Answer { request_id, body },
+                Some(error) => failed(200, &error),
+                None => Outcome::Answer { request_id: request_id.clone(), body },
             },
             (Some(Response { status_code, body, .. }), None) => {
-                let body = body.and_then(|body| serde_json::from_str(body.get()).ok());
-                Outcome::Error(BatchError::embedded(status_code, &body.unwrap_or_default()))
+                failed(*status_code, &body.and_then(|body| serde_json::from_str(body.get()).ok()).unwrap_or_default())
             }
             (None, None) => return None,
         };

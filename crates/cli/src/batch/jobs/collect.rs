@@ -10,10 +10,12 @@ use super::driver::{Driver, OpenJob};
 use super::job::Job;
 use super::say;
 use super::store::Which;
+use crate::batch::failure::Failure;
 use crate::batch::output::Response;
+use crate::text::counted;
 
-/// How often results that are incomplete or unreadable are downloaded before the job is set aside.
-const MAX_DOWNLOADS: u32 = 5;
+/// How often results that are incomplete or unreadable are downloaded.
+const MAX_DOWNLOADS: u32 = 4;
 
 impl Driver<'_> {
     pub async fn follow(&mut self, open: &mut OpenJob, id: &str) -> anyhow::Result<()> {
@@ -49,18 +51,26 @@ impl Driver<'_> {
             let mut lines = client.download(path).await?;
             while let Some(line) = lines.next().await? {
                 match client.protocol().read_result(&line) {
-                    Some(result) => self.write_result(job, result, &mut bill)?,
+                    Some(result) => {
+                        self.write_result(job, result, &mut bill)?;
+                        read += 1;
+                    }
                     None => unreadable += 1,
                 }
-                read += 1;
                 tokio::task::coop::consume_budget().await;
             }
         }
         let is_short = read < status.succeeded && (status.state == JobState::Completed || !status.results.is_empty());
         if is_short || unreadable > 0 {
-            // The missing answers are paid for, so their requests must not simply be sent again.
-            let class = if open.failures + 1 < MAX_DOWNLOADS { Class::ServerError } else { Class::InvalidRequest };
-            return Err(BatchError::new(class, "its results are incomplete or unreadable").into());
+            // The missing answers are paid for, so their requests are sent again only as a last resort. If most are
+            // missing, a new job may fare no better, and the user decides.
+            let has_tries_left = open.failures + 1 < MAX_DOWNLOADS;
+            if has_tries_left || 2 * read < status.succeeded.max(1) {
+                let class = if has_tries_left { Class::ServerError } else { Class::InvalidRequest };
+                return Err(BatchError::new(class, "its results are incomplete or unreadable").into());
+            }
+            let missing = counted(status.succeeded.saturating_sub(read).max(unreadable), "result");
+            say(format!("job {} still lacks {missing}; a request with no result is tried again", job.name));
         }
         bill.add_lost_answers(status.succeeded.saturating_sub(read));
         let ending = match status.state {
@@ -75,10 +85,11 @@ impl Driver<'_> {
             JobState::Failed if !status.errors.is_empty() => self.handle_refusal(open, &status.errors)?,
             JobState::Cancelled if job.is_cancelled || self.arguments.via.is_none() => {}
             // Whoever cancelled it did not want its requests to be paid for, least of all at the full price.
-            JobState::Cancelled => {
-                self.fail(Which::InJob(&job.name, 0), "cancelled", "its job was cancelled at the provider")?
-            }
-            _ => self.count_try(job, &format!("its job {ending} without running it"))?,
+            JobState::Cancelled => self.fail(
+                Which::InJob(&job.name, 0),
+                &Failure::new("cancelled", "its job was cancelled at the provider"),
+            )?,
+            _ => self.count_try(job, &Failure::new("failed", format!("its job {ending} with no result for it")))?,
         }
         self.settle(open, bill).await
     }
@@ -88,8 +99,8 @@ impl Driver<'_> {
         let (request_id, body) = match result.outcome {
             Outcome::Answer { request_id, body } => (request_id, body.get()),
             Outcome::NotRun => return Ok(()),
-            Outcome::Error(error) if error.class.is_retryable() => return self.store.note_error(&id, &error.message),
-            Outcome::Error(error) => return self.fail(Which::One(&id), "failed", &error.message),
+            Outcome::Error(error) if error.class.is_retryable() => return self.store.note_error(&id, &(&error).into()),
+            Outcome::Error(error) => return self.fail(Which::One(&id), &(&error).into()),
         };
         bill.add_answer(body.as_bytes());
         if self.done.add(&id)? > 1 {
@@ -97,7 +108,9 @@ impl Driver<'_> {
         }
         let mut response = match Json::parse(body.into()) {
             Ok(body) => Some(Response { status_code: 200, request_id, body }),
-            Err(problem) => return self.fail(Which::One(&id), "failed", &format!("the answer {problem}")),
+            Err(problem) => {
+                return self.fail(Which::One(&id), &Failure::new("failed", format!("the answer {problem}")));
+            }
         };
         let output = self.calls.output;
         self.store.take(Which::One(&id), |taken| {

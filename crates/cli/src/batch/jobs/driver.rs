@@ -22,10 +22,12 @@ use crate::batch::Arguments;
 use crate::batch::destination::{Destination, Placement, needs_ordinary_call};
 use crate::batch::input::Request;
 use crate::batch::ordinary::{OrdinaryCalls, Selection};
-use crate::batch::validate::{BadLine, Counts, validate};
+use crate::batch::validate::{BadInput, BadLine, Counts, validate};
 use crate::text::{counted, relative_time};
 
 const PROGRESS_INTERVAL_SECS: f64 = 15.0;
+/// `--forget` also applies to a job whose polls have failed this many times in a row.
+const FAILURES_TO_FORGET: u32 = 5;
 /// The wall clock goes on while a laptop sleeps and a timer does not, so no sleep is long.
 const MAX_SLEEP_SECS: f64 = 30.0;
 
@@ -52,13 +54,31 @@ pub struct OpenJob {
     pub ruled_out: HashSet<String>,
     /// A job that looks like this one, and has not proved to be it yet.
     pub likely_id: Option<String>,
+    /// The request to create the job got no reply at all.
+    pub was_cut_off: bool,
+    /// `--forget` names the job, and the provider has not shown it in this run.
+    pub may_forget: bool,
 }
 
 impl OpenJob {
     pub fn new(job: Job, lane: usize) -> OpenJob {
         let (is_accepted, has_sent_cancel, succeeded, failures, ruled_out, likely_id) = Default::default();
         let (since, next_poll) = (wall_time(), wall_time());
-        OpenJob { job, lane, since, next_poll, is_accepted, has_sent_cancel, succeeded, failures, ruled_out, likely_id }
+        let (was_cut_off, may_forget) = (false, false);
+        OpenJob {
+            job,
+            lane,
+            was_cut_off,
+            may_forget,
+            since,
+            next_poll,
+            is_accepted,
+            has_sent_cancel,
+            succeeded,
+            failures,
+            ruled_out,
+            likely_id,
+        }
     }
 }
 
@@ -118,29 +138,32 @@ impl<'a> Driver<'a> {
                 true => already_paid.add(&id).map(Ok),
                 false => driver.add_pending(request, &id, scan),
             };
-        let counts = store.together(|| validate(calls.input, &done, add))?;
+        let counts = match store.together(|| validate(calls.input, &done, add)) {
+            Err(error) if arguments.cancel => {
+                let BadInput { counts, .. } = error.downcast()?;
+                say("cancelling, though the input has bad lines; `--check` lists them");
+                counts
+            }
+            counts => counts?,
+        };
         (driver.counts, driver.done) = (counts, done);
-        let jobs = store.jobs()?;
+        let (jobs, input) = (store.jobs()?, calls.input.path.display());
+        // An empty file is more likely a failed export than a wish to drop every request.
+        ensure!(
+            counts.total > 0 || arguments.cancel || !jobs.iter().any(Job::may_be_at_provider),
+            "{input} has no requests, but this batch has open jobs; restore the input, or add --cancel to cancel them"
+        );
         for name in &arguments.forget {
-            ensure!(jobs.iter().any(|job| job.name == *name), "this batch has no job called {name}");
+            ensure!(jobs.iter().any(|job| job.is_called(name)), "this batch has no job called {name}");
         }
         calls.output.clear_failures()?;
         driver.hand_over(already_paid);
-        for job in jobs {
-            match driver.lane_for(&job.destination) {
-                Ok(lane) => driver.jobs.push(OpenJob::new(job, lane)),
-                Err(_) if arguments.forget.contains(&job.name) => {
-                    store.release(&job.name)?;
-                    store.remove(&job.name)?;
-                }
-                Err(error) => driver.set_aside(&job, &error)?,
-            }
-        }
+        jobs.into_iter().try_for_each(|job| driver.resume(job))?;
         deadline.map_or(Ok(()), |deadline| store.set_deadline(&deadline))?;
         Ok(driver)
     }
 
-    fn lane_for(&mut self, destination: &Destination) -> Result<usize, BatchError> {
+    pub fn lane_for(&mut self, destination: &Destination) -> Result<usize, BatchError> {
         if !self.lane_numbers.contains_key(destination) {
             let client = Rc::new(Client::new(self.calls.engine, destination.clone())?);
             self.lane_numbers.insert(destination.clone(), self.lanes.len());
@@ -188,8 +211,11 @@ impl<'a> Driver<'a> {
     pub async fn run(mut self) -> anyhow::Result<()> {
         if let Some((deadline, cutoff)) = self.deadline.zip(self.cutoff()?).filter(|(_, cutoff)| *cutoff > wall_time())
         {
-            let (deadline, cutoff) = (relative_time(deadline.at), relative_time(cutoff));
-            say(format!("the deadline is {deadline}; jobs that have not ended {cutoff} give way to ordinary calls"));
+            let margin = jiff::SignedDuration::from_secs(deadline.at.since(cutoff).round() as i64);
+            let deadline = relative_time(deadline.at);
+            say(format!(
+                "the deadline is {deadline}; jobs still running {margin:#} before it give way to ordinary calls"
+            ));
         } else if self.arguments.via.is_none() && !self.is_cancelling && !self.jobs.is_empty() {
             say("waiting for the jobs of an earlier run; add `--via batch-api --deadline 0` to cancel them instead");
         }
@@ -197,7 +223,10 @@ impl<'a> Driver<'a> {
             self.poll_due_jobs().await?;
             let cutoff = self.cutoff()?;
             if cutoff.is_some_and(|cutoff| cutoff <= wall_time()) {
-                say("the deadline is near, so what the jobs have not finished is sent as ordinary calls");
+                say("the deadline is near, so running jobs are cancelled and no more are created");
+                for open in self.jobs.iter().filter(|open| matches!(open.job.stage, Stage::Creating(_))) {
+                    say(format!("job {} may exist, so its requests wait until that is known", open.job.name));
+                }
                 self.is_cancelling = true;
                 self.jobs.iter_mut().for_each(|open| open.next_poll = Time::default());
             }
@@ -231,12 +260,23 @@ impl<'a> Driver<'a> {
         let stepped = match open.job.stage.clone() {
             Stage::Settled => return self.clean_up(open).await,
             Stage::Preparing => self.settle_unrun(open).await,
-            _ if self.arguments.forget.contains(&open.job.name) => self.forget(open).await,
             Stage::Creating(intent) => self.recover(open, &intent).await,
             Stage::Running { id } => self.follow(open, &id).await,
         };
-        let now = wall_time();
-        match stepped.map_err(anyhow::Error::downcast::<BatchError>) {
+        let (now, mut stepped) = (wall_time(), stepped.map_err(anyhow::Error::downcast::<BatchError>));
+        match &stepped {
+            Err(Ok(error))
+                if open.may_forget && (!error.class.is_retryable() || open.failures >= FAILURES_TO_FORGET) =>
+            {
+                self.forget(open, error).await?;
+                stepped = Ok(());
+            }
+            Ok(()) if std::mem::take(&mut open.may_forget) => {
+                say(format!("job {} is not lost, so --forget does not apply; --cancel stops a job", open.job.name));
+            }
+            _ => {}
+        }
+        match stepped {
             Ok(()) if matches!(open.job.stage, Stage::Settled) => {
                 open.failures = 0;
                 return self.clean_up(open).await;

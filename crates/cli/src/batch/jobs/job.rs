@@ -23,8 +23,6 @@ pub enum Stage {
 /// What is needed to find a job whose id never arrived.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Intent {
-    /// Identifies the address and API key. A listing made with others proves nothing.
-    pub account: u64,
     /// The account's newest job just before, and its time by the provider's clock. Ours cannot be older.
     pub newest: Option<(String, Time)>,
 }
@@ -43,6 +41,8 @@ pub struct Job {
     /// Our name for the job, which no other job has.
     pub name: String,
     pub destination: Destination,
+    /// Identifies the address and API key that the job is created with.
+    pub account: u64,
     pub size: Size,
     pub stage: Stage,
     /// Set before the upload, so that a file whose id never arrived is looked for.
@@ -53,6 +53,15 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn may_be_at_provider(&self) -> bool {
+        matches!(self.stage, Stage::Creating(_) | Stage::Running { .. })
+    }
+
+    /// Whether `name` is our name for the job, or the provider's id.
+    pub fn is_called(&self, name: &str) -> bool {
+        self.name == name || matches!(&self.stage, Stage::Running { id } if id == name)
+    }
+
     /// The id that the provider knows a request by. Every vendor accepts it, and it shows whose job a result is from.
     pub fn key_of(&self, request_id: &str) -> String {
         format!("{}-{}", self.name, request_id.trim_start_matches(ID_PREFIX))

@@ -11,6 +11,7 @@ mod files;
 mod job;
 mod pacing;
 mod recover;
+mod resume;
 mod settle;
 mod store;
 mod submit;
@@ -40,10 +41,7 @@ fn say(text: impl AsRef<str>) {
 pub async fn run(arguments: &Arguments, calls: &OrdinaryCalls<'_>, done: KeyCounter) -> anyhow::Result<(Counts, bool)> {
     let store = JobStore::open(calls.state_dir)?;
     let result = run_with(&store, arguments, calls, done).await;
-    let open = store
-        .jobs()?
-        .into_iter()
-        .filter(|job| matches!(job.stage, job::Stage::Creating(_) | job::Stage::Running { .. }));
+    let open = store.jobs()?.into_iter().filter(job::Job::may_be_at_provider);
     if let open @ 1.. = open.count() {
         let open = counted(open as u64, "job");
         say(format!("{open} left at the provider; run this command again to resume, or add --cancel to cancel"));

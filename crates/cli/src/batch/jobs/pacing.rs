@@ -48,7 +48,7 @@ impl Pacing {
 
     /// `largest_running` is the size of our largest job in the queue, which a job can have again once that has ended.
     pub fn queue_full(&mut self, requests: u64, largest_running: Option<u64>, asked: Option<f64>, now: Time) {
-        self.refusals += 1;
+        (self.refusals, self.failures) = (self.refusals + 1, 0);
         (self.max_requests, self.not_before) = match largest_running {
             Some(largest) => (largest, now + asked.unwrap_or(OWN_JOB_WAIT_SECS).min(OWN_JOB_WAIT_SECS)),
             None => (requests.div_ceil(2), now + backoff(self.refusals, asked)),

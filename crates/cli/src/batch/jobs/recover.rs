@@ -10,6 +10,7 @@ use super::client::{self, Client, unexpected_reply};
 use super::driver::{Driver, OpenJob};
 use super::job::{Intent, Job, Stage};
 use super::say;
+use crate::batch::failure::Failure;
 
 /// A provider's listing may be this many seconds out of order.
 const ORDER_SLACK_SECS: f64 = 60.0;
@@ -79,16 +80,19 @@ impl Driver<'_> {
                     "job {name} is probably {id}; only its results can prove that, so it is left to run to its end"
                 ));
             }
-        } else if intent.account != client.account.identity() {
+        } else if open.job.account != client.account.identity() {
+            // A listing made with another key proves nothing.
             let message = "it may have been created with another address or API key than this run has";
             return Err(BatchError::new(Class::Auth, message).into());
         } else if has_waited {
             say(format!("job {} was not created", open.job.name));
             // A server that refuses a large request before it has all of it may just close the connection.
             let pacing = &mut self.lanes[open.lane].pacing;
-            pacing.too_large(open.job.size.requests);
+            if open.was_cut_off {
+                pacing.too_large(open.job.size.requests);
+            }
             pacing.job_ended(false);
-            self.count_try(&open.job, "the provider failed to create a job")?;
+            self.count_try(&open.job, &Failure::new("failed", "the provider failed to create a job"))?;
             self.settle_unrun(open).await?;
         }
         Ok(())

@@ -9,6 +9,7 @@ use super::job::{Job, Stage};
 use super::pacing::backoff;
 use super::say;
 use super::store::Which;
+use crate::batch::failure::Failure;
 use crate::batch::ordinary::Selection;
 use crate::text::counted;
 
@@ -16,11 +17,13 @@ use crate::text::counted;
 const MAX_TRIES: u32 = 4;
 /// With the backoff between them, this many failures to create a job take about a quarter of an hour.
 const MAX_CREATE_FAILURES: u32 = 13;
+/// A rate limit passes within this many tries, which take two minutes. A refusal that lasts may be a full queue.
+const MAX_THROTTLES: u32 = 9;
 const MAX_DELETE_FAILURES: u32 = 4;
 
 impl Driver<'_> {
-    pub fn fail(&self, which: Which, code: &str, message: &str) -> anyhow::Result<()> {
-        self.store.take(which, |taken| self.calls.output.write_failure(taken.id, &taken.custom_id, code, message))
+    pub fn fail(&self, which: Which, failure: &Failure) -> anyhow::Result<()> {
+        self.store.take(which, |taken| self.calls.output.write_failure(taken.id, &taken.custom_id, failure))
     }
 
     pub fn hand_over(&self, selection: Selection) {
@@ -41,77 +44,71 @@ impl Driver<'_> {
     }
 
     /// Stops putting requests in jobs. They become ordinary calls if those are allowed, and otherwise fail.
-    pub fn give_up(&self, which: Which, code: &str, message: &str) -> anyhow::Result<()> {
+    pub fn give_up(&self, which: Which, failure: &Failure) -> anyhow::Result<()> {
         if self.arguments.allows_ordinary_calls() && !self.arguments.cancel {
             return self.send_as_ordinary(which);
         }
         self.store.take(which, |taken| {
-            self.calls.output.write_failure(taken.id, &taken.custom_id, code, taken.error.as_deref().unwrap_or(message))
+            self.calls.output.write_failure(taken.id, &taken.custom_id, taken.error.as_ref().unwrap_or(failure))
         })
     }
 
     /// Counts a try for each of a job's unanswered requests, and gives up on those that have had enough.
-    pub fn count_try(&self, job: &Job, message: &str) -> anyhow::Result<()> {
+    pub fn count_try(&self, job: &Job, failure: &Failure) -> anyhow::Result<()> {
         self.store.count_try(&job.name)?;
-        self.give_up(Which::InJob(&job.name, MAX_TRIES), "failed", message)
+        self.give_up(Which::InJob(&job.name, MAX_TRIES), failure)
+    }
+
+    /// Fails the requests that `errors` name. Returns whether there were any.
+    fn fail_named(&self, job: &Job, errors: &[BatchError]) -> anyhow::Result<bool> {
+        let failed_before = self.calls.output.tally().failed;
+        for (position, error) in errors.iter().filter_map(|error| Some((error.position?, error))) {
+            self.fail(Which::At(&job.name, position), &error.into())?;
+        }
+        Ok(self.calls.output.tally().failed > failed_before)
     }
 
     /// Handles a job that a budget or the provider refused, or that failed as a whole. `errors` is not empty.
     pub fn handle_refusal(&mut self, open: &OpenJob, errors: &[BatchError]) -> anyhow::Result<()> {
-        let (job, now, BatchError { class, message, wait, .. }) = (&open.job, wall_time(), &errors[0]);
-        let (requests, in_job) = (job.size.requests, Which::InJob(&job.name, 0));
+        let (job, now, BatchError { class, message, wait, lacks_room, .. }) = (&open.job, wall_time(), &errors[0]);
+        let (requests, in_job, failure) = (job.size.requests, Which::InJob(&job.name, 0), Failure::from(&errors[0]));
         let running =
             self.jobs.iter().filter(|other| other.lane == open.lane && !matches!(other.job.stage, Stage::Settled));
         let largest_running = running.map(|other| other.job.size.requests).max();
+        // Removing a bad request is progress, so it costs the others no try. A provider may name only one at a time.
+        // Halving the job each time keeps all the uploads together within a few times the input's size.
+        let has_removed = self.fail_named(job, errors)?;
         let pacing = &mut self.lanes[open.lane].pacing;
         let has_run = matches!(job.stage, Stage::Running { .. });
-        if matches!(class, Class::Budget | Class::TooLarge) && requests > 1 {
+        if has_removed || matches!(class, Class::Budget | Class::TooLarge) && requests > 1 {
             pacing.too_large(requests);
             return Ok(());
         }
         say(format!("a job of {} for {} was refused: {message}", counted(requests, "request"), job.destination));
         match class {
             _ if errors.iter().any(|error| error.position.is_some()) => {
-                for (position, error) in errors.iter().filter_map(|error| Some((error.position?, error))) {
-                    self.fail(Which::At(&job.name, position), "failed", &error.message)?;
-                }
-                self.count_try(job, &format!("its job was refused because of another request: {message}"))?;
+                let message = format!("its job was refused because of another request: {message}");
+                self.count_try(job, &Failure::new("failed", message))?;
             }
-            // A `Deadline` means that other work holds what is left of a budget.
-            Class::Throttled | Class::Deadline => pacing.queue_full(requests, largest_running, *wait, now),
+            Class::Throttled | Class::Deadline if *lacks_room || has_run || pacing.failures >= MAX_THROTTLES => {
+                pacing.queue_full(requests, largest_running, *wait, now);
+            }
+            Class::Throttled | Class::Deadline => pacing.failed(*wait, now),
             _ if class.is_retryable() && has_run => {
                 pacing.failed(*wait, now);
-                self.count_try(job, message)?;
+                self.count_try(job, &failure)?;
             }
             _ if class.is_retryable() && pacing.failures + 1 < MAX_CREATE_FAILURES => pacing.failed(*wait, now),
             Class::TooLarge | Class::InvalidRequest | Class::ContextLength | Class::ContentFilter => {
-                self.give_up(in_job, "failed", message)?;
+                self.give_up(in_job, &failure)?;
             }
             // No other job for this destination would fare better.
             _ => {
-                self.give_up(in_job, "failed", message)?;
-                self.give_up(Which::WaitingIn(Some(open.lane)), "failed", message)?;
+                self.give_up(in_job, &failure)?;
+                self.give_up(Which::WaitingIn(Some(open.lane)), &failure)?;
             }
         }
         Ok(())
-    }
-
-    /// Keeps a job for a later run. The provider may have it, so its requests are not sent again.
-    pub fn set_aside(&self, job: &Job, error: &BatchError) -> anyhow::Result<()> {
-        let name = &job.name;
-        let message = format!(
-            "job {name} cannot be collected: {error}. Run this again with the address and API key that created it, or \
-             add `--forget {name}` to pay for its requests again"
-        );
-        say(&message);
-        self.fail(Which::InJob(name, 0), "job_unavailable", &message)
-    }
-
-    /// Gives up on a job at the user's request. It may have run, so it is charged as if it had.
-    pub async fn forget(&mut self, open: &mut OpenJob) -> anyhow::Result<()> {
-        let mut bill = self.lanes[open.lane].client.account.new_bill(open.job.average_usage());
-        bill.add_lost_answers(open.job.size.requests);
-        self.settle(open, bill).await
     }
 
     /// Settles a job that the provider never had.

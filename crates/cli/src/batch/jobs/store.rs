@@ -3,14 +3,16 @@
 use std::path::Path;
 
 use rusqlite::types::Type;
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, params};
 use serde::de::DeserializeOwned;
 use tidegate_policy::Charge;
 use tidegate_store::{Database, Schema};
+use tidegate_tasks::KeyCounter;
 use tidegate_wire::batch_api::JobLimits;
 
 use super::deadline::Deadline;
 use super::job::{Job, Size};
+use crate::batch::failure::Failure;
 use crate::batch::input::CustomId;
 
 const FILE_NAME: &str = "jobs.db";
@@ -50,7 +52,7 @@ pub struct Taken {
     pub id: String,
     pub custom_id: CustomId,
     /// Its last error in a job.
-    pub error: Option<String>,
+    pub error: Option<Failure>,
 }
 
 /// Selects pending requests.
@@ -93,6 +95,24 @@ impl JobStore {
         let store = JobStore(Database::open(Some(state_dir), FILE_NAME, SCHEMA)?);
         store.with(|connection| Ok(connection.execute_batch(TEMPORARY_TABLES)?))?;
         Ok(store)
+    }
+
+    /// The ids of the requests in jobs that a provider may have. It changes nothing.
+    pub fn peek(state_dir: Option<&Path>) -> anyhow::Result<KeyCounter> {
+        let ids = KeyCounter::new()?;
+        let Some(state_dir) = state_dir.filter(|state_dir| JobStore::exists_in(state_dir)) else { return Ok(ids) };
+        let connection = Connection::open_with_flags(state_dir.join(FILE_NAME), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        let mut jobs = connection.prepare("SELECT job FROM jobs")?;
+        let mut requests = connection.prepare("SELECT id FROM submitted WHERE job = ?1")?;
+        for job in jobs.query_map([], |row| json::<Job>(row, 0))? {
+            let job = job?;
+            if job.may_be_at_provider() {
+                for id in requests.query_map([&job.name], |row| row.get::<_, String>(0))? {
+                    ids.add(&id?)?;
+                }
+            }
+        }
+        Ok(ids)
     }
 
     /// Closes the store, and deletes it if it has no jobs.
@@ -253,8 +273,8 @@ impl JobStore {
         Ok(self.submitted_custom_id(id)?.is_some())
     }
 
-    pub fn note_error(&self, id: &str, error: &str) -> anyhow::Result<()> {
-        self.execute("UPDATE pending SET error = ?2 WHERE id = ?1", [id, error])
+    pub fn note_error(&self, id: &str, error: &Failure) -> anyhow::Result<()> {
+        self.execute("UPDATE pending SET error = ?2 WHERE id = ?1", [id, &serde_json::to_string(error)?])
     }
 
     pub fn count_try(&self, job: &str) -> anyhow::Result<()> {
@@ -273,12 +293,13 @@ impl JobStore {
             Which::WaitingIn(lane) => ("is_waiting = 1 AND lane IS ?2".into(), "", lane.map(|lane| lane as i64)),
         };
         self.with(|connection| {
-            let delete = format!("DELETE FROM pending WHERE {condition} RETURNING id, custom_id, error");
+            let delete =
+                format!("DELETE FROM pending WHERE {condition} RETURNING id, custom_id, ifnull(error, 'null')");
             let mut delete = connection.prepare_cached(&delete)?;
             let (parameters, count) = (params![text, number], delete.parameter_count());
             let mut rows = delete.query(&parameters[..count])?;
             while let Some(row) = rows.next()? {
-                on_taken(Taken { id: row.get(0)?, custom_id: json(row, 1)?, error: row.get(2)? })?;
+                on_taken(Taken { id: row.get(0)?, custom_id: json(row, 1)?, error: json(row, 2)? })?;
             }
             Ok(())
         })

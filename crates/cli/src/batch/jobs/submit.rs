@@ -2,8 +2,8 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use tidegate_engine::wall_time;
-use tidegate_policy::Time;
+use tidegate_engine::{Refusal, wall_time};
+use tidegate_policy::{Class, Time};
 use tidegate_wire::batch_api::{BatchError, JobState};
 
 use super::client::{CreateError, json_body, refused};
@@ -38,6 +38,7 @@ impl Driver<'_> {
         let mut job = Job {
             name: format!("tidegate-{:016x}", RandomState::new().hash_one(std::process::id())),
             destination: client.destination.clone(),
+            account: client.account.identity(),
             size: Size::default(),
             stage: Stage::Preparing,
             may_have_file: false,
@@ -59,7 +60,7 @@ impl Driver<'_> {
     /// A `BatchError` means that the provider has not created the job.
     async fn create(&mut self, open: &mut OpenJob) -> anyhow::Result<()> {
         let (client, job) = (self.lanes[open.lane].client.clone(), &mut open.job);
-        client.account.open_job(&job.name, job.max_cost()).await.map_err(refused)?;
+        client.account.open_job(&job.name, job.max_cost()).await.map_err(|refusal| self.over_budget(refusal))?;
         let spool = Spool::write(job, self.store, self.calls.state_dir)?;
         let mut newest = None;
         if let Some(path) = client.protocol().files_path() {
@@ -75,7 +76,7 @@ impl Driver<'_> {
             None => spool.whole()?,
         };
         let _uninterrupted = self.uninterrupted.lock().await;
-        job.stage = Stage::Creating(Intent { account: client.account.identity(), newest });
+        job.stage = Stage::Creating(Intent { newest });
         self.store.save(job)?;
         match client.create(body).await {
             Ok(status) => {
@@ -86,11 +87,22 @@ impl Driver<'_> {
             }
             Err(CreateError { error, may_exist: true }) => {
                 say(format!("job {} may or may not have been created, so it is being looked for: {error}", job.name));
+                open.was_cut_off = error.reply.is_none();
                 self.lanes[open.lane].pacing.failed(error.wait, wall_time());
             }
             Err(CreateError { error, .. }) => return Err(error.into()),
         }
         Ok(())
+    }
+
+    /// A `Deadline` means that other work holds what is left of a budget, and may not use it all.
+    fn over_budget(&self, refusal: Refusal) -> BatchError {
+        let mut error = BatchError { lacks_room: refusal.class == Class::Deadline, ..refused(refusal) };
+        if error.lacks_room && self.jobs.iter().any(|open| open.job.may_be_at_provider()) {
+            error.message = "the budget has no room for it while this batch's other jobs hold their worst case".into();
+            error.wait = None;
+        }
+        error
     }
 
     /// Stores the id that the provider has for a job. `how` says how we came by it.
