@@ -106,6 +106,30 @@ def test_exact_names_come_first_and_then_patterns_in_order(serve):
     assert served_by(gateway, "claude/claude-opus-5") == "claude/claude-opus-5"
 
 
+def test_a_route_with_no_targets_refuses_its_calls(serve, main):
+    gateway = serve(
+        "[routes.private]\ntargets = []\n[routes.'onprem-*']\ntargets = []\n[routes.'*']\ntargets = ['main/*']\n"
+    )
+    assert [chat(gateway, model=model)[0] for model in ("private", "onprem-1", "other")] == [404, 404, 200]
+    assert main.sent("model") == ["other"]
+
+
+def test_a_stored_response_is_found_under_whichever_key_made_it(start, serve_http):
+    def answer(request):
+        is_owner = KEYS["KEY_B"] in request.headers["authorization"] and "resp_1" in request.path
+        respond(
+            request, {"id": "resp_1"} if is_owner else {"error": {"message": "Not found"}}, 200 if is_owner else 404
+        )
+
+    url = f"http://127.0.0.1:{serve_http(answer)}"
+    config = f"[providers.main]\nkind = 'openai'\nbase_url = '{url}'\napi_key_env = ['KEY_A', 'KEY_B']\n"
+    client = openai.OpenAI(base_url=start("serve", config=config, env=KEYS).url + "/v1", api_key="none")
+    assert client.responses.retrieve("resp_1").id == "resp_1"
+    client.responses.delete("resp_1")
+    with pytest.raises(openai.NotFoundError):
+        client.responses.delete("resp_2")
+
+
 def test_a_model_goes_to_the_vendor_that_it_belongs_to(serve, main, claude):
     gateway = serve()
     client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="sk-callers-own")
@@ -194,7 +218,8 @@ def test_flex_is_half_price_and_leaves_a_callers_own_tier_alone(serve, main):
     assert float(costs[0]) == 2 * float(costs[1]) > 0
     served_by(gateway, "gpt-5.4", AS_CHEAP, service_tier="priority")
     served_by(gateway, "gpt-5.4", AS_CHEAP, service_tier=None)
-    assert main.sent("service_tier") == [None, "flex", "priority", "flex"]
+    served_by(gateway, "gpt-5.4", AS_CHEAP | {"x-stainless-retry-count": "1"})
+    assert main.sent("service_tier") == [None, "flex", "priority", "flex", None]
 
 
 @pytest.mark.parametrize(("refuses_for", "tier"), [(1, "flex"), (60, None)])
@@ -233,7 +258,8 @@ targets = ["main/*"]
     [
         ("[routes.a]\ntargets = ['main/gpt-5.4', 'claude/claude-sonnet-5']", "give provider `claude` an `api_key_env`"),
         ("[routes.a]\ntargets = ['main/claude-sonnet-5']", "is a model of `anthropic`"),
-        ("[routes.'claude-*']\ntargets = ['aws/*']", "is not a Bedrock id"),
+        ("[routes.'claude-*']\ntargets = ['aws/eu.anthropic.*']", "is for another continent"),
+        ("[routes.gpt-5.4]\ntargets = ['main/gpt-5.4']", "needs quotes"),
         ("[routes.a]\ntargets = ['main/gpt-5.4', 'main/text-embedding-3-small']", "not both for embeddings"),
         ("[routes.'gpt-5*']\ntargets = ['main/*']", "`gpt-*` comes first"),
         ("[routes.a]\ntargets = ['main/*']", "the route's name must have such a `*`"),

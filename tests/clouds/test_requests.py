@@ -203,3 +203,19 @@ def test_a_pattern_finds_the_clouds_full_id(clouds, target, full_id):
         assert ask(client, model, extra_headers={"anthropic-version": "2023-06-01"}) == ANSWER
         assert cloud.statuses == [200], "the id is remembered"
     assert ask(client, "claude-sonnet-5") == ANSWER
+
+
+def test_anthropics_name_for_a_model_reaches_bedrock(clouds):
+    gateway = clouds.gateway(clouds.aws())
+    assert ask(gpt(gateway), "claude-sonnet-5") == ask(claude(gateway), "claude-sonnet-5")
+    assert [unquote(request.path) for request in clouds.bedrock.requests] == [f"/model/{SONNET}/invoke"] * 2
+
+
+def test_a_program_written_for_vertex_stays_in_its_cloud_and_region(clouds):
+    pattern = '[routes."claude-*"]\ntargets = ["aws/*", "gcp/*"]\n'
+    gateway = clouds.gateway(clouds.aws(), clouds.gcp(region="europe-west1"), pattern)
+    options = {"base_url": f"{gateway.url}/v1", "project_id": "p", "access_token": "none", "max_retries": 0}
+    assert ask(anthropic.AnthropicVertex(region="europe-west1", **options), "claude-sonnet-5")
+    with pytest.raises(anthropic.NotFoundError, match="Vertex calls in europe-west4"):
+        ask(anthropic.AnthropicVertex(region="europe-west4", **options), "claude-sonnet-5")
+    assert (len(clouds.vertex.requests), clouds.bedrock.requests) == (1, [])

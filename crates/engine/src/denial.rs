@@ -85,6 +85,6 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
 
 pub(crate) fn key_rejected_text(target: &str) -> String {
     format!(
-        "the provider rejects the gateway's own key for {target}, not yours; whoever runs the gateway has to replace it"
+        "the provider rejects the gateway's own key for {target}, not yours; whoever runs the gateway has to replace it or give it access"
     )
 }

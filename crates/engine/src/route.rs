@@ -139,7 +139,7 @@ impl Router {
         let dialect = settings.vendor_of(endpoint)?;
         // A request that cannot fall back, such as a token count, goes to the route's first target in its dialect.
         if let Some(target) =
-            settings.named_route(model).as_ref().and_then(|route| self.first_target_in(route, dialect))
+            settings.route_named_by(endpoint, model).as_ref().and_then(|route| self.first_target_in(route, dialect))
         {
             return Ok((target.provider, target.model.clone().into()));
         }
@@ -151,7 +151,7 @@ impl Router {
                 "provider `{name}` speaks the {spoken} dialect, and this is a call in {requested}'s"
             )));
         }
-        Ok((index, model.into()))
+        Ok((index, provider.id_of(model)))
     }
 
     pub(crate) fn target(
@@ -338,6 +338,9 @@ impl Target<'_> {
                 self.provider.name
             );
             return Err(Refusal::new(Class::Auth, message));
+        }
+        if let Some(model) = self.provider.deployments.get(&self.model) {
+            grant.check_target(&label(&self.provider.name, model))?;
         }
         grant.check_target(&self.label)
     }

@@ -72,6 +72,8 @@ pub enum NamedLimit {
     Concurrency,
     /// A daily quota that resets at midnight Pacific time.
     PacificDay,
+    /// A token quota of unstated size, of which running calls hold a part until they end.
+    ReservedTokens,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -125,7 +125,9 @@ impl AttemptError {
             cause: secrets.redact_text(&provider_error.message).chars().take(1000).collect(),
             reply: Some(Box::new(Response::from_parts(head, body))),
             status: provider_error.status,
-            may_be_billed: has_ok_status && provider_error.failure.class == Class::ServerError,
+            // Bedrock's 424 says that the model ran, and wrote something unusable.
+            may_be_billed: (has_ok_status || provider_error.status == StatusCode::FAILED_DEPENDENCY)
+                && provider_error.failure.class == Class::ServerError,
             may_have_acted,
             permanent,
         }

@@ -37,7 +37,8 @@ impl<'a> Call<'a> {
         fallbacks: Option<Fallbacks<'_, 'a>>,
         reporter: &mut CallReporter,
     ) -> TargetResult {
-        if let Some(patience) = self.caller.profile.flex_for {
+        // A client that retries has already given flex its time, and may have timed out there.
+        if let Some(patience) = self.caller.profile.flex_for.filter(|_| !self.caller.is_sdk_retry) {
             let waited = self.retries.allowance.waited;
             if let Some(result) = Box::pin(self.try_flex(upstream, patience.as_secs_f64(), reporter)).await {
                 return result;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_LENGTH, SEC_WEBSOCKET_EXTENSIONS, UPGRADE};
+use http::request::Parts;
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
 use tidegate_policy::Class;
@@ -15,11 +16,15 @@ use super::attempt_error::{AttemptError, Delivery, SdkAdvice};
 use super::retry_state::RetryState;
 use super::{add_attempt_headers, agent_error};
 use crate::caller::{Caller, CodingAgent};
+use crate::config::Kind;
+use crate::credentials::{keep_only_protocol, with_query};
+use crate::reply::SERVED_BY;
 use crate::route::{Target, strip_hop_headers};
 use crate::{Engine, Event, Payload, Refusal, Reply};
 
 /// Seconds allowed for a request whose body streams through. Uploads can be gigabytes.
 const UPLOAD_TIMEOUT_SECS: f64 = 3600.0;
+const LOOKUP_TIMEOUT_SECS: f64 = 10.0;
 
 pub(super) enum Upload {
     /// Safe to send again.
@@ -44,6 +49,9 @@ impl Engine {
                 return Ok(reply);
             }
             let (job, results_origin) = (self.billing.job_named_by(&path, &caller), self.results_origin(&head));
+            let may_be_elsewhere =
+                (repeatable || is_delete) && job.is_none() && !opens_socket && is_stored_answer(&path);
+            let original = may_be_elsewhere.then(|| head.clone());
             let own_job_provider = job.as_ref().and_then(|job| job.own_job_provider);
             // A job that was created through a route may be at a provider other than the default. The caller's API key
             // must not go there, so that provider needs an API key of its own.
@@ -84,7 +92,12 @@ impl Engine {
                 }
                 _ => {
                     let reply = self.send_pass_through(endpoint, &caller, &target, upload).await.0;
-                    self.settle_named_job(reply, job, &target, endpoint).await
+                    match original.filter(|_| reply.status() == StatusCode::NOT_FOUND) {
+                        Some(head) => {
+                            Box::pin(self.ask_other_providers(endpoint, head, &caller, &target)).await.unwrap_or(reply)
+                        }
+                        None => self.settle_named_job(reply, job, &target, endpoint).await,
+                    }
                 }
             };
             Ok(match results_origin {
@@ -95,6 +108,36 @@ impl Engine {
         let mut reply = forwarded.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect));
         agent_error::adapt(coding_agent, endpoint.dialect, &mut reply);
         reply
+    }
+
+    /// Looks for a stored answer that is not at `tried`. A route or another API key may have taken its call elsewhere.
+    async fn ask_other_providers(
+        &self,
+        endpoint: &Endpoint,
+        mut head: Parts,
+        caller: &Caller,
+        tried: &Target<'_>,
+    ) -> Option<Reply> {
+        keep_only_protocol(&mut head);
+        // The query says which items to list.
+        head.uri = with_query(head.uri.path().to_owned(), &tried.uri, |name| name != "key")?;
+        let others = self.settings.providers.iter().enumerate().filter(|(index, provider)| {
+            *index != tried.provider_index
+                && provider.kind.dialect() == endpoint.dialect
+                && matches!(provider.kind, Kind::Openai | Kind::Azure | Kind::Gemini)
+                && provider.key.is_some()
+        });
+        for (index, _) in others {
+            let Ok(mut target) = self.router.target_at(index, "", endpoint, head.clone(), 0) else { continue };
+            if caller.check(|grant| target.check_for(grant)).is_ok()
+                && target.sign_in(f64::MAX).await.is_ok()
+                && let Ok(mut reply) = self.send_once(&target, Payload::Whole(Bytes::new()), LOOKUP_TIMEOUT_SECS).await
+            {
+                reply.headers_mut().extend(HeaderValue::from_str(&target.label).ok().map(|label| (SERVED_BY, label)));
+                return Some(reply);
+            }
+        }
+        None
     }
 
     /// Sends a request, with retries if it is repeatable. The `bool` is whether the provider may have acted on it.
@@ -162,6 +205,11 @@ impl Engine {
         head.headers.extend(upgrade.into_iter().flat_map(upgrade_headers));
         Ok(Response::from_parts(head, Payload::arriving(download)))
     }
+}
+
+fn is_stored_answer(path: &str) -> bool {
+    let segments: Vec<_> = path.split('/').skip(1).collect();
+    matches!(segments[..], [_, "responses" | "interactions", _, ..] | [_, "chat", "completions", _, ..])
 }
 
 /// Whether the path is the model list, one model, or the check that Claude Code makes at startup.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, stream};
 use http::Request;
 use http_body_util::BodyExt;
@@ -14,7 +15,7 @@ use tidegate_policy::{Priority, Profile, RetryPolicy};
 use tidegate_wire::{ANTHROPIC_VERSION, Dialect, Endpoint, Operation};
 
 use crate::Engine;
-use crate::config::{Kind, Route, Settings, environment};
+use crate::config::{Key, Kind, Route, Settings, environment};
 use crate::keys::LocalCaller;
 
 const MAX_CONCURRENT_CHECKS: usize = 8;
@@ -26,7 +27,8 @@ const ROUTE: &str = "check";
 pub struct TargetCheck {
     /// `provider/model`.
     pub target: String,
-    /// How long the answer took, or why there was none. `None` for a pattern, which names no model.
+    /// How long the answer took, or why there was none. `None` for a pattern, which names no model, unless its
+    /// provider's sign-in fails.
     pub outcome: Option<Result<Duration, String>>,
     pub shutdown_date: Option<Date>,
 }
@@ -44,7 +46,10 @@ impl Engine {
         let provider = &self.settings.providers[index];
         let target = format!("{}/{model}", provider.id());
         if model.contains(['*', '{']) {
-            return TargetCheck { target, outcome: None, shutdown_date: None };
+            let login = provider.key.as_ref().and_then(Key::login);
+            let error = OptionFuture::from(login.map(|login| login.ready(TIMEOUT))).await.and_then(Result::err);
+            let outcome = error.map(|error| Err(format!("a sign-in error: {}", error.cause)));
+            return TargetCheck { target, outcome, shutdown_date: None };
         }
         let (engine, started) = (self.with_settings(self.settings_for_check(index, model)), self.clock.now());
         let answered = tokio::time::timeout(TIMEOUT, engine.call_once(provider.dialect_for(model), model)).await;
@@ -65,6 +70,7 @@ impl Engine {
         let mut route = Route::to_model(&settings.providers, index, model);
         route.targets.truncate(1);
         (settings.routes, settings.route_patterns) = ([(ROUTE.into(), route)].into(), Vec::new());
+        settings.closed_routes.clear();
         let interactive = Profile::of(Priority::Interactive);
         let retry = RetryPolicy { max_retries: 0, ..interactive.retry };
         settings.profiles.insert(

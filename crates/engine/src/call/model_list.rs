@@ -90,9 +90,14 @@ impl Engine {
             return None;
         }
 
+        // Azure's own list has models that are not deployed, and one of several API keys may be revoked.
+        let lists_its_own = |home: &Target| {
+            home.provider.location.is_none()
+                && !(home.provider.kind == Kind::Azure && home.provider.configured)
+                && Route::to_model(&settings.providers, home.provider_index, "").targets.len() == 1
+        };
         let home = self.router.target(endpoint, head.clone(), None, caller.credential).ok();
-        let home =
-            home.filter(|home| home.provider.location.is_none() && caller.check(|grant| home.check_for(grant)).is_ok());
+        let home = home.filter(|home| lists_its_own(home) && caller.check(|grant| home.check_for(grant)).is_ok());
         let (home_index, uses_callers_key) = (
             home.as_ref().map(|home| home.provider_index),
             home.as_ref().is_some_and(|home| home.provider.key.is_none()),
@@ -190,7 +195,13 @@ impl Engine {
             Dialect::Anthropic => "?limit=1000",
             Dialect::Gemini => "?pageSize=1000",
         };
-        let list = self.fetch_models(index, query).await.unwrap_or_default();
+        let mut list = Value::Null;
+        for key in Route::to_model(&self.settings.providers, index, "").targets {
+            if let Some(found) = self.fetch_models(key.provider, query).await {
+                list = found;
+                break;
+            }
+        }
         list[list_field(dialect)].as_array().into_iter().flatten().filter_map(name_of).map(str::to_owned).collect()
     }
 

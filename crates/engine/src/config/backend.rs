@@ -85,6 +85,7 @@ impl BackendTarget {
             Some(vendor) => {
                 (settings.providers, settings.sole_provider) = (vec![self.provider(vendor, settings)?], true);
                 settings.routes.clear();
+                settings.closed_routes.clear();
                 (0, self.model.clone())
             }
             None => self.first_target(settings)?,

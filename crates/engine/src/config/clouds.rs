@@ -100,6 +100,12 @@ fn bedrock(
         .or_else(|| aws::profile_region(profile.as_deref()))
         .ok_or_else(|| error_at(name, "kind `bedrock` needs a `region`, since AWS_REGION is not set"))?;
     let region = checked_id(region, "-", raw.region.as_ref().unwrap_or(name), "a region such as `us-east-1`")?;
+    if !region.rsplit_once('-').is_some_and(|(_, number)| number.parse::<u8>().is_ok()) {
+        return Err(error_at(raw.region.as_ref().unwrap_or(name), "expected a region such as `us-east-1`"));
+    }
+    if let Some(role) = raw.role_arn.as_ref().filter(|role| !role.get_ref().trim().starts_with("arn:")) {
+        return Err(error_at(role, "expected an ARN such as `arn:aws:iam::123456789012:role/NAME`"));
+    }
     let secret = |setting: &Option<_>| setting.as_ref().map(|name| secret_from_env(name, variable)).transpose();
     let keys =
         match (secret(&raw.access_key_id_env)?, secret(&raw.secret_access_key_env)?, secret(&raw.session_token_env)?) {
@@ -163,6 +169,9 @@ fn vertex(
     let project = checked_id(project, "-_.:", raw.project.as_ref().unwrap_or(name), "a project's id or number")?;
     let region = text(&raw.region).unwrap_or_else(|| "global".into());
     let region = checked_id(region, "-", raw.region.as_ref().unwrap_or(name), "a region such as `us-east5`")?;
+    if region.rsplit('-').next().is_some_and(|last| last.parse::<u8>().is_ok()) {
+        return Err(error_at(raw.region.as_ref().unwrap_or(name), "expected a region such as `us-east5`"));
+    }
     let location = Location { region, project: Some(project) };
     let key = Key::signing_in(Source::Google(source), &description, &location.vertex_path());
     Ok((location, key))

@@ -105,6 +105,9 @@ impl Settings {
     fn describe_routes(&self, f: &mut Formatter) -> fmt::Result {
         let CacheSettings { max_entries, ttl, similarity, embedding } = &self.cache;
         let (Embedding::Local(embedder) | Embedding::Provider(embedder)) = embedding;
+        self.closed_routes
+            .iter()
+            .try_for_each(|name| writeln!(f, "route {name}\n  has no targets, so its calls are refused"))?;
         for (name, route) in &self.routes {
             writeln!(f, "route {name}")?;
             for RouteTarget { provider, model, tier, weight } in &route.targets {

@@ -6,6 +6,7 @@ use tidegate_policy::Class;
 use tidegate_wire::cloud::CloudScope;
 use tidegate_wire::{Dialect, Endpoint};
 
+use super::routes::captures;
 use super::{Kind, Provider, Route, Settings};
 use crate::Refusal;
 
@@ -16,21 +17,42 @@ impl Settings {
         Some((self.named_provider(name)?.0, rest))
     }
 
-    /// The route with this name, or else the first pattern that matches it.
-    pub(crate) fn named_route(&self, model: &str) -> Option<Cow<'_, Route>> {
-        if let Some(route) = self.routes.get(model).filter(|_| !model.contains('*')) {
-            return Some(Cow::Borrowed(route));
+    /// The name of the route for `model`: that name itself, or else the first pattern that matches it.
+    fn route_name<'s>(&'s self, model: &'s str) -> Option<&'s str> {
+        let is_exact = self.routes.contains_key(model) || self.closed_routes.iter().any(|name| name == model);
+        if is_exact && !model.contains('*') {
+            return Some(model);
         }
         // A pattern such as `*` must not take the calls that choose their provider.
         let may_match = |pattern: &&String| pattern.contains('/') || self.split_provider(model).is_none();
         let mut patterns = self.route_patterns.iter().filter(|_| !model.is_empty()).filter(may_match);
-        patterns.find_map(|pattern| self.routes.get(pattern)?.for_model(model)).map(Cow::Owned)
+        patterns.find(|pattern| captures(pattern, model).is_some()).map(String::as_str)
+    }
+
+    pub(crate) fn named_route(&self, model: &str) -> Option<Cow<'_, Route>> {
+        let route = self.routes.get(self.route_name(model)?)?;
+        if route.name.contains('*') {
+            route.for_model(model, &self.providers).map(Cow::Owned)
+        } else {
+            Some(Cow::Borrowed(route))
+        }
+    }
+
+    /// Like `named_route`. But a program that was written for a cloud has chosen where its data goes, so a pattern that
+    /// happens to match its model applies only if it starts at that cloud.
+    pub(crate) fn route_named_by(&self, endpoint: &Endpoint, model: &str) -> Option<Cow<'_, Route>> {
+        self.named_route(model).filter(|route| {
+            let is_native = |provider: &Provider| provider.is_called_natively(endpoint);
+            !route.name.contains('*')
+                || is_native(&self.providers[route.targets[0].provider])
+                || !self.providers.iter().any(is_native)
+        })
     }
 
     /// The route that a call takes. A call that names none gets one if it must be translated or adapted for its
     /// provider, or spread over several API keys.
     pub(crate) fn route_for(&self, endpoint: &Endpoint, model: &str) -> Option<Cow<'_, Route>> {
-        self.named_route(model).or_else(|| {
+        self.route_named_by(endpoint, model).or_else(|| {
             let (index, model) = self.provider_for(endpoint, model).ok().filter(|_| !self.sole_provider)?;
             let provider = &self.providers[index];
             let needs_route = provider.location.is_some()
@@ -63,6 +85,14 @@ impl Settings {
             return Ok((0, model));
         }
         let dialect = self.vendor_of(endpoint)?;
+        if !self.closed_routes.is_empty()
+            && let Some(name) = self.route_name(model).filter(|name| !self.routes.contains_key(*name))
+        {
+            return Err(Refusal::new(
+                Class::NotFound,
+                format!("route `{name}` has no targets, so the call was sent nowhere"),
+            ));
+        }
         if let Some(named) = self.split_provider(model) {
             return Ok(named);
         }
@@ -85,7 +115,13 @@ impl Settings {
         found.map(|index| (index, model)).ok_or_else(|| {
             let advice = "add one to the configuration";
             let message = match &endpoint.cloud {
-                Some(scope) => format!("no provider is set up for {:?} calls; {advice}", scope.cloud),
+                Some(scope) => {
+                    let region = scope.region.as_ref().map_or_default(|region| format!(" in {region}"));
+                    format!(
+                        "no provider is set up for {:?} calls{region}; {advice}, or ask for `provider/model`",
+                        scope.cloud
+                    )
+                }
                 None => {
                     let what = if endpoint.azure { "Azure OpenAI" } else { dialect.name() };
                     format!("no provider is set up for {what} calls; {advice}, or pass --upstream")
@@ -95,13 +131,14 @@ impl Settings {
         })
     }
 
-    /// The cloud's provider that best matches the region and the project that the caller names.
+    /// The cloud's provider in the caller's region, and if possible in its project. Only a caller that names no
+    /// particular region can be served from another.
     fn provider_in(&self, scope: &CloudScope) -> Option<usize> {
-        let in_cloud =
-            self.providers.iter().enumerate().filter(|(_, provider)| provider.kind.cloud() == Some(scope.cloud));
-        let distances = in_cloud.filter_map(|(index, provider)| {
-            let location = provider.location.as_ref()?;
-            Some((scope.region.as_ref() != Some(&location.region), scope.project != location.project, index))
+        let takes_any_region = scope.region.as_ref().is_none_or(|region| region == "global");
+        let distances = self.providers.iter().enumerate().filter_map(|(index, provider)| {
+            let location = provider.location.as_ref().filter(|_| provider.kind.cloud() == Some(scope.cloud))?;
+            let is_elsewhere = scope.region.as_ref() != Some(&location.region);
+            (takes_any_region || !is_elsewhere).then_some((is_elsewhere, scope.project != location.project, index))
         });
         distances.min().map(|(.., index)| index)
     }

@@ -92,6 +92,8 @@ pub struct Settings {
     pub routes: BTreeMap<String, Route>,
     /// The names that are patterns, in the order of the file.
     pub route_patterns: Vec<String>,
+    /// The names and patterns of routes with no targets. Calls for them are refused.
+    pub closed_routes: Vec<String>,
     pub cache: CacheSettings,
     pub breaker: BreakerRules,
     pub guards: GuardRules,
@@ -225,6 +227,7 @@ impl Default for Settings {
             unknown_models: UnknownModels::default(),
             routes: BTreeMap::new(),
             route_patterns: Vec::new(),
+            closed_routes: Vec::new(),
             cache: CacheSettings::default(),
             breaker: BreakerRules::default(),
             guards: GuardRules::default(),

@@ -92,13 +92,39 @@ impl Provider {
         if has_api { Some(api) } else { api.can_be_translated().then_some(main_api) }
     }
 
+    /// Bedrock's prefix for the ids of models that it runs anywhere on this provider's continent, if that is known.
+    fn geography(&self) -> Option<&'static str> {
+        let region = &self.location.as_ref().filter(|_| self.kind == Kind::Bedrock)?.region;
+        [("us-gov-", "us-gov."), ("us-", "us."), ("eu-", "eu.")]
+            .into_iter()
+            .find(|(start, _)| region.starts_with(start))
+            .map(|(_, prefix)| prefix)
+    }
+
+    /// False if a Bedrock id is for another continent than this provider's.
+    pub(super) fn is_in_region_of(&self, model: &str) -> bool {
+        let named =
+            ["us-gov.", "us.", "eu.", "apac.", "jp.", "au."].into_iter().find(|prefix| model.starts_with(prefix));
+        named.zip(self.geography()).is_none_or(|(named, own)| named == own)
+    }
+
+    /// The provider's id for a model. Bedrock does not know Claude by Anthropic's own names.
+    pub(crate) fn id_of<'m>(&self, model: &'m str) -> Cow<'m, str> {
+        match self.kind == Kind::Bedrock && model.starts_with("claude-") {
+            true => format!("{}anthropic.{model}", self.geography().unwrap_or_default()).into(),
+            false => model.into(),
+        }
+    }
+
     /// Whether the model's name shows that it is one of this provider's.
     pub(super) fn serves(&self, model: &str) -> bool {
         let maker = Kind::maker_of(model);
         self.deployments.contains_key(model)
             || match self.kind {
                 Kind::Bedrock => {
-                    model.starts_with("arn:aws") || model.contains("anthropic.") || self.has_table_price(model)
+                    let is_bedrocks =
+                        model.starts_with("arn:aws") || model.contains("anthropic.") || self.has_table_price(model);
+                    (is_bedrocks || maker == Some(Kind::Anthropic)) && self.is_in_region_of(model)
                 }
                 Kind::Vertex => matches!(maker, Some(Kind::Anthropic | Kind::Gemini)),
                 kind => maker == Some(kind),

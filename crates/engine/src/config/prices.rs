@@ -99,7 +99,12 @@ fn canonical_name(model: &str) -> Cow<'_, str> {
     // A fine-tuned model is `ft:BASE:OWNER:SUFFIX:ID`, and OpenRouter appends a routing variant after a colon.
     let colons_to_keep = usize::from(model.starts_with("ft:"));
     let end = model.match_indices(':').nth(colons_to_keep).map_or(model.len(), |(at, _)| at);
-    match &model[..end] {
+    // Vertex appends a version after `@`.
+    match model[..end]
+        .split_once('@')
+        .filter(|(name, _)| name.starts_with("claude-"))
+        .map_or(&model[..end], |(name, _)| name)
+    {
         dotted if dotted.starts_with("claude-") && dotted.contains('.') => dotted.replace('.', "-").into(),
         name => name.into(),
     }

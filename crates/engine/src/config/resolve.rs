@@ -93,8 +93,12 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
         settings.providers.extend(providers::providers(&name, raw, folder, variable)?);
     }
     for (name, raw) in in_file_order(file.routes) {
-        let route = routes::route(&name, &raw, &settings.providers)?;
         settings.route_patterns.extend(name.get_ref().contains('*').then(|| name.get_ref().clone()));
+        if raw.targets.get_ref().is_empty() {
+            settings.closed_routes.push(name.into_inner());
+            continue;
+        }
+        let route = routes::route(&name, &raw, &settings.providers)?;
         settings.routes.insert(name.into_inner(), route);
     }
     settings.cache = routes::cache(&file.cache, &settings.providers)?;

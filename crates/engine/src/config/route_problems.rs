@@ -67,17 +67,12 @@ impl Settings {
 }
 
 fn model_problem(provider: &Provider, model: &str) -> Option<String> {
-    // Another address may be a proxy that has any model.
-    let maker = Kind::maker_of(model).filter(|_| provider.base.is_default() && !provider.serves(model))?;
-    match provider.kind {
-        Kind::Bedrock if maker == Kind::Anthropic => {
-            Some(format!("is not a Bedrock id, which is like `us.anthropic.{model}`"))
-        }
-        kind if kind.makes_models()
-            || matches!(maker, Kind::Anthropic | Kind::Gemini) && kind != Kind::Ollama && kind != Kind::Openrouter =>
-        {
-            Some(format!("is a model of `{}`, and this provider is `{}`", maker.name(), kind.name()))
-        }
-        _ => None,
+    if !provider.is_in_region_of(model) {
+        return Some(format!("is for another continent than the region of provider `{}`", provider.name));
     }
+    let maker = if model.contains("anthropic.claude") { Kind::Bedrock } else { Kind::maker_of(model)? };
+    // Another address may be a proxy that has any model.
+    let has_known_models = provider.location.is_some() || (provider.base.is_default() && provider.kind.makes_models());
+    (has_known_models && !provider.serves(model))
+        .then(|| format!("is a model of `{}`, and this provider is `{}`", maker.name(), provider.kind.name()))
 }

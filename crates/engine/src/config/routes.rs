@@ -1,5 +1,6 @@
 //! Settings for routes, and for the cache that is a route's last fallback.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -79,9 +80,10 @@ fn parse_target<'a>(target: &'a str, providers: &[Provider]) -> Option<(usize, &
 
 /// A target for each API key of the provider at `first`.
 fn targets_at(providers: &[Provider], first: usize, model: &str, tier: usize) -> Vec<RouteTarget> {
+    let model = providers[first].id_of(model);
     let keys = 1 + providers[first + 1..].iter().take_while(|provider| provider.key_index > 0).count();
     (first..first + keys)
-        .map(|provider| RouteTarget { provider, model: model.to_owned(), tier, weight: None })
+        .map(|provider| RouteTarget { provider, model: model.to_string(), tier, weight: None })
         .collect()
 }
 
@@ -131,11 +133,12 @@ impl Route {
     }
 
     /// The route that `model` takes, if this one is a pattern that it matches.
-    pub(super) fn for_model(&self, model: &str) -> Option<Route> {
+    pub(super) fn for_model(&self, model: &str, providers: &[Provider]) -> Option<Route> {
         let captures = captures(&self.name, model)?;
         let mut route = self.clone();
         for target in &mut route.targets {
-            target.model = fill(&target.model, model, &captures).filter(|model| !model.is_empty())?;
+            let filled = fill(&target.model, model, &captures).filter(|model| !model.is_empty())?;
+            target.model = providers[target.provider].id_of(&filled).into_owned();
         }
         Some(route)
     }
@@ -158,7 +161,8 @@ pub(super) fn route(name: &Spanned<String>, raw: &file::Route, providers: &[Prov
                 let expected = "a target is `provider/model` or a list of such, and never a route";
                 return Err(error_at(entry, format!("{expected}; the providers are: {known}")));
             };
-            if targets.iter().any(|other| (other.provider, &*other.model) == (provider, model)) {
+            if targets.iter().any(|other| other.provider == provider && other.model == providers[provider].id_of(model))
+            {
                 return Err(error_at(entry, "this target is in the route twice"));
             }
             if (stars == 0 && model.contains('*')) || fill(model, "", &vec![""; stars]).is_none() {
@@ -182,7 +186,16 @@ pub(super) fn route(name: &Spanned<String>, raw: &file::Route, providers: &[Prov
 fn set_weights(targets: &mut [RouteTarget], raw: &file::Route, providers: &[Provider]) -> Result<(), SpanError> {
     let name_of = |target: &RouteTarget| format!("{}/{}", providers[target.provider].name, target.model);
     let named: Vec<_> = targets.iter().map(|target| (name_of(target), target.tier)).collect();
-    for weighted in raw.weights.keys() {
+    let full_name = |name: &str| match parse_target(name, providers) {
+        Some((index, model)) => format!("{}/{}", providers[index].name, providers[index].id_of(model)),
+        None => name.to_owned(),
+    };
+    let weights: BTreeMap<_, _> = raw
+        .weights
+        .iter()
+        .map(|(name, weight)| (Spanned::new(name.span(), full_name(name.get_ref())), weight.0))
+        .collect();
+    for weighted in weights.keys() {
         let tier = named.iter().find(|(name, _)| name == weighted.get_ref()).map(|(_, tier)| *tier);
         let tier = tier.ok_or_else(|| error_at(weighted, "this is not one of the route's targets"))?;
         if !named.iter().any(|(name, other)| *other == tier && name != weighted.get_ref()) {
@@ -194,7 +207,7 @@ fn set_weights(targets: &mut [RouteTarget], raw: &file::Route, providers: &[Prov
         for (target, (name, _)) in targets.iter_mut().zip(&named).filter(|(target, _)| target.tier == tier) {
             // A provider's API keys share its weight.
             let keys = named.iter().filter(|(other, _)| other == name).count();
-            target.weight = Some(raw.weights.get(name.as_str()).map_or(1, |weight| weight.0) as f64 / keys as f64);
+            target.weight = Some(weights.get(name.as_str()).copied().unwrap_or(1) as f64 / keys as f64);
         }
     }
     Ok(())

@@ -58,6 +58,11 @@ fn explain(message: &str, line: &str, bad_text: &str) -> String {
         "this line has a no-break space; use a plain one".into()
     } else if uncommented.starts_with('[') && message.ends_with("expected a sequence") {
         format!("this is a list, so it takes double brackets: [{uncommented}]")
+    } else if uncommented.starts_with("[routes.") && !uncommented.contains(['"', '\'']) {
+        format!(
+            "{}; a route's name needs quotes if it has a `.`, `*`, `/` or `:`, as in [routes.\"gpt-5.4\"]",
+            message.trim()
+        )
     } else if has_grouped_digits && !uncommented.contains(['"', '\'', '[']) {
         "a number has no commas; write it as 200_000 or 2.5".into()
     } else if let Some((before, quoted)) = message.split_once(" string \"") {

@@ -34,14 +34,22 @@ pub(crate) struct Source {
     pub scope: &'static str,
 }
 
+/// Entra refuses in JSON, so a reply that cannot be read is a proxy's error page.
 pub(super) fn is_transient(cause: &Cause) -> bool {
     cause.downcast_ref::<azure_core::Error>().is_some_and(|error| match error.kind() {
         ErrorKind::HttpResponse { status, .. } => status.is_server_error() || u16::from(*status) == 429,
-        kind => matches!(kind, ErrorKind::Connection | ErrorKind::Io),
+        kind => matches!(kind, ErrorKind::Connection | ErrorKind::Io | ErrorKind::DataConversion),
     })
 }
 
 impl Source {
+    pub(super) fn redact(&self, text: String) -> String {
+        match &self.identity {
+            Identity::ClientSecret { secret, .. } => text.replace(&secret.0, "[redacted]"),
+            _ => text,
+        }
+    }
+
     /// Each credential object caches its token, so a new one is made for each refresh.
     async fn token(&self) -> Result<AccessToken, Error> {
         let scopes = &[self.scope];

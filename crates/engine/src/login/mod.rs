@@ -136,7 +136,12 @@ async fn refresh(source: Source, state: watch::Sender<State>, mut requests: watc
             Ok(fetched) => fetched.map_err(|error| {
                 let is_transient =
                     |cause| aws::is_transient(cause) || google::is_transient(cause) || entra::is_transient(cause);
-                LoginError { cause: describe(&*error), is_transient: chain(&*error).any(is_transient) }
+                let cause = if let Source::Entra(source) = &source {
+                    source.redact(describe(&*error))
+                } else {
+                    describe(&*error)
+                };
+                LoginError { cause, is_transient: chain(&*error).any(is_transient) }
             }),
             Err(_) => {
                 Err(LoginError { cause: format!("no credentials came within {FETCH_TIMEOUT:?}"), is_transient: true })

@@ -5,7 +5,7 @@ use super::pause::{RefusalPeriod, SHORT_WAIT_SECS};
 use super::{ProviderFeedback, Requeue, Throttle, Verdict};
 use crate::demand::Size;
 use crate::learn::{ConcurrencyLimit, HeaderlessLimit, InferredRate, QuotaEstimator, UnconfirmedCall};
-use crate::{Class, CounterReading, Failure, Limit, NamedLimit, Period, Resource, Source, Time, TokenRule};
+use crate::{Class, CounterReading, Failure, Limit, NamedLimit, Period, Resource, Source, Time};
 
 /// The minimum assumed probability that a call is refused while the account is near a limit.
 const MIN_REFUSED_SHARE_NEAR_A_LIMIT: f64 = 0.55;
@@ -138,7 +138,7 @@ impl AccountState {
             self.refusals.follows_no_refusal(sent.number) || self.in_flight == call.running_before + 1;
         // Where calls reserve quota, room returns whenever one ends. No rate, window or number of slots describes
         // that, so the account is only paused and probed.
-        let is_reserved = self.preset.rule == TokenRule::Reserved;
+        let is_reserved = named == Some(NamedLimit::ReservedTokens);
         if is_running_count_reliable && throttle.count == 1 && !is_reserved {
             self.concurrency_detector.record_refused(call.running_before);
         }
@@ -153,8 +153,10 @@ impl AccountState {
         };
         let in_headers =
             self.learned.estimators.iter().any(|estimator| estimator.is_trusted() && looks_empty(estimator));
-        let explained =
-            in_headers || throttle.is_certain || named_rate.is_some_and(|limit| self.has_reached(&limit, now));
+        let explained = in_headers
+            || is_reserved
+            || throttle.is_certain
+            || named_rate.is_some_and(|limit| self.has_reached(&limit, now));
         self.refusals_name_limits |= named_rate.is_some();
         let predicted = self.learned.confidence.predicts_refusal(now)
             && self.refusals.are_rare()

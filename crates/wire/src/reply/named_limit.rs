@@ -32,10 +32,13 @@ pub(super) fn named_limit(error: &Envelope) -> Option<NamedLimit> {
         let found = regex.captures(&error.message)?;
         rate_limit(&found[unit_group], &found[period_group], found[limit_group].replace(',', "").parse().ok()?)
     };
+    let is_bedrock_token_quota =
+        || error.has_code(&["throttling_exception"]) && error.message.contains("too many tokens");
     error
         .quotas()
         .find_map(|(id, value)| rate_limit(&id, id.contains("perminute").then_some("min")?, value?))
         .or_else(|| in_message(&LIMIT_AFTER_UNIT, [1, 2, 3]))
         .or_else(|| in_message(&LIMIT_BEFORE_UNIT, [2, 3, 1]))
         .or_else(|| error.message.contains("concurren").then_some(NamedLimit::Concurrency))
+        .or_else(|| is_bedrock_token_quota().then_some(NamedLimit::ReservedTokens))
 }

@@ -40,8 +40,9 @@ pub(crate) const OWN_MESSAGE_PREFIX: &str = "msg_tg";
 pub(crate) const OWN_SUMMARY_PREFIX: &str = "tidegate-summary:";
 const STATE_FIELDS: &[&str] = &["previous_response_id", "conversation", "prompt", "background"];
 const HOSTED_TOOLS: &[&str] = &["web_search", "file_search", "code_interpreter", "image_generation", "mcp"];
-static BINDING_MARKERS: Markers =
-    Markers::new(|| finders(&[STATE_FIELDS, &["id", "file_id", "encrypted_content", "environment"]], HOSTED_TOOLS));
+static BINDING_MARKERS: Markers = Markers::new(|| {
+    finders(&[STATE_FIELDS, &["id", "file_id", "file_ids", "encrypted_content", "environment"]], HOSTED_TOOLS)
+});
 
 /// `Err` names what binds the request to one account. `Ok(true)` means that it holds signed reasoning.
 fn find_binding(request: Fields) -> BindingResult {
@@ -49,6 +50,7 @@ fn find_binding(request: Fields) -> BindingResult {
     for tool in request.objects("tools") {
         let in_container = tool.at(&["environment", "type"]).is_some_and(|kind| kind.raw().contains("container"));
         bound_if(in_container, HOSTED_TOOL)?;
+        bound_if(tool.at(&["container", "file_ids"]).is_some_and(|ids| !ids.is_blank()), FILE)?;
     }
     let mut signed = false;
     for item in request.objects("input") {
