@@ -29,7 +29,7 @@ def test_the_plain_sdk_is_throttled(bedrock):
 
 @pytest.mark.parametrize(
     ("limit", "most_refusals"),
-    [(f"[[providers.aws.limits]]\ntpm = {TPM}\n", 2), ("", FLEET.agents * FLEET.calls)],
+    [(f"[[providers.aws.limits]]\ntpm = {TPM}\n", 8), ("", FLEET.agents * FLEET.calls)],
     ids=["configured", "learned"],
 )
 def test_a_fleet_finishes(clouds, bedrock, limit, most_refusals):

@@ -51,6 +51,11 @@ fn checked_id(id: String, punctuation: &str, at: &Spanned<String>, what: &str) -
     if is_valid { Ok(id) } else { Err(error_at(at, format!("expected {what}"))) }
 }
 
+/// AWS's regions end in a separate number, as in `us-east-1`, and Google's do not.
+fn ends_in_number(region: &str) -> bool {
+    region.rsplit_once('-').is_some_and(|(_, last)| last.parse::<u8>().is_ok())
+}
+
 /// The provider's location if it is a cloud, and its sign-in unless it `has_api_key`.
 pub(super) fn resolve(
     name: &Spanned<String>,
@@ -100,8 +105,8 @@ fn bedrock(
         .or_else(|| aws::profile_region(profile.as_deref()))
         .ok_or_else(|| error_at(name, "kind `bedrock` needs a `region`, since AWS_REGION is not set"))?;
     let region = checked_id(region, "-", raw.region.as_ref().unwrap_or(name), "a region such as `us-east-1`")?;
-    if !region.rsplit_once('-').is_some_and(|(_, number)| number.parse::<u8>().is_ok()) {
-        return Err(error_at(raw.region.as_ref().unwrap_or(name), "expected a region such as `us-east-1`"));
+    if let Some(at) = raw.region.as_ref().filter(|_| !ends_in_number(&region)) {
+        return Err(error_at(at, "expected a region such as `us-east-1`"));
     }
     if let Some(role) = raw.role_arn.as_ref().filter(|role| !role.get_ref().trim().starts_with("arn:")) {
         return Err(error_at(role, "expected an ARN such as `arn:aws:iam::123456789012:role/NAME`"));
@@ -169,8 +174,8 @@ fn vertex(
     let project = checked_id(project, "-_.:", raw.project.as_ref().unwrap_or(name), "a project's id or number")?;
     let region = text(&raw.region).unwrap_or_else(|| "global".into());
     let region = checked_id(region, "-", raw.region.as_ref().unwrap_or(name), "a region such as `us-east5`")?;
-    if region.rsplit('-').next().is_some_and(|last| last.parse::<u8>().is_ok()) {
-        return Err(error_at(raw.region.as_ref().unwrap_or(name), "expected a region such as `us-east5`"));
+    if let Some(at) = raw.region.as_ref().filter(|_| ends_in_number(&region)) {
+        return Err(error_at(at, "expected a region such as `us-east5`"));
     }
     let location = Location { region, project: Some(project) };
     let key = Key::signing_in(Source::Google(source), &description, &location.vertex_path());
