@@ -58,7 +58,7 @@ def test_every_block_is_run_or_excused():
 
 @pytest.mark.parametrize("example", CONFIGURATIONS, ids=str)
 def test_every_configuration_in_the_docs_is_valid(example, tmp_path, monkeypatch):
-    for variable in re.findall(r'_env = "(\w+)"', example.text):
+    for variable in re.findall(r'"([A-Z][A-Z0-9_]+)"', example.text):
         scheme = "redis" if "REDIS" in variable else "http"
         monkeypatch.setenv(variable, f"{scheme}://127.0.0.1:9" if "URL" in variable else "sk-a-secret")
     text = example.text.replace('= "/', f'= "{tmp_path}/')

@@ -58,7 +58,7 @@ fn errors_give_their_line_and_never_echo_a_key() {
         ("[alerts]\nwebhook = \"hooks.test/secret\"".into(), 2, "http://"),
         (format!("{PROVIDER}[routes.r]\ntargets = [\n\"main/a\",\n\"r\"]"), 6, "never a route"),
         (format!("{PROVIDER}[routes.r]\ntargets = [\"main/a\", [\"main/a\"]]"), 4, "twice"),
-        ("[routes.r]\ntargets = []".into(), 2, "needs a target"),
+        ("[routes.r]\ntargets = [[]]".into(), 2, "needs a target"),
         ("[breaker]\nfailure_rate = 50".into(), 2, "up to 1"),
         ("[guards]\noff = [\"loops\"]".into(), 2, "expected one of"),
         ("[timeouts]\nconnect = 0".into(), 2, "above zero"),

@@ -76,7 +76,8 @@ async fn a_model_can_name_its_provider_and_gets_that_providers_key() {
             && first.headers["authorization"] == "Bearer sk-callers-own"
     );
     assert!(gemini.uri == "/v1beta/models/flash:generateContent?alt=json" && gemini.headers["x-goog-api-key"] == KEY);
-    assert_eq!(chat_with("hi", json!({"model": "google/flash"})).to(&rig).await.status, 400);
+    chat_with("hi", json!({"model": "google/flash"})).to(&rig).await;
+    assert_eq!(mock.seen()[3].uri, "/v1beta/models/flash:generateContent", "another dialect's call is translated");
     assert_eq!(post("/v1/messages", "{}").to(&rig).await.status, 404, "with providers in the file, no other is called");
 }
 
