@@ -30,7 +30,9 @@ def test_renewing_takes_current_prices_and_keeps_models_that_the_source_dropped(
 
 
 def test_the_docs_and_examples_name_no_retiring_model():
-    retiring = {name for rows in TABLE.values() for name, row in rows.items() if "retires" in row}
+    # A cloud's date is only the earliest possible one.
+    makers = [rows for vendor, rows in TABLE.items() if vendor not in ("bedrock", "vertex")]
+    retiring = {name for rows in makers for name, row in rows.items() if "retires" in row}
     pages = ["README.md", "docs/*.md", "examples/*.py", "crates/tidegate/examples/*", "crates/cli/src/demo/*"]
     text = " ".join(file.read_text() for pattern in pages for file in ROOT.glob(pattern))
     named = set(re.findall(r"(?:gpt|claude|gemini)-[\w.-]*\w", text))
