@@ -57,7 +57,12 @@ def observe(vendors, endpoints):
         else:
             send(gateway, "GET" if upgrade else method, path, body, headers[vendor] | upgrade)
         # The gateway may also be polling, in the background, a job that an earlier request started.
-        return next((reached for reached, _, seen, _ in reversed(vendors.seen) if seen.partition("?")[0] == path), None)
+        seen = [(reached, sent) for reached, _, url, sent in reversed(vendors.seen) if url.partition("?")[0] == path]
+        if path.endswith("/models"):
+            # Every vendor is asked for its list, but only one may get the caller's key.
+            seen = [(reached, sent) for reached, sent in seen if {"key", "Bearer key"} & set(sent.values())]
+            assert len(seen) <= 1
+        return seen[0][0] if seen else None
 
     gateways = [
         vendors.behind(NO_GUARDS),
