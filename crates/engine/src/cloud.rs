@@ -10,16 +10,12 @@ use tidegate_wire::Operation;
 use tidegate_wire::cloud::{bedrock, vertex};
 
 use crate::config::{Kind, Location};
-use crate::login::{Credentials, Login, LoginError, aws};
+use crate::login::{Credentials, LoginError, aws};
 use crate::route::Target;
 use crate::upstream::{Download, SendError};
 use crate::{BoxError, Payload, Refusal};
 
 impl Target<'_> {
-    fn login(&self) -> Option<&Login> {
-        self.provider.key.as_ref()?.login()
-    }
-
     fn login_failure(&self, error: LoginError) -> String {
         format!("could not sign in to provider `{}`: {}", self.provider.name, error.cause)
     }
@@ -27,7 +23,7 @@ impl Target<'_> {
     /// Waits only if the provider's sign-in has no valid credentials, and no longer than `max_wait` seconds or than for
     /// a connection. Fails only if the sign-in is refused: if its service is down, `send` fails, and can be retried.
     pub async fn sign_in(&mut self, max_wait: f64) -> Result<(), Refusal> {
-        let Some(login) = self.login() else { return Ok(()) };
+        let Some(login) = self.provider.login() else { return Ok(()) };
         let max_wait = Duration::from_secs_f64(max_wait.min(self.origin.connect_timeout.as_secs_f64()));
         match Box::pin(login.ready(max_wait)).await {
             Err(error) if !error.is_transient => return Err(Refusal::new(Class::Auth, self.login_failure(error))),
@@ -38,13 +34,13 @@ impl Target<'_> {
 
     /// Signs in again after the provider has rejected the credentials. Returns whether there are others to try.
     pub async fn renew_login(&self) -> bool {
-        let Some((login, rejected)) = self.login().zip(self.credentials.as_ref()) else { return false };
+        let Some((login, rejected)) = self.provider.login().zip(self.credentials.as_ref()) else { return false };
         login.renew(rejected).await
     }
 
     /// `on_connected` is called just before the provider can first see the request.
     pub async fn send(&self, body: Payload, on_connected: impl FnMut()) -> Result<Response<Download>, SendError> {
-        if let Some(login) = self.login().filter(|_| self.credentials.is_none()) {
+        if let Some(login) = self.provider.login().filter(|_| self.credentials.is_none()) {
             return Err(SendError::NotSent { cause: self.login_failure(login.error()), permanent: false });
         }
         let mut request = self.request(body);

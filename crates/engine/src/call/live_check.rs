@@ -15,7 +15,7 @@ use tidegate_policy::{Priority, Profile, RetryPolicy};
 use tidegate_wire::{ANTHROPIC_VERSION, Dialect, Endpoint, Operation};
 
 use crate::Engine;
-use crate::config::{Key, Kind, Route, Settings, environment};
+use crate::config::{Kind, Route, Settings, environment};
 use crate::keys::LocalCaller;
 
 const MAX_CONCURRENT_CHECKS: usize = 8;
@@ -46,7 +46,7 @@ impl Engine {
         let provider = &self.settings.providers[index];
         let target = format!("{}/{model}", provider.id());
         if model.contains(['*', '{']) {
-            let login = provider.key.as_ref().and_then(Key::login);
+            let login = provider.login();
             let error = OptionFuture::from(login.map(|login| login.ready(TIMEOUT))).await.and_then(Result::err);
             let outcome = error.map(|error| Err(format!("a sign-in error: {}", error.cause)));
             return TargetCheck { target, outcome, shutdown_date: None };

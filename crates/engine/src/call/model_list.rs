@@ -16,7 +16,7 @@ use tidegate_wire::{ANTHROPIC_VERSION, Dialect, Endpoint};
 
 use super::attempt_error::{AttemptError, SdkAdvice};
 use crate::caller::Caller;
-use crate::config::{Kind, Provider, Route};
+use crate::config::{Kind, Provider, Route, key_indexes};
 use crate::route::{Target, label};
 use crate::{Engine, Payload, Reply};
 
@@ -94,7 +94,7 @@ impl Engine {
         let lists_its_own = |home: &Target| {
             home.provider.location.is_none()
                 && !(home.provider.kind == Kind::Azure && home.provider.configured)
-                && Route::to_model(&settings.providers, home.provider_index, "").targets.len() == 1
+                && key_indexes(&settings.providers, home.provider_index).len() == 1
         };
         let home = self.router.target(endpoint, head.clone(), None, caller.credential).ok();
         let home = home.filter(|home| lists_its_own(home) && caller.check(|grant| home.check_for(grant)).is_ok());
@@ -196,8 +196,8 @@ impl Engine {
             Dialect::Gemini => "?pageSize=1000",
         };
         let mut list = Value::Null;
-        for key in Route::to_model(&self.settings.providers, index, "").targets {
-            if let Some(found) = self.fetch_models(key.provider, query).await {
+        for index in key_indexes(&self.settings.providers, index) {
+            if let Some(found) = self.fetch_models(index, query).await {
                 list = found;
                 break;
             }

@@ -75,7 +75,7 @@ impl<'a> Call<'a> {
         let mut last_error: Option<AttemptError> = None;
         loop {
             let last_failure = last_error.as_ref().map(|last_error| last_error.failure.class);
-            if upstream.target.provider.key.as_ref().is_some_and(|key| key.login().is_some()) {
+            if upstream.target.provider.login().is_some() {
                 Box::pin(self.sign_in(upstream, limits, reporter)).await?;
             }
             let ticket = self.schedule(upstream, limits, &reporter.observers).await;

@@ -6,7 +6,7 @@ use tidegate_policy::Class;
 use tidegate_wire::cloud::CloudScope;
 use tidegate_wire::{Dialect, Endpoint};
 
-use super::routes::captures;
+use super::routes::{captures, key_indexes};
 use super::{Kind, Provider, Route, Settings};
 use crate::Refusal;
 
@@ -58,7 +58,7 @@ impl Settings {
             let needs_route = provider.location.is_some()
                 || endpoint.cloud.is_some()
                 || endpoint.vendor.is_some_and(|vendor| vendor != provider.kind.dialect())
-                || self.providers.get(index + 1).is_some_and(|next| next.key_index > 0);
+                || key_indexes(&self.providers, index).len() > 1;
             needs_route.then(|| Cow::Owned(Route::to_model(&self.providers, index, model)))
         })
     }

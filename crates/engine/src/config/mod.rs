@@ -39,6 +39,7 @@ use http::{HeaderMap, HeaderValue};
 pub use key::Key;
 pub use kind::Kind;
 pub use prices::{ModelPrice, PriceRule, UnknownModels};
+pub(crate) use routes::key_indexes;
 pub use routes::{CacheMode, CacheSettings, Embedding, Route, RouteTarget};
 pub use sources::{SourceError, Sources};
 pub use spend::BudgetRule;
@@ -53,6 +54,8 @@ pub use units::{size_in, size_text};
 pub use watched_files::WatchedFiles;
 pub use webhook::Webhook;
 use wildmatch::WildMatch;
+
+use crate::login::Login;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -169,6 +172,10 @@ impl Provider {
         endpoint.cloud.as_ref().is_some_and(|scope| Some(scope.cloud) == self.kind.cloud())
     }
 
+    pub(crate) fn login(&self) -> Option<&Login> {
+        self.key.as_ref()?.login()
+    }
+
     pub(crate) fn secret_headers(&self) -> impl Iterator<Item = &[u8]> {
         self.headers.values().filter(|value| value.is_sensitive()).map(HeaderValue::as_bytes)
     }
@@ -256,7 +263,7 @@ impl Settings {
 
     /// Starts to sign in to the clouds, so that the first call need not wait.
     pub(crate) fn start_logins(&self) {
-        self.providers.iter().filter_map(|provider| provider.key.as_ref()?.login()).for_each(|login| login.start());
+        self.providers.iter().filter_map(Provider::login).for_each(Login::start);
     }
 
     /// Keeps the credentials of the sign-ins that a reload has not changed.

@@ -1,6 +1,7 @@
 //! Settings for routes, and for the cache that is a route's last fallback.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -78,11 +79,16 @@ fn parse_target<'a>(target: &'a str, providers: &[Provider]) -> Option<(usize, &
     Some((providers.iter().position(|provider| provider.name == name)?, model))
 }
 
+/// The indexes under which the provider at `first` is listed, one for each of its API keys.
+pub(crate) fn key_indexes(providers: &[Provider], first: usize) -> Range<usize> {
+    let further_keys = providers[first + 1..].iter().take_while(|provider| provider.key_index > 0).count();
+    first..first + 1 + further_keys
+}
+
 /// A target for each API key of the provider at `first`.
 fn targets_at(providers: &[Provider], first: usize, model: &str, tier: usize) -> Vec<RouteTarget> {
     let model = providers[first].id_of(model);
-    let keys = 1 + providers[first + 1..].iter().take_while(|provider| provider.key_index > 0).count();
-    (first..first + keys)
+    key_indexes(providers, first)
         .map(|provider| RouteTarget { provider, model: model.to_string(), tier, weight: None })
         .collect()
 }
