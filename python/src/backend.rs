@@ -14,6 +14,7 @@ use tidegate::{BackendBuilder, Event, Need, Request, binding};
 use tidegate_engine::config::Kind;
 
 use crate::errors::to_exception;
+use crate::json::encode;
 use crate::pending::Pending;
 use crate::reply::PyReply;
 use crate::scope::Scope;
@@ -42,14 +43,15 @@ impl Backend {
     fn prepare(
         &self,
         scope: &Scope,
-        messages: String,
-        options: Vec<(String, String)>,
+        messages: &Bound<PyAny>,
+        options: &Bound<PyDict>,
         fields: &Bound<PyDict>,
     ) -> PyResult<Call> {
         let fields = Fields(fields);
-        let mut request = Request::from_json(messages);
-        for (name, json) in options {
-            request = request.set_json(&name, json);
+        let mut request = Request::from_json(encode("messages", messages)?);
+        for (name, value) in options {
+            let name = name.extract::<String>()?;
+            request = request.set_json(&name, encode(&name, &value)?);
         }
         for (name, value) in fields.headers()? {
             request = request.header(&name, &value);

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 from . import _native
 from ._chat import Chat
 from ._gateway import original_env_var
-from ._json import encode
 from ._policy import RetryPolicy, native_policy
 from ._process import start_log_forwarding
 from ._replies import Reply
@@ -76,8 +75,7 @@ class Backend:
     def _prepare(self, messages: Sequence[Message], options: dict[str, Any]) -> _native.Call:
         start_log_forwarding()
         call_fields = {"stream": options.pop("stream", None), "headers": options.pop("headers", None)}
-        encoded = [(name, encode(name, value)) for name, value in options.items()]
-        return self._native.prepare(SCOPE.get(), encode("messages", messages), encoded, call_fields)
+        return self._native.prepare(SCOPE.get(), messages, options, call_fields)
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Chat:
         """Streams the answer as `Text`, `ToolCall` and `End` events. Iterate with `async for` or `for`."""

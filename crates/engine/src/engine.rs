@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tidegate_ledger::Recorder;
 use tidegate_policy::{Index, Replica, Stop, Time};
 use tidegate_store::{LedgerStore, Redis, RedisLedger, Sqlite, SqliteLedger, Store, StoreError, WallClock};
+use tidegate_wire::ScanCache;
 use tokio_util::sync::CancellationToken;
 
 use crate::alerts::{AlertDispatcher, Alerts};
@@ -88,6 +89,7 @@ pub(crate) struct Shared {
     pub memory: Arc<BodyMemory>,
     pub records: Arc<Records>,
     pub cache: Arc<Cache>,
+    pub scans: Arc<ScanCache>,
     /// The embedding model for the semantic cache, if it runs in this process.
     pub local_model: Option<Embed>,
     connections: Arc<Origins>,
@@ -170,6 +172,7 @@ impl Engine {
             is_shutting_down: AtomicBool::new(false),
             records,
             cache,
+            scans: Arc::default(),
             local_model,
             tasks: Mutex::new(tasks),
         });

@@ -39,8 +39,8 @@ pub use reply::{
     is_event_stream, looks_like_events, read_limits, read_reply, seconds_in, wait_in,
 };
 pub use request::{
-    BatchInput, Edits, ExactCounter, FlexField, History, PassThroughEstimate, Scan, ScanError, answer_digest,
-    canonical_request, prompt_digest, reference_hash, scan, scan_batch_call,
+    BatchInput, Edits, ExactCounter, FlexField, History, PassThroughEstimate, Scan, ScanCache, ScanError,
+    answer_digest, canonical_request, prompt_digest, reference_hash, scan, scan_batch_call, scan_with_cache,
 };
 pub use rules::{Rule, TargetRules};
 pub use translate::{

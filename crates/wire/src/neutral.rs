@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-pub use crate::json::Json;
+pub use crate::json::{Json, Text};
 use crate::json::{Result, unsupported};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -109,7 +109,7 @@ pub struct Turn {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Part {
-    Text(String),
+    Text(Text),
     Media(Media),
     Call(ToolCall),
     Result(ToolResult),
@@ -121,10 +121,10 @@ pub enum Part {
 
 impl Part {
     pub fn is_blank(&self) -> bool {
-        self.text().is_some_and(|text| text.trim().is_empty())
+        self.text().is_some_and(Text::is_blank)
     }
 
-    pub fn text(&self) -> Option<&str> {
+    pub fn text(&self) -> Option<&Text> {
         if let Part::Text(text) = self { Some(text) } else { None }
     }
 
@@ -183,15 +183,15 @@ pub struct ToolResult {
 }
 
 impl ToolResult {
-    pub fn text(&self) -> String {
-        self.content.iter().filter_map(Part::text).collect::<Vec<_>>().join("\n")
+    pub fn text(&self) -> Text {
+        Text::join(self.content.iter().filter_map(Part::text), "\n")
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tool {
     pub name: String,
-    pub description: Option<String>,
+    pub description: Option<Text>,
     /// A JSON Schema.
     pub parameters: Option<Json>,
     pub strict: bool,

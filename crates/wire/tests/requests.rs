@@ -4,7 +4,7 @@ use bytes::Bytes;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
-use tidegate_wire::{Api, Edits, ExactCounter, Scan, scan};
+use tidegate_wire::{Api, Edits, ExactCounter, Scan, ScanCache, scan, scan_with_cache};
 
 fn scanned(api: Api, body: &Value) -> Scan {
     scan(api, body.to_string().as_bytes()).unwrap()
@@ -178,5 +178,43 @@ proptest! {
         let edited = Edits { model: Some("a \"b\""), include_usage: true, flex: None }.apply(&bytes, &found);
         (body["model"], body["stream_options"]["include_usage"]) = (json!("a \"b\""), json!(true));
         prop_assert_eq!(serde_json::from_slice::<Value>(&edited).unwrap(), body);
+    }
+}
+
+fn random_message(random: &mut fastrand::Rng) -> Value {
+    let text: String =
+        (0..random.usize(..1500)).map(|_| ["tide ", "\"", "潮", "\n", "42"][random.usize(..5)]).collect();
+    let block = match random.u8(..12) {
+        0 => json!({"type": "document", "source": {"type": "file", "file_id": random.u32(..).to_string()}}),
+        1 => json!({"type": "image", "source": {"type": "base64", "data": "QUJD".repeat(3000)}}),
+        2 => json!({"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}),
+        3 => json!({"type": "compaction"}),
+        4 => return json!({}),
+        _ => json!({"type": "text", "text": text}),
+    };
+    json!({"role": "user", "content": [block]})
+}
+
+#[test]
+fn a_cached_scan_equals_a_fresh_one_as_a_conversation_grows_and_is_edited() {
+    let (mut random, cache) = (fastrand::Rng::with_seed(1), ScanCache::default());
+    for _ in 0..4 {
+        let (mut messages, tools) = (Vec::new(), Vec::from_iter((0..8).map(|_| random_message(&mut random))));
+        for turn in 0..25 {
+            messages.push(random_message(&mut random));
+            if random.u8(..4) == 0 {
+                let edited = random.usize(..messages.len());
+                messages[edited] = random_message(&mut random);
+            }
+            // The same list may come under another name, or after a field that adds to the same part of the prompt.
+            let name = ["messages", "messages", "input", "system", "tools"][random.usize(..5)];
+            let before = if random.u8(..5) == 0 { r#""input":"first","# } else { "" };
+            let (messages, tools) = (json!(messages), json!(tools));
+            let body = format!(r#"{{"seed":{},{before}"{name}":{messages},"tools":{tools}}}"#, turn * turn);
+            let api = [Api::Messages, Api::Chat, Api::Embeddings][random.usize(..3)];
+            let cut = body.len() - random.usize(..2) * random.usize(..body.len());
+            let body = &body.as_bytes()[..cut];
+            assert_eq!(format!("{:?}", scan_with_cache(api, body, &cache, 1)), format!("{:?}", scan(api, body)));
+        }
     }
 }

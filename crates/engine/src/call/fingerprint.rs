@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Request};
 use tidegate_wire::{Api, Endpoint, canonical_request};
 
-use super::{Caller, invalid, process_body, scan_body};
+use super::{Caller, invalid, process_body};
 use crate::credentials::QUOTA_SELECTORS;
 use crate::hash::short_hash;
 use crate::{Cipher, Engine, Refusal};
@@ -28,7 +28,8 @@ impl Engine {
         request: &Request<Bytes>,
     ) -> Result<Option<Fingerprint>, Refusal> {
         let (head, body) = request.clone().into_parts();
-        let (caller, scan) = (Caller::identify(&self.settings, &head)?, scan_body(api, &body).await?);
+        let caller = Caller::identify(&self.settings, &head)?;
+        let scan = self.scan_body(api, &body, &caller).await?;
         if !scan.replayable {
             return Ok(None);
         }

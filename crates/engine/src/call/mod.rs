@@ -62,7 +62,7 @@ use reporter::CallReporter;
 use retry::{TargetError, TargetResponse};
 use retry_state::RetryState;
 use tidegate_policy::{CallId, Class, ProviderFeedback, QueuePosition, RowId, Verdict};
-use tidegate_wire::{Api, Dialect, Endpoint, Scan, scan};
+use tidegate_wire::{Api, Dialect, Endpoint, Scan, scan_with_cache};
 pub use tool::{ServiceRules, ToolCall, ToolError};
 use upstream_request::{AskUsage, UpstreamRequest};
 
@@ -120,11 +120,12 @@ async fn process_body<T: Send + 'static, E: ToString>(
     tokio::task::spawn_blocking(move || work(&body).map_err(invalid)).await.map_err(invalid)?
 }
 
-async fn scan_body(api: Api, body: &Bytes) -> Result<Scan, Refusal> {
-    process_body(body, move |body| scan(api, body)).await
-}
-
 impl Engine {
+    async fn scan_body(&self, api: Api, body: &Bytes, caller: &Caller) -> Result<Scan, Refusal> {
+        let (cache, tenant) = (self.shared.scans.clone(), caller.tenant);
+        process_body(body, move |body| scan_with_cache(api, body, &cache, tenant)).await
+    }
+
     /// Runs a call to `api`. Dropping the future or the reply's body cancels it, unless it has an idempotency key.
     pub async fn call(self: &Arc<Self>, endpoint: &Endpoint, api: Api, request: Request<Bytes>) -> Reply {
         let (mut head, body) = request.into_parts();
@@ -247,7 +248,7 @@ impl Call<'_> {
 
     /// Scans the body, reports the call's start, and checks that the caller may use the model.
     async fn scan_request(&mut self, head: &Parts, reporter: &CallReporter) -> Result<(), Refusal> {
-        let scanned = scan_body(self.api, &self.body).await.map(|scan| self.scan = scan);
+        let scanned = self.engine.scan_body(self.api, &self.body, &self.caller).await.map(|scan| self.scan = scan);
         self.caller.report_start(Some(self.api), self.model(head), self.scan.demand.output_cap, &self.body);
         scanned?;
         check_model_name(self.model(head))?;

@@ -14,7 +14,7 @@ use super::reporter::CallReporter;
 use super::retry::{TargetError, TargetResponse};
 use super::stall::Fallbacks;
 use super::upstream_request::UpstreamRequest;
-use super::{Call, invalid, process_body, scan_body};
+use super::{Call, invalid, process_body};
 use crate::Refusal;
 use crate::caller::CodingAgent;
 use crate::carried::{CarriedStore, ReplyStores};
@@ -91,7 +91,7 @@ impl<'a> Call<'a> {
         if let Some(history) = self.history_store().load([id]).await.into_values().next()
             && let Ok(body) =
                 process_body(&self.body, move |body| translated_answers::with_history(api, body, &history)).await
-            && let Ok(scan) = scan_body(self.api, &body).await
+            && let Ok(scan) = self.engine.scan_body(self.api, &body, &self.caller).await
         {
             (self.body, self.scan) = (body, scan);
         }
@@ -218,7 +218,11 @@ impl<'a> Call<'a> {
         if !repairs.omitted.is_empty() || !repairs.omitted_paths.is_empty() {
             body = repairs.omit_options(&body, &mut dropped).map_err(invalid)?;
         }
-        let scan = if body.as_ptr() == self.body.as_ptr() { self.scan.clone() } else { scan_body(api, &body).await? };
+        let scan = if body.as_ptr() == self.body.as_ptr() {
+            self.scan.clone()
+        } else {
+            self.engine.scan_body(api, &body, &self.caller).await?
+        };
         let may_change_target = translator.is_some() || route.targets.len() > 1;
         let is_stored = may_change_target && self.api.stores_answers() && !self.scan.forbids_storage;
         let keeps_messages = is_stored && self.api == Api::Responses;

@@ -15,7 +15,7 @@ use tidegate_wire::{Api, Dialect, Edits, Endpoint, Scan, scan};
 
 use super::attempt_error::{AttemptError, SdkAdvice};
 use super::forward::Upload;
-use super::{process_body, scan_body};
+use super::process_body;
 use crate::caller::Caller;
 use crate::config::Kind;
 use crate::reply::{ATTEMPTS, QUEUED_MS, SERVED_BY, TOKENS_ESTIMATED};
@@ -39,7 +39,7 @@ impl Engine {
         let counted = async {
             let (head, body) = request.into_parts();
             let caller = Caller::identify(&self.settings, &head)?;
-            let scan = scan_body(api, &body).await?;
+            let scan = self.scan_body(api, &body, &caller).await?;
             let model = endpoint.model_in(&head.uri).or(scan.model.as_deref()).unwrap_or_default();
             caller.check(|grant| grant.check_route(model))?;
             let Some(route) = self.settings.route_for(endpoint, model) else {

@@ -62,7 +62,7 @@ pub fn adapt(
     for (field, value) in &request.0 {
         let name = if api == Api::Chat { rules.name_of(field) } else { field };
         let exceeds = |limit: &u64| value.raw().parse::<u64>().is_ok_and(|cap| cap > *limit);
-        let lowered_cap = max_output.filter(|limit| OUTPUT_CAPS.contains(&field.as_str()) && exceeds(limit));
+        let lowered_cap = max_output.filter(|limit| OUTPUT_CAPS.contains(&&**field) && exceeds(limit));
         let new_value = if rules.rejects(field) || (name != field && request.has(name)) {
             report(field);
             None

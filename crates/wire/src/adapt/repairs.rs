@@ -107,11 +107,11 @@ fn normalized(name: &str) -> String {
 /// The names of the request's options, including those inside `OPTION_GROUPS`.
 fn option_names(request: &Fields) -> Vec<String> {
     let names = request.0.iter().flat_map(|(name, value)| match value.fields() {
-        Ok(group) if OPTION_GROUPS.contains(&name.as_str()) => group.0.into_iter().map(|(name, _)| name).collect(),
+        Ok(group) if OPTION_GROUPS.contains(&&**name) => group.0.into_iter().map(|(name, _)| name).collect(),
         _ => vec![name.clone()],
     });
     let essential: HashSet<_> = ESSENTIAL.iter().chain(CHANGES_MEANING).map(|name| normalized(name)).collect();
-    names.filter(|name| is_identifier(name) && !essential.contains(&normalized(name))).collect()
+    names.filter(|name| is_identifier(name) && !essential.contains(&normalized(name))).map(String::from).collect()
 }
 
 /// A provider's error body, in lower case.
@@ -163,7 +163,7 @@ impl Repairs {
 
         let mut next = self.clone();
         let may_edit = !is_as_intended && !was_translated;
-        let is_optional = |path: &Vec<String>| path.last().is_some_and(|name| !ESSENTIAL.contains(&name.as_str()));
+        let is_optional = |path: &Vec<String>| path.last().is_some_and(|name| !ESSENTIAL.contains(&&**name));
         let path = rejected_path(&error.text).filter(|path| is_optional(path) && !self.omitted_paths.contains(path));
         let betas = if error.has_any(&["beta"]) { rejected_betas(rejection.headers, &error.text) } else { Vec::new() };
         if may_edit && let Some(path) = path {
@@ -204,9 +204,9 @@ impl Repairs {
         fn copy(fields: Fields, omitted: &[String], is_request: bool, dropped: &mut Vec<String>) -> Result<Json> {
             let mut object = object! {};
             for (name, value) in fields.0 {
-                if omitted.contains(&name) {
-                    dropped.push(name);
-                } else if is_request && value.is_object() && OPTION_GROUPS.contains(&name.as_str()) {
+                if omitted.iter().any(|option| *option == name) {
+                    dropped.push(name.into());
+                } else if is_request && value.is_object() && OPTION_GROUPS.contains(&&*name) {
                     object = object.with(&name, copy(value.fields()?, omitted, false, dropped)?);
                 } else {
                     object = object.with(&name, Json::verbatim(value));

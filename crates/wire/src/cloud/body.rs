@@ -17,7 +17,7 @@ pub(super) fn path_segment(model: &str, encoded: &'static AsciiSet) -> Result<St
 }
 
 pub(super) fn parse(body: &[u8]) -> Result<Fields<'_>> {
-    serde_json::from_slice(body).or_else(|_| refuse("malformed body: expected an object"))
+    Fields::parse(body)
 }
 
 /// An object with the fields of `added`, and then `fields`, whose values are copied once and not rewritten.

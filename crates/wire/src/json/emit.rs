@@ -1,8 +1,14 @@
 //! Writes JSON with keys in the given order, and can embed raw values unchanged.
 
+use std::borrow::Cow;
+
 use bytes::{Bytes, BytesMut};
 
 use super::Node;
+use super::structure::minify;
+
+/// Most objects fit in this many bytes, and so are built without reallocating.
+const INITIAL_OBJECT_BYTES: usize = 128;
 
 /// Valid JSON, kept as text so that key order, numbers and escapes survive.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,8 +31,12 @@ impl Json {
         &self.0
     }
 
+    pub(crate) fn node(&self) -> Node<'_> {
+        Node(&self.0)
+    }
+
     pub(crate) fn empty_object() -> Json {
-        Json("{}".into())
+        Json(String::with_capacity(INITIAL_OBJECT_BYTES) + "{}")
     }
 
     pub(crate) fn null() -> Json {
@@ -48,11 +58,8 @@ impl Json {
         Json(node.raw().to_owned())
     }
 
-    pub(crate) fn from_validated(text: &str) -> Json {
-        Json(text.to_owned())
-    }
-
     /// Adds a field to an object, unless its value is `None`.
+    #[inline]
     pub(crate) fn with(mut self, key: &str, value: impl WriteJson) -> Json {
         if !value.is_absent() {
             self.0.pop();
@@ -81,7 +88,7 @@ impl Json {
 
     /// The items of the list in this object's field `name`.
     pub(crate) fn list_at(&self, name: &str) -> Vec<Json> {
-        let fields = Node::parse(self.0.as_bytes()).and_then(Node::fields).unwrap_or_default();
+        let fields = self.node().fields().unwrap_or_default();
         fields.get(name).and_then(|list| list.list().ok()).into_iter().flatten().map(Json::verbatim).collect()
     }
 
@@ -111,11 +118,24 @@ pub(crate) trait WriteJson {
     fn is_absent(&self) -> bool {
         false
     }
+
+    /// A lower bound on the bytes that `emit` writes, so that a long list is allocated once.
+    fn size_hint(&self) -> usize {
+        0
+    }
 }
 
 /// Reserves a little extra. Otherwise the closing bracket after a large value would reallocate the buffer.
 fn reserve_with_slack(out: &mut String, length: usize) {
     out.reserve(length + length / 64 + 16);
+}
+
+#[inline]
+pub(super) fn write_quoted(escaped: &str, out: &mut String) {
+    reserve_with_slack(out, escaped.len());
+    out.push('"');
+    out.push_str(escaped);
+    out.push('"');
 }
 
 macro_rules! emit_by_serde {
@@ -130,13 +150,13 @@ macro_rules! emit_by_serde {
 emit_by_serde!(bool, i32, u64, usize, f64);
 
 impl WriteJson for str {
+    #[inline]
     fn emit(&self, out: &mut String) {
         // Keys and base64 rarely need escaping, so check first. A fold has no early exit, so it is vectorised.
         if self.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
-            return out.push_str(&serde_json::to_string(self).expect("text always serializes"));
+            return out.push_str(&json_escape_simd::escape(self));
         }
-        reserve_with_slack(out, self.len());
-        out.extend(["\"", self, "\""]);
+        write_quoted(self, out);
     }
 }
 
@@ -146,22 +166,28 @@ impl WriteJson for String {
     }
 }
 
+impl WriteJson for Cow<'_, str> {
+    fn emit(&self, out: &mut String) {
+        (**self).emit(out);
+    }
+}
+
 impl WriteJson for Json {
     fn emit(&self, out: &mut String) {
         reserve_with_slack(out, self.0.len());
         out.push_str(&self.0);
+    }
+
+    fn size_hint(&self) -> usize {
+        self.0.len()
     }
 }
 
 impl WriteJson for Node<'_> {
     /// Omits white space between tokens, because a line break would split an SSE event.
     fn emit(&self, out: &mut String) {
-        let (mut quoted, mut escaped) = (false, false);
-        out.extend(self.raw().chars().filter(|&c| {
-            quoted ^= c == '"' && !escaped;
-            escaped = c == '\\' && !escaped;
-            quoted || !c.is_ascii_whitespace()
-        }));
+        reserve_with_slack(out, self.raw().len());
+        minify(self.raw(), out);
     }
 }
 
@@ -190,6 +216,7 @@ impl<T: WriteJson> WriteJson for Option<T> {
 
 impl<T: WriteJson> WriteJson for [T] {
     fn emit(&self, out: &mut String) {
+        reserve_with_slack(out, self.iter().map(|item| item.size_hint() + 1).sum());
         out.push('[');
         for (index, item) in self.iter().enumerate() {
             if index > 0 {

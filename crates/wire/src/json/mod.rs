@@ -1,12 +1,20 @@
-//! Reads and writes JSON for translation, keeping key order, numbers and escapes.
+//! Reads and writes JSON, keeping key order, numbers and escapes.
 
 #[macro_use]
 mod emit;
+pub(crate) mod lexer;
 mod node;
+pub(crate) mod simd;
+mod string;
+mod structure;
+mod text;
+mod validator;
 
 pub use emit::Json;
-pub(crate) use emit::non_empty;
+pub(crate) use emit::{WriteJson, non_empty};
 pub(crate) use node::{Fields, Node};
+pub use text::Text;
+pub(crate) use validator::Validator;
 
 /// Why a request or a reply cannot be translated. It never quotes prompt text.
 #[derive(Debug, thiserror::Error)]

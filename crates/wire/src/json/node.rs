@@ -1,28 +1,31 @@
 //! Parses JSON one level at a time. Taking a field consumes it, so the fields left over are those that nobody read.
 
+use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
-use serde_json::value::RawValue;
+use serde::de::{Deserializer, Visitor};
 
-use super::{Result, TranslateError, refuse, unsupported};
+use super::lexer::JsonLexer;
+use super::{Result, Text, TranslateError, Validator, refuse, unsupported};
 
 /// A valid JSON value whose contents have not been parsed.
 #[derive(Clone, Copy)]
-pub(crate) struct Node<'a>(&'a RawValue);
+pub(crate) struct Node<'a>(pub(super) &'a str);
 
-// Replaces serde's error message, which quotes the value and so could leak prompt text.
-fn expected<E>(what: &'static str) -> impl Fn(E) -> TranslateError {
-    move |_| TranslateError(format!("malformed body: expected {what}"))
+fn malformed<T>(expected: &str) -> Result<T> {
+    refuse(format!("malformed body: expected {expected}"))
 }
 
 impl<'a> Node<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Node<'a>> {
-        serde_json::from_slice(body).map(Node).map_err(expected("JSON"))
+        match simdutf8::basic::from_utf8(body) {
+            Ok(json) if Validator::new(body).finish() => Ok(Node(json.trim_ascii())),
+            _ => malformed("JSON"),
+        }
     }
 
     pub fn raw(self) -> &'a str {
-        self.0.get()
+        self.0
     }
 
     pub fn is_text(self) -> bool {
@@ -51,22 +54,48 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// A string's text, with its escapes.
+    pub(super) fn inside_quotes(self) -> Result<&'a str> {
+        if self.is_text() { Ok(&self.0[1..self.0.len() - 1]) } else { malformed("a string") }
+    }
+
     /// Decodes a string. Half a surrogate pair becomes U+FFFD.
     pub fn text(self) -> Result<String> {
-        let inside = self.raw().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-        if let Some(unescaped) = inside.filter(|inside| !inside.contains('\\')) {
-            return Ok(unescaped.to_owned());
+        self.decode().map(Cow::into_owned)
+    }
+
+    fn decode(self) -> Result<Cow<'a, str>> {
+        let inside = self.inside_quotes()?;
+        if !inside.as_bytes().contains(&b'\\') {
+            return Ok(inside.into());
         }
-        serde_json::Deserializer::from_str(self.raw()).deserialize_bytes(LossyText).map_err(expected("a string"))
+        // Serde's error quotes the value, and so could leak prompt text.
+        let decoded = serde_json::Deserializer::from_str(self.0).deserialize_bytes(LossyText);
+        decoded.map(Cow::Owned).or_else(|_| malformed("a string"))
+    }
+
+    /// The items of a list, or the keys and values of an object in turn.
+    fn children(self) -> impl Iterator<Item = Node<'a>> {
+        let mut lexer = JsonLexer::new(self.0.as_bytes());
+        lexer.next();
+        std::iter::from_fn(move || lexer.next_whole().map(|span| Node(&self.0[span])))
     }
 
     pub fn list(self) -> Result<Vec<Node<'a>>> {
-        let items: Vec<&RawValue> = serde_json::from_str(self.raw()).map_err(expected("a list"))?;
-        Ok(items.into_iter().map(Node).collect())
+        if self.is_list() { Ok(self.children().collect()) } else { malformed("a list") }
     }
 
     pub fn fields(self) -> Result<Fields<'a>> {
-        serde_json::Deserializer::from_str(self.raw()).deserialize_map(FieldsVisitor).map_err(expected("an object"))
+        if !self.is_object() {
+            return malformed("an object");
+        }
+        let (mut children, mut fields) = (self.children(), Vec::new());
+        while let Some(key) = children.next()
+            && let Some(value) = children.next()
+        {
+            fields.push((key.decode()?, value));
+        }
+        Ok(Fields(fields))
     }
 }
 
@@ -80,7 +109,7 @@ impl Visitor<'_> for LossyText {
     }
 
     fn visit_bytes<E>(self, bytes: &[u8]) -> std::result::Result<String, E> {
-        if let Ok(text) = str::from_utf8(bytes) {
+        if let Ok(text) = simdutf8::basic::from_utf8(bytes) {
             return Ok(text.to_owned());
         }
         let mut text = String::with_capacity(bytes.len());
@@ -95,33 +124,13 @@ impl Visitor<'_> for LossyText {
     }
 }
 
-struct FieldsVisitor;
-
-impl<'a> Deserialize<'a> for Fields<'a> {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> std::result::Result<Fields<'a>, D::Error> {
-        deserializer.deserialize_map(FieldsVisitor)
-    }
-}
-
-impl<'a> Visitor<'a> for FieldsVisitor {
-    type Value = Fields<'a>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> std::result::Result<Fields<'a>, A::Error> {
-        let mut entries = Vec::new();
-        while let Some((key, value)) = map.next_entry()? {
-            entries.push((Node(key).text().map_err(serde::de::Error::custom)?, Node(value)));
-        }
-        Ok(Fields(entries))
-    }
-}
-
 /// An object's fields, in order. A null field counts as absent.
 #[derive(Clone, Default)]
-pub(crate) struct Fields<'a>(pub Vec<(String, Node<'a>)>);
+pub(crate) struct Fields<'a>(pub Vec<(Cow<'a, str>, Node<'a>)>);
+
+fn missing(name: &str) -> TranslateError {
+    TranslateError(format!("malformed body: `{name}` is missing"))
+}
 
 fn camel_case(key: &str) -> String {
     let mut words = key.split('_');
@@ -134,10 +143,14 @@ fn camel_case(key: &str) -> String {
 }
 
 impl<'a> Fields<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Fields<'a>> {
+        Node::parse(body)?.fields()
+    }
+
     /// Converts keys to camel case, because Gemini also accepts every field name in snake case.
     pub fn camel_cased(mut self) -> Fields<'a> {
         for (key, _) in self.0.iter_mut().filter(|(key, _)| key.contains('_')) {
-            *key = camel_case(key);
+            *key = camel_case(key).into();
         }
         self
     }
@@ -172,9 +185,8 @@ impl<'a> Fields<'a> {
     }
 
     pub fn take(&mut self, name: &str) -> Option<Node<'a>> {
-        let node = self.get(name);
-        self.0.retain(|(key, _)| key != name);
-        node
+        let taken = self.0.extract_if(.., |(key, _)| key == name).last();
+        taken.map(|(_, node)| node).filter(|node| node.raw() != "null")
     }
 
     pub fn take_string(&mut self, name: &str) -> Result<Option<String>> {
@@ -182,7 +194,16 @@ impl<'a> Fields<'a> {
     }
 
     pub fn take_required(&mut self, name: &str) -> Result<String> {
-        self.take_string(name)?.ok_or_else(|| TranslateError(format!("malformed body: `{name}` is missing")))
+        self.take_string(name)?.ok_or_else(|| missing(name))
+    }
+
+    /// Consumes a string that is passed on without being decoded.
+    pub fn take_text(&mut self, name: &str) -> Result<Option<Text>> {
+        self.take(name).map(Text::of).transpose()
+    }
+
+    pub fn take_required_text(&mut self, name: &str) -> Result<Text> {
+        self.take_text(name)?.ok_or_else(|| missing(name))
     }
 
     pub fn take_list(&mut self, name: &str) -> Result<Vec<Node<'a>>> {
@@ -220,6 +241,6 @@ impl<'a> Fields<'a> {
 
     /// Consumes fields, and discards their values.
     pub fn skip(&mut self, names: &[&str]) {
-        self.0.retain(|(key, _)| !names.contains(&key.as_str()));
+        self.0.retain(|(key, _)| !names.contains(&&**key));
     }
 }

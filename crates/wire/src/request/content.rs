@@ -1,14 +1,15 @@
 //! Counts the input that a model will read: text, schemas and media, wherever a dialect nests them.
 
-use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 
 use super::ScanError;
-use super::lexer::{JsonLexer, Token};
 use super::media::{Media, is_base64};
 use super::prefixes::PrefixHasher;
-use super::text::TextCounts;
+use super::scan_cache::{MIN_RUN_BYTES, Miss, Run, ScanCache};
+use super::totals::Totals;
 use crate::Dialect;
+use crate::json::Validator;
+use crate::json::lexer::{JsonLexer, Token};
 
 pub(super) const MAX_DEPTH: usize = 256;
 /// Assumed token cost of media given by URL or file id, until reported usage corrects it.
@@ -43,30 +44,25 @@ impl Container<'_> {
     }
 }
 
-/// The value of `Scan::references` for a call that refers only to `name`.
-pub fn reference_hash(name: &[u8]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    hasher.write(name);
-    hasher.finish()
-}
-
 #[derive(Default)]
 pub(super) struct Content<'a> {
-    pub text: TextCounts,
-    /// Tokens known without counting text: JSON's punctuation, booleans and numbers, such as token ids.
-    pub non_text_tokens: f64,
-    pub media_tokens: f64,
+    /// The totals of the value that was read last.
+    pub totals: Totals,
     pub messages: Vec<Range<usize>>,
     /// Byte ranges of the counted strings. Collected only for exact counting.
     pub strings: Option<Vec<Range<usize>>>,
-    pub has_cache_control: bool,
-    /// The provider will add input whose size the request does not show.
-    pub hidden_input: bool,
-    /// A hash of the ids of stored content that the provider will add to the input.
-    pub references: Option<u64>,
-    pub has_side_effects: bool,
     pub prefixes: PrefixHasher,
+    /// The cache, and the tenant whose request this is.
+    pub cache: Option<(&'a ScanCache, u64)>,
     parents: Vec<Container<'a>>,
+}
+
+/// A run of items that is being read, to be stored in the cache.
+struct PendingRun {
+    miss: Miss,
+    start: usize,
+    first_message: usize,
+    first_boundary: usize,
 }
 
 /// Whether a key only structures the conversation. The model does not read such keys.
@@ -117,18 +113,19 @@ impl<'a> Content<'a> {
     /// Reads the next JSON value and returns its byte range.
     pub fn read(
         &mut self,
-        lexer: &mut JsonLexer<'a>,
+        tokens: &mut Validator<'a>,
         section: Section,
         dialect: Dialect,
     ) -> Result<Range<usize>, ScanError> {
         let mut key: &[u8] = b"";
-        let mut start = None;
-        while let Some(token) = lexer.next() {
-            let span = lexer.span();
+        let (mut start, mut pending) = (None, None::<PendingRun>);
+        self.totals = Totals::default();
+        while let Some(token) = tokens.next() {
+            let (lexer, span) = (&tokens.lexer, tokens.lexer.span());
             let start = *start.get_or_insert(span.start);
             let hashed = self.hashed_value(key, token);
             let is_long = hashed.is_some_and(PrefixHasher::is_long);
-            let tokens_before = if is_long { self.tokens() } else { 0.0 };
+            let tokens_before = if is_long { self.totals.tokens() } else { 0.0 };
             match token {
                 Token::Open if self.parents.len() == MAX_DEPTH => return Err(ScanError::TooDeep),
                 Token::Open => self.parents.push(Container { key, start: span.start, ..Container::default() }),
@@ -141,28 +138,67 @@ impl<'a> Content<'a> {
                         self.note_tool(text);
                     } else if self.parents.last().is_some_and(|parent| parent.key == b"systemTool") {
                         // Bedrock runs these. Only its web search is known to have no side effects.
-                        self.hidden_input = true;
-                        self.has_side_effects |= text != b"nova_grounding";
+                        self.totals.hidden_input = true;
+                        self.totals.has_side_effects |= text != b"nova_grounding";
                     }
-                    self.count(text, lexer);
+                    self.count(lexer);
                 }
                 Token::Literal(b"null") => {}
-                Token::Literal(_) => self.non_text_tokens += 1.0,
+                Token::Literal(_) => self.totals.non_text_tokens += 1.0,
             }
             if let Some(value) = hashed {
-                self.prefixes.add(value, tokens_before, if is_long { self.tokens() } else { 0.0 });
+                self.prefixes.add(value, tokens_before, if is_long { self.totals.tokens() } else { 0.0 });
             }
             key = if let Token::Key(name) = token { name } else { b"" };
             if self.parents.is_empty() {
                 return Ok(start..span.end);
             }
+            if span.start == start && lexer.json[start] == b'[' && section != Section::Settings {
+                pending = self.begin_array(tokens, section, dialect);
+            } else if self.parents.len() == 1
+                && token == Token::Close
+                && let Some(run) = pending.take_if(|run| span.end - run.start >= MIN_RUN_BYTES)
+            {
+                pending = self.store_run(run, tokens);
+            }
         }
         Ok(0..0)
     }
 
-    /// The estimated tokens of all that has been read.
-    pub fn tokens(&self) -> f64 {
-        self.text.estimate().total() + self.non_text_tokens + self.media_tokens
+    fn begin_array(&mut self, tokens: &mut Validator, section: Section, dialect: Dialect) -> Option<PendingRun> {
+        let (cache, tenant) = self.cache?;
+        let context = [section as u8, dialect as u8, self.prefixes.fresh_part()?];
+        self.skip_known_runs(cache.first_hash(tenant, &context), tokens)
+    }
+
+    fn store_run(&mut self, run: PendingRun, tokens: &mut Validator) -> Option<PendingRun> {
+        let (start, end) = (run.start, tokens.lexer.span().end);
+        let hash = self.cache?.0.insert(run.miss, &tokens.lexer.json[start..end], |hash| Run {
+            length: end - start,
+            hash,
+            totals: self.totals,
+            messages: self.messages[run.first_message..].iter().map(|at| at.start - start..at.end - start).collect(),
+            prefixes: self.prefixes.run_from(run.first_boundary),
+        });
+        self.skip_known_runs(hash, tokens)
+    }
+
+    /// Skips the runs that the cache knows, and returns the first that it does not. `hash` covers the array so far.
+    fn skip_known_runs(&mut self, mut hash: u64, tokens: &mut Validator) -> Option<PendingRun> {
+        loop {
+            let start = tokens.lexer.span().end;
+            let run = match self.cache?.0.find(hash, &tokens.lexer.json[start..])? {
+                Ok(run) => run,
+                Err(miss) => {
+                    let (first_message, first_boundary) = (self.messages.len(), self.prefixes.run_start());
+                    return Some(PendingRun { miss, start, first_message, first_boundary });
+                }
+            };
+            (hash, self.totals) = (run.hash, run.totals);
+            self.messages.extend(run.messages.iter().map(|at| start + at.start..start + at.end));
+            run.prefixes.iter().for_each(|prefixes| self.prefixes.append_run(prefixes));
+            tokens.skip_items_to(start + run.length);
+        }
     }
 
     /// The value of `token`, if it belongs in the hashes of the prompt's prefixes.
@@ -174,9 +210,9 @@ impl<'a> Content<'a> {
         is_hashed.then_some(value)
     }
 
-    /// Adds `text` to the counts. It must be the token that `lexer` returned last.
-    fn count(&mut self, text: &[u8], lexer: &JsonLexer) {
-        self.text.add(&lexer.counts, text);
+    /// Counts the key or string that `lexer` returned last.
+    fn count(&mut self, lexer: &JsonLexer) {
+        self.totals.text.add(lexer.json, lexer.span().start + 1..lexer.span().end - 1);
         if let Some(strings) = &mut self.strings {
             strings.push(lexer.span());
         }
@@ -191,7 +227,7 @@ impl<'a> Content<'a> {
                 b"video" => Media::Video,
                 _ => Media::Pdf,
             };
-            self.media_tokens += closed.media.unwrap_or(kind_by_key).tokens(closed.base64_bytes, dialect);
+            self.totals.media_tokens += closed.media.unwrap_or(kind_by_key).tokens(closed.base64_bytes, dialect);
         }
         if section == Section::Conversation && self.parents.len() == 1 {
             self.messages.push(closed.start..end);
@@ -200,20 +236,20 @@ impl<'a> Content<'a> {
             self.prefixes.is_marked |= asks_for_cache(closed.key);
             let is_block = section == Section::Conversation && self.parents.len() == 3 && closed.key.is_empty();
             if is_block || self.parents.len() == 1 {
-                self.prefixes.end_block(self.tokens(), !is_block);
+                self.prefixes.end_block(self.totals.tokens(), !is_block);
             }
         }
     }
 
     fn read_key(&mut self, name: &[u8], section: Section, lexer: &JsonLexer) {
         if asks_for_cache(name) {
-            self.has_cache_control = true;
+            self.totals.has_cache_control = true;
         } else if section != Section::Conversation || !is_structure(name) {
             if section == Section::Tools && self.parents.len() == 2 {
                 self.note_tool(name);
             }
-            self.non_text_tokens += 1.5;
-            self.count(name, lexer);
+            self.totals.non_text_tokens += 1.5;
+            self.count(lexer);
         }
     }
 
@@ -222,20 +258,20 @@ impl<'a> Content<'a> {
         let is_any = |prefixes: &[&str]| prefixes.iter().any(|prefix| kind.starts_with(prefix.as_bytes()));
         let has_side_effects = is_any(&["mcp", "code_interpreter", "code_execution", "codeExecution", "shell"]);
         let adds_input = is_any(&["web_", "file_search", "fileSearch", "google", "url_context", "urlContext"]);
-        self.has_side_effects |= has_side_effects;
-        self.hidden_input |= has_side_effects || adds_input;
+        self.totals.has_side_effects |= has_side_effects;
+        self.totals.hidden_input |= has_side_effects || adds_input;
     }
 
     fn read_string(&mut self, key: &[u8], text: &[u8], dialect: Dialect, lexer: &JsonLexer) {
-        let Some(parent) = self.parents.last_mut() else { return self.count(text, lexer) };
+        let Some(parent) = self.parents.last_mut() else { return self.count(lexer) };
         match (key, text) {
-            (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_side_effects = true,
-            (b"type", b"item_reference") => self.hidden_input = true,
+            (b"type", b"compaction") if dialect == Dialect::Anthropic => self.totals.has_side_effects = true,
+            (b"type", b"item_reference") => self.totals.hidden_input = true,
             (b"type", b"input_image" | b"image") => parent.is_image = true,
             _ if asks_for_cache(parent.key) || is_metadata(key) => {}
             (b"media_type" | b"mime_type" | b"mimeType", _) => parent.media = Media::from_mime(text),
             (b"url" | b"image_url" | b"file_data", [b'd', b'a', b't', b'a', b':', mime @ ..]) => {
-                self.media_tokens += Media::from_mime(mime).unwrap_or(Media::Image).tokens(text.len(), dialect);
+                self.totals.media_tokens += Media::from_mime(mime).unwrap_or(Media::Image).tokens(text.len(), dialect);
             }
             (b"data" | b"file_data", _) if is_base64(text) && !parent.key.is_empty() => {
                 parent.base64_bytes += text.len()
@@ -251,7 +287,7 @@ impl<'a> Content<'a> {
             }
             // An image that the model generated in an earlier turn.
             (b"result", _) if is_base64(text) && text.len() > 10_000 => {
-                self.media_tokens += Media::Image.tokens(text.len(), dialect);
+                self.totals.media_tokens += Media::Image.tokens(text.len(), dialect);
             }
             // Encrypted reasoning: only the provider knows how many tokens it expands to.
             (
@@ -259,29 +295,24 @@ impl<'a> Content<'a> {
                 | b"thought_signature",
                 _,
             ) if is_base64(text) => {
-                self.hidden_input = true;
+                self.totals.hidden_input = true;
             }
             (b"file_id" | b"file_url" | b"fileUri" | b"file_uri" | b"uri", _) if parent.may_be_long() => {
                 self.add_referenced_media();
-                self.add_named_reference(text);
+                self.totals.add_named_reference(text);
             }
             (b"image_url" | b"file_id" | b"file_url" | b"fileUri" | b"file_uri", _) => self.add_referenced_media(),
             (b"url", _) if parent.key == b"source" && text.ends_with(b".pdf") => {
                 self.add_referenced_media();
-                self.add_named_reference(text);
+                self.totals.add_named_reference(text);
             }
             (b"url", _) if matches!(parent.key, b"image_url" | b"source") => self.add_referenced_media(),
-            _ => self.count(text, lexer),
+            _ => self.count(lexer),
         }
     }
 
-    pub fn add_named_reference(&mut self, name: &[u8]) {
-        self.hidden_input = true;
-        self.references = Some(self.references.unwrap_or(0).wrapping_add(reference_hash(name)));
-    }
-
     fn add_referenced_media(&mut self) {
-        self.media_tokens += REFERENCED_MEDIA_TOKENS;
-        self.hidden_input = true;
+        self.totals.media_tokens += REFERENCED_MEDIA_TOKENS;
+        self.totals.hidden_input = true;
     }
 }

@@ -4,8 +4,8 @@
 use jiff::civil::{Date, date};
 use tidegate_policy::Time;
 
-use super::lexer::{JsonLexer, Token};
 use super::tool_result::without_noise;
+use crate::json::lexer::{JsonLexer, Token};
 
 /// Removing request ids and durations from a tool result is slow, so it is done only for results up to this size.
 pub(super) const MAX_CLEANED_BYTES: usize = 16 << 10;

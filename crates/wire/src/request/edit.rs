@@ -5,8 +5,8 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::Scan;
-use super::lexer::{JsonLexer, Token, field_at};
 use crate::Api;
+use crate::json::lexer::{JsonLexer, Token, field_at};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Edits<'a> {

@@ -5,8 +5,7 @@ use tiktoken_rs::CoreBPE;
 use tiktoken_rs::tokenizer::{Tokenizer, get_tokenizer};
 
 use super::content::Content;
-use super::lexer::JsonLexer;
-use super::scan::{ScanError, scan_fields};
+use super::scan::{ScanError, scan_content};
 use crate::Api;
 
 /// Text is counted in pieces, because the tokenizer takes superlinear time on long runs of similar characters.
@@ -28,14 +27,14 @@ impl ExactCounter {
     pub fn count(self, api: Api, body: &[u8]) -> Result<InputMix, ScanError> {
         let mut content = Content::default();
         content.strings = Some(Vec::new());
-        let estimate = scan_fields(api, body, &mut JsonLexer::new(body), &mut content)?.demand.input;
+        let (scan, totals) = scan_content(api, body, &mut content)?;
         let count_string = |json: &[u8]| match serde_json::from_slice::<String>(json) {
             Ok(text) => self.count_text(&text),
             // A string with half a surrogate pair cannot be decoded, so estimate it.
             Err(_) => json.len() / 3,
         };
         let tokens: usize = content.strings.iter().flatten().map(|span| count_string(&body[span.clone()])).sum();
-        Ok(InputMix { words: tokens as f64, symbols: content.non_text_tokens, non_ascii: 0.0, ..estimate })
+        Ok(InputMix { words: tokens as f64, symbols: totals.non_text_tokens, non_ascii: 0.0, ..scan.demand.input })
     }
 
     fn count_text(self, mut text: &str) -> usize {

@@ -6,9 +6,9 @@ use tidegate_policy::{RepeatedTurn, Time, TurnKind};
 
 use super::Scan;
 use super::digest::{MAX_CLEANED_BYTES, text_digest};
-use super::lexer::{JsonLexer, Token};
 use super::tool_result::{is_poll, without_noise};
 use crate::Api;
+use crate::json::lexer::{JsonLexer, Token};
 
 /// How many earlier messages each message is compared with.
 const LOOK_BACK: usize = 64;

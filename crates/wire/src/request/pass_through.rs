@@ -5,8 +5,8 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tidegate_policy::{Extras, Usage};
 
-use super::lexer::field;
 use super::{Scan, scan};
+use crate::json::lexer::field;
 use crate::reply::TOKENS_PER_IMAGE;
 use crate::{Api, Product};
 

@@ -39,13 +39,27 @@ struct Boundary {
 
 #[derive(Default)]
 pub(super) struct PrefixHasher {
-    /// The part being read, and what to subtract from the scan's token count to get the part's.
+    /// The part being read, and its tokens in earlier fields.
     current: Option<(Part, f64)>,
     /// The hash and the tokens of each part so far.
     parts: [(u64, f64); 3],
     boundaries: Vec<Boundary>,
     /// The block being read has a cache mark.
     pub is_marked: bool,
+}
+
+/// What a run of items added to the hashes.
+pub(super) struct PrefixRun {
+    part: Part,
+    /// The part's hash and tokens after the run.
+    end: (u64, f64),
+    boundaries: Box<[Boundary]>,
+}
+
+impl PrefixRun {
+    pub fn heap_size(&self) -> usize {
+        size_of_val(&*self.boundaries)
+    }
 }
 
 fn chain(hash: u64, bytes: &[u8]) -> u64 {
@@ -59,11 +73,34 @@ impl PrefixHasher {
         self.current.is_some()
     }
 
-    /// `tokens` is the scan's count so far, here and in the other methods.
-    pub fn begin_part(&mut self, part: Part, tokens: f64) {
-        self.current = Some((part, tokens - self.parts[part as usize].1));
+    pub fn begin_part(&mut self, part: Part) {
+        self.current = Some((part, self.parts[part as usize].1));
     }
 
+    /// A number for the part being read. `None` if an earlier field has added to it, so that its runs depend on that.
+    pub fn fresh_part(&self) -> Option<u8> {
+        let Some((part, _)) = self.current else { return Some(u8::MAX) };
+        self.boundaries.iter().all(|boundary| boundary.part != part).then_some(part as u8)
+    }
+
+    /// The first boundary that reading on can change or add.
+    pub fn run_start(&self) -> usize {
+        let is_current = |last: &Boundary| self.current.is_some_and(|(part, _)| part == last.part);
+        self.boundaries.len() - usize::from(self.boundaries.last().is_some_and(is_current))
+    }
+
+    pub fn run_from(&self, start: usize) -> Option<PrefixRun> {
+        let (part, _) = self.current?;
+        Some(PrefixRun { part, end: self.parts[part as usize], boundaries: self.boundaries[start..].into() })
+    }
+
+    pub fn append_run(&mut self, run: &PrefixRun) {
+        self.boundaries.truncate(self.run_start());
+        self.boundaries.extend_from_slice(&run.boundaries);
+        self.parts[run.part as usize] = run.end;
+    }
+
+    /// `tokens` is the field's count so far, here and in the other methods.
     pub fn end_part(&mut self, tokens: f64) {
         self.end_block(tokens, false);
         self.current = None;
@@ -74,7 +111,7 @@ impl PrefixHasher {
         value.len() > CHUNK_BYTES
     }
 
-    /// Adds a value. The scan's count went from `tokens_before` to `tokens_after` in reading it.
+    /// Adds a value. The field's count went from `tokens_before` to `tokens_after` in reading it.
     pub fn add(&mut self, value: &[u8], tokens_before: f64, tokens_after: f64) {
         let Some((part, start)) = self.current else { return };
         if part == Part::System && value.starts_with(BILLING_HEADER.as_bytes()) {
@@ -84,7 +121,7 @@ impl PrefixHasher {
         for (index, chunk) in value.chunks(CHUNK_BYTES).enumerate() {
             if index > 0 {
                 let share = (index * CHUNK_BYTES) as f64 / value.len() as f64;
-                let tokens = tokens_before + share * (tokens_after - tokens_before) - start;
+                let tokens = tokens_before + share * (tokens_after - tokens_before) + start;
                 self.boundaries.push(Boundary { part, hash: *hash, tokens, is_marked: false, ends_message: false });
             }
             *hash = chain(*hash, chunk);
@@ -94,7 +131,7 @@ impl PrefixHasher {
     /// Ends a tool, a content block or a whole message.
     pub fn end_block(&mut self, tokens: f64, is_message: bool) {
         let Some((part, start)) = self.current else { return };
-        self.parts[part as usize].1 = tokens - start;
+        self.parts[part as usize].1 = start + tokens;
         let (hash, tokens) = self.parts[part as usize];
         let same = self.boundaries.pop_if(|last| last.part == part && last.hash == hash);
         let is_marked = std::mem::take(&mut self.is_marked) || same.is_some_and(|same| same.is_marked);

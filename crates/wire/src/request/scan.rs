@@ -6,10 +6,13 @@ use std::sync::Arc;
 use serde::de::IgnoredAny;
 use tidegate_policy::{Demand, InputMix, Prompt, Tier};
 
-use super::content::{Content, MAX_DEPTH, Section, reference_hash};
-use super::lexer::{JsonLexer, Token, field, unescaped};
+use super::content::{Content, MAX_DEPTH, Section};
 use super::prefixes::{MIN_BODY_BYTES, Part};
+use super::scan_cache::ScanCache;
+use super::totals::{Totals, reference_hash};
 use crate::apis::Protocol;
+use crate::json::Validator;
+use crate::json::lexer::{Token, field, unescaped};
 use crate::tier::read_tier;
 use crate::{Api, Dialect};
 
@@ -119,31 +122,46 @@ fn part_of(key: &[u8], section: Section) -> Option<Part> {
 }
 
 pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
-    let mut lexer = JsonLexer::validating(body);
-    let result = match body.trim_ascii_start() {
-        [b'{', ..] => scan_fields(api, body, &mut lexer, &mut Content::default()),
-        _ => Err(ScanError::NotAnObject),
-    };
-    if !lexer.finish_validation() {
-        // The lexer validates a shortened copy. Parse the original, so that the error's position refers to it.
-        serde_json::from_slice::<IgnoredAny>(body)?;
-    }
-    result
+    scan_content(api, body, &mut Content::default()).map(|(scan, _)| scan)
 }
 
-/// Reads the top-level fields of `body`. `lexer` must be positioned before its opening brace.
-pub(super) fn scan_fields<'a>(
+/// The same as [`scan`], but faster if `tenant` has sent the request's tools or first messages before.
+pub fn scan_with_cache(api: Api, body: &[u8], cache: &ScanCache, tenant: u64) -> Result<Scan, ScanError> {
+    let mut content = Content::default();
+    content.cache = Some((cache, tenant));
+    scan_content(api, body, &mut content).map(|(scan, _)| scan)
+}
+
+pub(super) fn scan_content<'a>(
     api: Api,
     body: &'a [u8],
-    lexer: &mut JsonLexer<'a>,
     content: &mut Content<'a>,
-) -> Result<Scan, ScanError> {
+) -> Result<(Scan, Totals), ScanError> {
+    let mut tokens = Validator::new(body);
+    let result = match body.trim_ascii_start() {
+        [b'{', ..] => scan_fields(api, body, &mut tokens, content),
+        _ => Err(ScanError::NotAnObject),
+    };
+    if tokens.finish() {
+        return result;
+    }
+    // Serde's error says what is wrong, and where.
+    Err(serde_json::from_slice::<IgnoredAny>(body).map_or_else(ScanError::Malformed, |_| ScanError::NotAnObject))
+}
+
+/// Reads the top-level fields of `body`. `tokens` must be positioned before its opening brace.
+fn scan_fields<'a>(
+    api: Api,
+    body: &'a [u8],
+    tokens: &mut Validator<'a>,
+    content: &mut Content<'a>,
+) -> Result<(Scan, Totals), ScanError> {
     let protocol = api.protocol();
-    lexer.next();
-    let mut scan = Scan { fields_start: lexer.span().end, ..Scan::default() };
+    tokens.next();
+    let (mut scan, mut totals) = (Scan { fields_start: tokens.lexer.span().end, ..Scan::default() }, Totals::default());
     let (mut caps, mut choices, mut message_count, mut has_model) = ([None; 4], 1.0_f64, 0, false);
     let (mut cache_key, mut marks_end) = (&b""[..], false);
-    while let Some(Token::Key(key)) = lexer.next() {
+    while let Some(Token::Key(key)) = tokens.next() {
         let key = &*unescaped(key);
         if key.eq_ignore_ascii_case(b"model") && std::mem::replace(&mut has_model, true) {
             return Err(ScanError::TwoModels);
@@ -151,12 +169,13 @@ pub(super) fn scan_fields<'a>(
         let section = section_of(key, protocol);
         let part = part_of(key, section).filter(|_| body.len() >= MIN_BODY_BYTES && !protocol.embeds);
         if let Some(part) = part {
-            content.prefixes.begin_part(part, content.tokens());
+            content.prefixes.begin_part(part);
         }
-        let span = content.read(lexer, section, protocol.dialect)?;
+        let span = content.read(tokens, section, protocol.dialect)?;
         if part.is_some() {
-            content.prefixes.end_part(content.tokens());
+            content.prefixes.end_part(content.totals.tokens());
         }
+        totals.merge(content.totals);
         let value = &body[span.clone()];
         let messages = std::mem::take(&mut content.messages);
         match key {
@@ -190,7 +209,7 @@ pub(super) fn scan_fields<'a>(
             b"inferenceConfig" if api == Api::Converse => {
                 caps[3] = field(value, &["maxTokens"]).and_then(positive_number)
             }
-            b"promptVariables" => content.hidden_input = true,
+            b"promptVariables" => totals.hidden_input = true,
             b"messages" | b"input" | b"contents" => {
                 message_count += messages.len().max(1);
                 scan.messages = messages;
@@ -198,64 +217,59 @@ pub(super) fn scan_fields<'a>(
             _ if section == Section::Tools || key == b"functions" => scan.demand.offers_tools = value != b"[]",
             _ if section == Section::Conversation => message_count += 1,
             b"models" | b"fallbacks" => scan.has_fallbacks = value != b"[]",
-            b"cache_control" => (content.has_cache_control, marks_end) = (true, true),
+            b"cache_control" => (totals.has_cache_control, marks_end) = (true, true),
             b"prompt_cache_key" => cache_key = value,
-            b"background" if value == b"true" => (content.has_side_effects, scan.in_background) = (true, true),
+            b"background" if value == b"true" => (totals.has_side_effects, scan.in_background) = (true, true),
             b"inference_geo" => scan.is_regional = value != b"\"global\"",
             // An agent that Google hosts takes the place of a model, and may have any side effect.
             b"agent" if protocol.runs_agents => {
-                (content.has_side_effects, content.hidden_input) = (true, true);
+                (totals.has_side_effects, totals.hidden_input) = (true, true);
                 if scan.model.is_none() {
                     (scan.model, scan.model_span) = (non_empty_string(value), Some(span));
                 }
             }
-            b"environment" if protocol.runs_agents => content.has_side_effects = true,
+            b"environment" if protocol.runs_agents => totals.has_side_effects = true,
             b"mcp_servers" if value == b"[]" => {}
             b"container" | b"resumption" | b"fallback_credit_token" | b"mcp_servers" => {
-                (content.has_side_effects, content.hidden_input) = (true, true);
+                (totals.has_side_effects, totals.hidden_input) = (true, true);
             }
             b"conversation" | b"thread" => {
-                content.has_side_effects = true;
-                content.add_named_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
+                totals.has_side_effects = true;
+                totals.add_named_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
             }
             b"previous_response_id" | b"previous_interaction_id" => {
                 scan.previous_response = non_empty_string(value);
-                content.add_named_reference(unquoted(value));
+                totals.add_named_reference(unquoted(value));
             }
             b"prompt" | b"cachedContent" | b"cached_content" => {
-                content.add_named_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
+                totals.add_named_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
             }
             _ => {}
         }
     }
     // If several output caps are given, the provider may use any of them, so budgets must reserve for the highest.
     let cap = caps.into_iter().flatten().reduce(f64::max);
-    let text = content.text.estimate();
+    let text = totals.text.estimate();
     let framing = if protocol.embeds { 0.0 } else { FRAMING_TOKENS * message_count as f64 };
-    scan.references = content.references;
+    scan.references = totals.references;
     // A request cannot select the batch tier for itself.
     scan.demand.tier = if scan.demand.tier == Tier::Batch { Tier::Standard } else { scan.demand.tier };
-    scan.replayable = !content.has_side_effects;
+    scan.replayable = !totals.has_side_effects;
     scan.demand = Demand {
-        input: InputMix {
-            symbols: text.symbols + content.non_text_tokens,
-            framing,
-            media: content.media_tokens,
-            ..text
-        },
-        characters: content.text.characters() + 4.0 * content.non_text_tokens,
+        input: InputMix { symbols: text.symbols + totals.non_text_tokens, framing, media: totals.media_tokens, ..text },
+        characters: totals.text.characters() + 4.0 * totals.non_text_tokens,
         output_cap: if protocol.embeds { Some(0.0) } else { cap.map(|cap| cap * choices) },
         // Only Anthropic needs `cache_control`. The other providers cache prompts automatically.
-        cacheable: content.has_cache_control || protocol.dialect != Dialect::Anthropic,
+        cacheable: totals.has_cache_control || protocol.dialect != Dialect::Anthropic,
         more_choices: choices - 1.0,
-        hidden_input: content.hidden_input,
+        hidden_input: totals.hidden_input,
         user: scan.user.as_ref().map_or(0, |user| reference_hash(user.as_bytes())),
         ..scan.demand
     };
     // If the call continues a stored answer, most of its prompt is not in the body.
     if scan.demand.cacheable && scan.previous_response.is_none() {
-        let prompt = std::mem::take(&mut content.prefixes).finish(cache_key, marks_end, content.tokens());
+        let prompt = std::mem::take(&mut content.prefixes).finish(cache_key, marks_end, totals.tokens());
         scan.prompt = prompt.filter(|prompt| prompt.tokens > 0.0).map(Arc::new);
     }
-    Ok(scan)
+    Ok((scan, totals))
 }

@@ -26,8 +26,7 @@ impl ClientEvent {
     /// The `Err` is the event with which to answer the message.
     pub fn parse(message: &Bytes) -> Result<ClientEvent, String> {
         let invalid = |text: &str, lane: Option<&str>| SocketError::invalid(text).to_event(lane);
-        let mut fields: Fields =
-            serde_json::from_slice(message).map_err(|_| invalid("a message must be one JSON object", None))?;
+        let mut fields = Fields::parse(message).map_err(|_| invalid("a message must be one JSON object", None))?;
         let lane = fields
             .take_string("stream_id")
             .ok()

@@ -1,5 +1,7 @@
 //! Codex's headers. On a WebSocket, it sends a request's headers in `client_metadata`, and reads a reply's from events.
 
+use std::borrow::Cow;
+
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::json::{Fields, Json, Node};
@@ -13,8 +15,8 @@ const MAX_HEADERS: usize = 32;
 
 pub(super) fn request_headers(request: &Fields) -> HeaderMap {
     let metadata = request.get("client_metadata").and_then(|node| node.fields().ok()).unwrap_or_default();
-    let to_header = |(key, value): (String, Node)| {
-        let name = key.strip_prefix(HEADER_KEY_PREFIX).map(|name| name.replace('_', "-")).unwrap_or(key);
+    let to_header = |(key, value): (Cow<str>, Node)| {
+        let name = key.strip_prefix(HEADER_KEY_PREFIX).map(|name| name.replace('_', "-")).unwrap_or(key.into());
         let is_allowed = HEADER_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
         let value = value.text().ok().filter(|text| is_allowed && text.is_ascii() && text.len() <= MAX_HEADER_BYTES)?;
         Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(value).ok()?))

@@ -59,7 +59,7 @@ impl SocketError {
     }
 
     fn of_body(status: StatusCode, body: &[u8]) -> SocketError {
-        let outer: Fields = serde_json::from_slice(body).unwrap_or_default();
+        let outer = Fields::parse(body).unwrap_or_default();
         // Some servers, and one form of the stream's `error` event, have the error's fields at the top level.
         let mut error = outer.get("error").and_then(|inner| inner.fields().ok()).unwrap_or(outer);
         error.skip(&["headers", "sequence_number"]);

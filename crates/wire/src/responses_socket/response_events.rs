@@ -189,7 +189,7 @@ impl<'a> ResponseEvents<'a> {
         if self.has_ended() || !data.trim_ascii_start().starts_with(b"{") {
             return;
         }
-        let Ok(mut event) = serde_json::from_slice::<Fields>(data) else {
+        let Ok(mut event) = Fields::parse(data) else {
             // The client's parser may be more lenient, as Python's is with `NaN`.
             return self.ready.push(String::from_utf8_lossy(data).into_owned());
         };

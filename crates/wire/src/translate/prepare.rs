@@ -89,8 +89,8 @@ pub(super) fn prepare(
 
 fn add_instruction(conversation: &mut Conversation, text: String) {
     match conversation.turns.first_mut() {
-        Some(first) if first.role == Role::System => first.parts.push(Part::Text(text)),
-        _ => conversation.turns.insert(0, Turn { role: Role::System, parts: vec![Part::Text(text)] }),
+        Some(first) if first.role == Role::System => first.parts.push(Part::Text(text.into())),
+        _ => conversation.turns.insert(0, Turn { role: Role::System, parts: vec![Part::Text(text.into())] }),
     }
 }
 
@@ -108,7 +108,7 @@ fn place_system_messages(conversation: &mut Conversation, plan: &Translation, dr
             role = Role::User;
             for part in parts.iter_mut().filter(|part| !part.is_blank()) {
                 if let Part::Text(text) = part {
-                    *text = format!("<system>\n{text}\n</system>");
+                    *text = text.between("<system>\n", "\n</system>");
                 }
             }
         }

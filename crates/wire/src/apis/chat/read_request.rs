@@ -7,7 +7,7 @@ use super::{SIGNATURE_FIELDS, signature_in};
 use crate::Api;
 use crate::apis::DroppedFields;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
-use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, ToolCall, ToolChoice, ToolResult};
+use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, Text, ToolCall, ToolChoice, ToolResult};
 
 /// Fields that even a strict translation may leave out.
 pub const DROPPABLE: &[&str] = &[
@@ -147,7 +147,7 @@ fn read_message(mut message: Fields, dropped: &mut DroppedFields) -> Result<(Rol
         message.finish(DROPPABLE_IN_PART, dropped)?;
         return Ok((Role::User, vec![Part::Result(result)]));
     }
-    parts.extend(message.take_string("refusal")?.map(Part::Text));
+    parts.extend(message.take_text("refusal")?.map(Part::Text));
     for node in message.take_list("tool_calls")? {
         let (kind, mut call) = typed_fields(node)?;
         let arguments = match kind.as_str() {
@@ -193,7 +193,7 @@ fn drop_signatures(fields: &mut Fields, dropped: &mut DroppedFields) -> Result<(
 pub fn read_content(node: Option<Node>, dropped: &mut DroppedFields) -> Result<Vec<Part>> {
     match node {
         None => Ok(Vec::new()),
-        Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
+        Some(node) if node.is_text() => Ok(vec![Part::Text(Text::of(node)?)]),
         Some(node) => node.list()?.into_iter().map(|node| read_part(node, dropped)).collect(),
     }
 }
@@ -208,8 +208,8 @@ fn read_part(node: Node, dropped: &mut DroppedFields) -> Result<Part> {
         return Ok(Part::Native(Json::of(node)));
     }
     let part = match fields.take_required("type")?.as_str() {
-        "text" | "input_text" | "output_text" => Part::Text(fields.take_required("text")?),
-        "refusal" => Part::Text(fields.take_required("refusal")?),
+        "text" | "input_text" | "output_text" => Part::Text(fields.take_required_text("text")?),
+        "refusal" => Part::Text(fields.take_required_text("refusal")?),
         "input_image" => read_media(fields.take_required("image_url")?)?,
         "image_url" => {
             let nested = fields.take_object("image_url")?;

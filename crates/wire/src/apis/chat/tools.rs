@@ -81,7 +81,7 @@ pub fn add_tools(
         };
         let tool = Tool {
             name: qualified_name(namespace, &name),
-            description: fields.take_string("description")?,
+            description: fields.take_text("description")?,
             parameters,
             strict: fields.take_scalar("strict")? == Some(true),
             is_deferred: fields.take_scalar("defer_loading")? == Some(true),

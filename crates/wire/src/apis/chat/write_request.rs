@@ -1,10 +1,10 @@
 use super::signed_tool_call;
-use crate::apis::common::schema::{self, forbid_extra_properties, parse_schema, reject_keywords};
+use crate::apis::common::schema::{self, forbid_extra_properties, reject_keywords};
 use crate::apis::common::stable_hash;
 use crate::apis::common::target::{COMMON_MEDIA_TYPES, check_media, sampling, tool_choice_to_send};
 use crate::apis::{DroppedFields, Translation};
 use crate::json::{Json, Node, Result, non_empty, refuse};
-use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Tool, ToolChoice, ToolResult, Turn};
+use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Text, Tool, ToolChoice, ToolResult, Turn};
 use crate::rules::Rule;
 
 const MAX_STOP_SEQUENCES: usize = 4;
@@ -29,7 +29,8 @@ pub fn check_format(format: &Format, plan: &Translation) -> Result<()> {
 
 /// OpenAI rejects JSON mode unless a message asks for JSON. Returns such a message if there is none.
 pub fn json_mode_hint(conversation: &Conversation) -> Option<Json> {
-    let mentions_json = |text: &str| text.as_bytes().windows(4).any(|word| word.eq_ignore_ascii_case(b"json"));
+    let mentions_json =
+        |text: &Text| text.decoded().as_bytes().windows(4).any(|word| word.eq_ignore_ascii_case(b"json"));
     (conversation.format == Format::AnyJson && !conversation.parts().filter_map(Part::text).any(mentions_json))
         .then(|| object! {"role": "system", "content": "Reply in JSON."})
 }
@@ -38,12 +39,12 @@ pub fn json_mode_hint(conversation: &Conversation) -> Option<Json> {
 pub fn cache_key(conversation: &Conversation, plan: &Translation) -> Option<String> {
     let opening = conversation.turns.iter().find(|turn| turn.role == Role::User);
     let opening = opening.filter(|_| conversation.wants_cache && plan.rules.has(Rule::IsOpenAi))?;
-    Some(stable_hash(&opening.parts.iter().filter_map(Part::text).collect::<String>()))
+    Some(stable_hash(&opening.parts.iter().filter_map(Part::text).map(Text::decoded).collect::<String>()))
 }
 
 /// OpenAI has no flag for a failed tool call, so the text says so.
-pub fn result_text(result: &ToolResult) -> String {
-    if result.is_error { format!("Error: {}", result.text()) } else { result.text() }
+pub fn result_text(result: &ToolResult) -> Text {
+    if result.is_error { result.text().between("Error: ", "") } else { result.text() }
 }
 
 pub fn write(conversation: &Conversation, plan: &Translation, dropped: &mut DroppedFields) -> Result<Json> {
@@ -92,7 +93,7 @@ fn add_turn(turn: &Turn, conversation: &Conversation, plan: &Translation, messag
                 let (mut text, count) = (result_text(result), content.len());
                 content.extend(result.content.iter().filter(|part| part.text().is_none()));
                 if content.len() > count {
-                    text += " (The next message has this result's attachments.)";
+                    text = text.between("", " (The next message has this result's attachments.)");
                 }
                 messages.push(object! {"role": "tool", "tool_call_id": result.call_id, "content": text});
             }
@@ -104,7 +105,7 @@ fn add_turn(turn: &Turn, conversation: &Conversation, plan: &Translation, messag
         _ if content.is_empty() && calls.is_empty() => return Ok(()),
         _ if content.is_empty() => Json::null(),
         // Many compatible servers take only a string here.
-        Some(texts) => Json::of(texts.join("\n\n")),
+        Some(texts) => Json::of(Text::join(texts, "\n\n")),
         None => Json::of(content.into_iter().map(content_part).collect::<Result<Vec<_>>>()?),
     };
     if matches!(turn.parts[0], Part::Result(_)) && plan.rules.has(Rule::RejectsUserAfterTool) {
@@ -170,10 +171,16 @@ fn to_strict_schema(schema: &Json) -> Option<Json> {
         let fields = node.fields()?;
         reject_keywords(&fields, &["allOf", "oneOf", "not", "if", "uniqueItems", "patternProperties"])?;
         let required = fields.clone().take_strings("required")?;
-        if !fields.clone().take_object("properties")?.0.iter().all(|(name, _)| required.contains(name)) {
+        if !fields
+            .clone()
+            .take_object("properties")?
+            .0
+            .iter()
+            .all(|(name, _)| required.iter().any(|field| field == name))
+        {
             return refuse("a property is optional");
         }
         forbid_extra_properties(&fields, depth, rewrite)
     }
-    rewrite(parse_schema(schema).ok()?, 0).ok()
+    rewrite(schema.node(), 0).ok()
 }

@@ -89,10 +89,10 @@ impl Fields<'_> {
     /// is strict or the field is known to change the meaning.
     pub fn finish(self, hints: &[&str], dropped: &mut DroppedFields) -> Result<()> {
         for (key, node) in &self.0 {
-            let is_hint = hints.contains(&key.as_str());
+            let is_hint = hints.contains(&&**key);
             if node.is_blank() && !(is_hint && node.raw() == "false") {
                 continue;
-            } else if !is_hint && (dropped.strict || CHANGES_MEANING.contains(&key.as_str())) {
+            } else if !is_hint && (dropped.strict || CHANGES_MEANING.contains(&&**key)) {
                 return unsupported("field", key);
             }
             dropped.add(key);

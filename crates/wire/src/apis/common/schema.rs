@@ -27,10 +27,6 @@ pub(crate) fn rewrite_subschemas(keyword: &str, value: Node, depth: usize, rewri
     }
 }
 
-pub(crate) fn parse_schema(schema: &Json) -> Result<Node<'_>> {
-    Node::parse(schema.as_str().as_bytes())
-}
-
 fn describes_object(schema: &Fields) -> bool {
     schema.has("properties") || schema.get("type").is_some_and(|kind| kind.raw().contains("\"object\""))
 }
@@ -38,11 +34,11 @@ fn describes_object(schema: &Fields) -> bool {
 /// A tool's parameters, with `type` added if it is missing, because providers require it.
 pub(crate) fn parameters(tool: &Tool) -> Result<Json> {
     let Some(schema) = &tool.parameters else { return Ok(object! {"type": "object", "properties": object! {}}) };
-    Ok(if parse_schema(schema)?.fields()?.has("type") { schema.clone() } else { schema.clone().with("type", "object") })
+    Ok(if schema.node().fields()?.has("type") { schema.clone() } else { schema.clone().with("type", "object") })
 }
 
 pub(crate) fn is_for_object(schema: &Json) -> Result<bool> {
-    Ok(describes_object(&parse_schema(schema)?.fields()?))
+    Ok(describes_object(&schema.node().fields()?))
 }
 
 /// Copies a schema, setting `additionalProperties: false` on its objects, as providers' strict modes require.
@@ -67,7 +63,7 @@ pub(crate) fn reject_keywords(fields: &Fields, keywords: &[&str]) -> Result<()> 
 /// result has the properties of every alternative, and describes the rule in words. `None` if the schema needs no change.
 pub(crate) fn merge_alternatives(schema: &Json) -> Result<Option<Json>> {
     const KEYWORDS: [&str; 3] = ["anyOf", "oneOf", "allOf"];
-    let mut fields = parse_schema(schema)?.fields()?;
+    let mut fields = schema.node().fields()?;
     let rule = KEYWORDS.iter().fold(object! {}, |rule, keyword| rule.with(keyword, fields.get(keyword)));
     if rule == (object! {}) {
         return Ok(None);

@@ -11,7 +11,7 @@ pub struct Reader {
 /// Reads a whole content block, or the start of one in a stream.
 fn read_block(block: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
     for (kind, value) in block.0.into_iter().filter(|(_, value)| !value.is_blank()) {
-        match kind.as_str() {
+        match &*kind {
             "text" => events.push(StreamEvent::Text(value.text()?)),
             "citationsContent" => {
                 let parts = value.fields()?.objects("content");

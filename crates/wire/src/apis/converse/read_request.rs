@@ -3,7 +3,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use crate::apis::DroppedFields;
 use crate::apis::messages::read_effort;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
-use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::neutral::{
+    Conversation, Effort, Format, Media, PDF, Part, Role, Text, Tool, ToolCall, ToolChoice, ToolResult,
+};
 
 const DROPPABLE: &[&str] =
     &["additionalModelResponseFieldPaths", "performanceConfig", "projectIdentifier", "requestMetadata", "serviceTier"];
@@ -42,7 +44,7 @@ pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversa
 fn member(union: Node) -> Result<(String, Node)> {
     let mut members = union.fields()?.0.into_iter().filter(|(_, value)| value.raw() != "null");
     match (members.next(), members.next()) {
-        (Some(only), None) => Ok(only),
+        (Some((name, value)), None) => Ok((name.into(), value)),
         _ => refuse("malformed body: expected an object with one field"),
     }
 }
@@ -65,7 +67,7 @@ fn read_tools(mut config: Fields, conversation: &mut Conversation, dropped: &mut
             "toolSpec" => {
                 conversation.tools.push(Tool {
                     name: tool.take_required("name")?,
-                    description: tool.take_string("description")?,
+                    description: tool.take_text("description")?,
                     parameters: tool.take_object("inputSchema")?.get("json").map(Json::of),
                     strict: tool.take_scalar("strict")? == Some(true),
                     is_deferred: false,
@@ -95,8 +97,8 @@ fn read_blocks(blocks: Vec<Node>, in_tool_result: bool, dropped: &mut DroppedFie
 fn read_block(block: Node, in_tool_result: bool, dropped: &mut DroppedFields) -> Result<Option<Part>> {
     let (kind, value) = member(block)?;
     let mut fields = match kind.as_str() {
-        "text" => return Ok(Some(Part::Text(value.text()?))),
-        "json" => return Ok(Some(Part::Text(Json::of(value).as_str().to_owned()))),
+        "text" => return Ok(Some(Part::Text(Text::of(value)?))),
+        "json" => return Ok(Some(Part::Text(Json::of(value).as_str().into()))),
         _ => value.fields()?,
     };
     let part = match kind.as_str() {
@@ -106,8 +108,8 @@ fn read_block(block: Node, in_tool_result: bool, dropped: &mut DroppedFields) ->
         }),
         "document" => read_document(&mut fields)?,
         // Without a guardrail, this is ordinary text.
-        "guardContent" if fields.has("text") => Part::Text(fields.take_object("text")?.take_required("text")?),
-        "citationsContent" => Part::Text(joined_text(&mut fields, "")),
+        "guardContent" if fields.has("text") => Part::Text(fields.take_object("text")?.take_required_text("text")?),
+        "citationsContent" => Part::Text(joined_text(&mut fields, "").into()),
         "toolUse" if !in_tool_result => Part::Call(ToolCall {
             id: fields.take_required("toolUseId")?,
             name: fields.take_required("name")?,
@@ -155,5 +157,5 @@ fn read_document(document: &mut Fields) -> Result<Part> {
         (None, _) if source.has("content") => joined_text(&mut source, "\n"),
         (None, _) => source.take_required("text")?,
     };
-    Ok(Part::Text(format!("<document name={name:?}>\n{}\n</document>", text.trim_start_matches('\u{feff}'))))
+    Ok(Part::Text(format!("<document name={name:?}>\n{}\n</document>", text.trim_start_matches('\u{feff}')).into()))
 }

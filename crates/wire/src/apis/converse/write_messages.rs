@@ -2,7 +2,7 @@
 
 use super::tool_use;
 use crate::apis::common::target::{self, COMMON_MEDIA_TYPES, check_media};
-use crate::json::{Json, Node, Result, refuse};
+use crate::json::{Json, Node, Result, WriteJson, refuse};
 use crate::neutral::{Conversation, Media, Part, Role, ToolResult};
 use crate::rules::{Rule, TargetRules};
 
@@ -13,7 +13,7 @@ pub fn cache_point() -> Json {
     object! {"cachePoint": object! {"type": "default"}}
 }
 
-fn text_block(text: &str) -> Json {
+fn text_block(text: impl WriteJson) -> Json {
     object! {"text": text}
 }
 
@@ -118,7 +118,7 @@ impl MessageWriter {
         }
         if self.tools_as_text {
             let outcome = if result.is_error { "failed with" } else { "returned" };
-            return Ok(text_block(&format!("[The tool `{}` {outcome}: {}]", result.name, result.text())));
+            return Ok(text_block(result.text().between(&format!("[The tool `{}` {outcome}: ", result.name), "]")));
         }
         if result.is_error && is_plain {
             content.insert(0, text_block("The tool failed."));

@@ -1,9 +1,11 @@
+use std::borrow::Cow;
+
 use super::{is_signed, take_objects};
 use crate::apis::DroppedFields;
 use crate::apis::common::gemini::{set_tool_choice, standard_base64};
 use crate::apis::common::schema::rewrite_subschemas;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
-use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Text, Tool, ToolCall, ToolChoice, ToolResult};
 
 const DROPPABLE_IN_CONFIG: &[&str] = &["frequencyPenalty", "mediaResolution", "presencePenalty", "seed", "topK"];
 
@@ -84,7 +86,7 @@ fn take_format(config: &mut Fields) -> Result<Format> {
 fn read_tool(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Tool> {
     let tool = Tool {
         name: fields.take_required("name")?,
-        description: fields.take_string("description")?,
+        description: fields.take_text("description")?,
         parameters: take_schema(&mut fields, "parameters", "parametersJsonSchema")?,
         strict: false,
         is_deferred: false,
@@ -120,7 +122,7 @@ fn take_parts(content: &mut Fields, dropped: &mut DroppedFields) -> Result<Vec<P
             dropped.add("thought");
             continue;
         }
-        parts.extend(part.take_string("text")?.map(Part::Text));
+        parts.extend(part.take_text("text")?.map(Part::Text));
         parts.extend(take_media(&mut part)?);
         if let Some(node) = part.take("functionCall") {
             let mut fields = node.fields()?;
@@ -173,7 +175,8 @@ fn read_result(mut fields: Fields, dropped: &mut DroppedFields) -> Result<ToolRe
         [(key, value)] if key == "error" && !value.is_blank() => (*value, true),
         _ => (response, false),
     };
-    let mut content = vec![Part::Text(if value.is_text() { value.text()? } else { Json::of(value).as_str().into() })];
+    let mut content =
+        vec![Part::Text(if value.is_text() { Text::of(value)? } else { Json::of(value).as_str().into() })];
     for mut part in take_objects(&mut fields, "parts")? {
         content.extend(take_media(&mut part)?);
         part.finish(&[], dropped)?;
@@ -190,7 +193,7 @@ fn from_openapi(node: Node, depth: usize) -> Result<Json> {
     let order = fields.take_strings("propertyOrdering")?;
     let mut schema = object! {};
     for (key, value) in fields.0.iter().filter(|(_, value)| value.raw() != "null") {
-        schema = match key.as_str() {
+        schema = match &**key {
             "type" if value.is_text() => match value.text()?.to_ascii_lowercase().as_str() {
                 "type_unspecified" => schema,
                 kind => schema.with(key, kind),
@@ -198,7 +201,7 @@ fn from_openapi(node: Node, depth: usize) -> Result<Json> {
             "properties" if !order.is_empty() => {
                 let mut properties = value.fields()?.0;
                 properties.sort_by_key(|(name, _)| order.iter().position(|next| next == name).unwrap_or(usize::MAX));
-                let add = |all: Json, (name, node): (String, Node)| {
+                let add = |all: Json, (name, node): (Cow<str>, Node)| {
                     Ok(all.with(&name, rewrite_subschemas("items", node, depth, from_openapi)?))
                 };
                 schema.with(key, properties.into_iter().try_fold(object! {}, add)?)

@@ -2,7 +2,9 @@ use super::{is_content, is_signed, items};
 use crate::apis::DroppedFields;
 use crate::apis::common::gemini::{set_tool_choice, standard_base64};
 use crate::json::{Fields, Json, Node, Result, unsupported};
-use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::neutral::{
+    Conversation, Effort, Format, Media, PDF, Part, Role, Text, Tool, ToolCall, ToolChoice, ToolResult,
+};
 
 const MEDIA_CONFIGS: [&str; 5] =
     ["audio_config", "image_config", "speech_config", "transcription_config", "video_config"];
@@ -67,7 +69,7 @@ fn add_tools(tools: Vec<Node>, conversation: &mut Conversation, dropped: &mut Dr
             "function" => {
                 conversation.tools.push(Tool {
                     name: tool.take_required("name")?,
-                    description: tool.take_string("description")?,
+                    description: tool.take_text("description")?,
                     parameters: tool.take("parameters").map(Json::of),
                     strict: false,
                     is_deferred: tool.take("defer_loading").is_some_and(Node::is_true),
@@ -157,11 +159,11 @@ fn read_contents(contents: Option<Node>, dropped: &mut DroppedFields) -> Result<
 
 fn read_content(content: Node, dropped: &mut DroppedFields) -> Result<Part> {
     if content.is_text() {
-        return content.text().map(Part::Text);
+        return Text::of(content).map(Part::Text);
     }
     let mut content = content.fields()?;
     let part = match content.take_required("type")?.as_str() {
-        "text" => Part::Text(content.take_required("text")?),
+        "text" => Part::Text(content.take_required_text("text")?),
         "image" => Part::Media(take_media(&mut content, None)?),
         "document" => Part::Media(take_media(&mut content, Some(PDF))?),
         other => return unsupported("content", other),

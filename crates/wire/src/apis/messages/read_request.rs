@@ -1,7 +1,9 @@
 use crate::apis::DroppedFields;
 use crate::apis::common::BILLING_HEADER;
 use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
-use crate::neutral::{Conversation, Effort, Format, Media, PDF, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::neutral::{
+    Conversation, Effort, Format, Media, PDF, Part, Role, Text, Tool, ToolCall, ToolChoice, ToolResult,
+};
 
 const DROPPABLE: &[&str] = &[
     "cache_control",
@@ -51,7 +53,7 @@ pub fn read(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversa
     if let Some(Part::Text(text)) = system.first_mut()
         && text.starts_with(BILLING_HEADER)
     {
-        text.drain(..text.find('\n').map_or(text.len(), |end| end + 1));
+        *text = text.decoded().split_once('\n').map_or("", |(_, rest)| rest).into();
     }
     conversation.push(Role::System, system);
     let messages = request.take_list("messages")?.into_iter().map(Node::fields).collect::<Result<Vec<_>>>()?;
@@ -94,7 +96,7 @@ fn add_tool(mut fields: Fields, conversation: &mut Conversation, dropped: &mut D
     }
     let tool = Tool {
         name: fields.take_required("name")?,
-        description: fields.take_string("description")?,
+        description: fields.take_text("description")?,
         parameters: fields.take("input_schema").map(Json::of),
         strict: fields.take_scalar("strict")? == Some(true),
         is_deferred: fields.take_scalar("defer_loading")? == Some(true),
@@ -114,7 +116,7 @@ fn read_content(
 ) -> Result<Vec<Part>> {
     match node {
         None => Ok(Vec::new()),
-        Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
+        Some(node) if node.is_text() => Ok(vec![Part::Text(Text::of(node)?)]),
         Some(node) => {
             let read = |node| read_block(node, in_tool_result, conversation, dropped).transpose();
             node.list()?.into_iter().filter_map(read).collect()
@@ -125,7 +127,7 @@ fn read_content(
 fn load_tool(name: String, conversation: &mut Conversation) -> Part {
     let text = format!("The tool `{name}` is now available.");
     conversation.loaded_tools.push(name);
-    Part::Text(text)
+    Part::Text(text.into())
 }
 
 fn read_block(
@@ -136,7 +138,7 @@ fn read_block(
 ) -> Result<Option<Part>> {
     let mut block = node.fields()?;
     let part = match block.take_required("type")?.as_str() {
-        "text" => Part::Text(block.take_required("text")?),
+        "text" => Part::Text(block.take_required_text("text")?),
         "image" => read_source(block.take_object("source")?, None)?,
         "document" => read_source(block.take_object("source")?, Some(PDF))?,
         "tool_reference" => load_tool(block.take_required("tool_name")?, conversation),
@@ -150,7 +152,7 @@ fn read_block(
         }
         "tool_removal" => {
             let name = block.take_object("tool")?.take_required("name")?;
-            Part::Text(format!("The tool `{name}` is no longer available. Do not call it."))
+            Part::Text(format!("The tool `{name}` is no longer available. Do not call it.").into())
         }
         "tool_use" if !in_tool_result => {
             block.require_default("caller", r#"{"type":"direct"}"#)?;
@@ -195,7 +197,7 @@ fn read_source(mut source: Fields, url_type: Option<&str>) -> Result<Part> {
             base64: source.take_required("data")?,
         }),
         "url" => Part::Media(Media::Url { url: source.take_required("url")?, media_type: url_type.map(str::to_owned) }),
-        "text" => Part::Text(source.take_required("data")?),
+        "text" => Part::Text(source.take_required_text("data")?),
         other => return unsupported("source", other),
     })
 }

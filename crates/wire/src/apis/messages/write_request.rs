@@ -1,8 +1,8 @@
-use crate::apis::common::schema::{self, forbid_extra_properties, parse_schema, reject_keywords};
+use crate::apis::common::schema::{self, forbid_extra_properties, reject_keywords};
 use crate::apis::common::target::{self, COMMON_MEDIA_TYPES, check_media};
 use crate::apis::{DroppedFields, Translation};
 use crate::json::{Json, Node, Result, non_empty, refuse, unsupported};
-use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Tool, ToolChoice};
+use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Text, Tool, ToolChoice};
 use crate::rules::Rule;
 
 pub fn check_stop_sequences(sequences: &[String], _: &Translation) -> Result<()> {
@@ -29,7 +29,7 @@ fn system(conversation: &Conversation, dropped: &mut DroppedFields) -> Result<Op
     if let Some(texts) = parts.iter().map(|part| part.text()).collect::<Option<Vec<_>>>()
         && (texts.is_empty() || !conversation.wants_cache)
     {
-        return Ok(non_empty(&texts).map(|texts| Json::of(texts.join("\n\n"))));
+        return Ok(non_empty(&texts).map(|texts| Json::of(Text::join(texts.iter().copied(), "\n\n"))));
     }
     let mut system = blocks(parts)?;
     if conversation.wants_cache {
@@ -186,5 +186,5 @@ pub fn to_strict_schema(schema: &Json) -> Result<Json> {
         }
         forbid_extra_properties(&fields, depth, rewrite)
     }
-    rewrite(parse_schema(schema)?, 0)
+    rewrite(schema.node(), 0)
 }

@@ -74,7 +74,7 @@ fn add_item(mut item: Fields, conversation: &mut Conversation, dropped: &mut Dro
             let names: Vec<_> = conversation.tools[known..].iter().map(|tool| tool.name.clone()).collect();
             if is_run_by_client {
                 let text = format!("These tools are now available: {}", Json::of(&names).as_str());
-                add_result(&mut item, vec![Part::Text(text)], conversation)?;
+                add_result(&mut item, vec![Part::Text(text.into())], conversation)?;
             }
             conversation.loaded_tools.extend(names);
             item.skip(&["call_id"]);
@@ -108,7 +108,7 @@ fn read_agent_text(part: &Fields) -> Result<Part> {
     if payload.len() >= MIN_CIPHERTEXT_BYTES && !payload.contains(char::is_whitespace) {
         return refuse("only the original provider can read an agent's encrypted message");
     }
-    Ok(Part::Text(part.str_or_empty("text") + &payload))
+    Ok(Part::Text((part.str_or_empty("text") + &payload).into()))
 }
 
 fn add_call(item: &mut Fields, name: String, arguments: String, conversation: &mut Conversation) -> Result<()> {

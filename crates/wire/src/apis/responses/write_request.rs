@@ -3,7 +3,7 @@ use crate::apis::common::schema;
 use crate::apis::common::target::{COMMON_MEDIA_TYPES, check_media, sampling, tool_choice_to_send};
 use crate::apis::{DroppedFields, Translation};
 use crate::json::{Json, Result, non_empty};
-use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Tool, ToolChoice, ToolResult, Turn};
+use crate::neutral::{Conversation, Effort, Format, Media, Part, Role, Text, Tool, ToolChoice, ToolResult, Turn};
 use crate::rules::Rule;
 
 /// OpenAI rejects a lower output cap.
@@ -61,7 +61,7 @@ fn add_turn(turn: &Turn, input: &mut Vec<Json>) -> Result<()> {
             (Part::Native(item), _) => input.push(item.clone()),
             (_, Role::User) => input.push(object! {"role": "user", "content": content(group)?}),
             (_, role) => {
-                let text = group.iter().filter_map(Part::text).collect::<Vec<_>>().join("\n\n");
+                let text = Text::join(group.iter().filter_map(Part::text), "\n\n");
                 let role = if role == Role::System { "developer" } else { "assistant" };
                 input.push(object! {"role": role, "content": text});
             }

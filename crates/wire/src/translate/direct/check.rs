@@ -49,13 +49,7 @@ fn check_each(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checke
     Ok(items.len())
 }
 
-pub(super) fn messages(json: &str, api: Api) -> Checked {
-    // A conversation can be long, so check it in one pass first. The slower check below locates an error.
-    let is_valid = |list: Vec<Fields>| !list.is_empty() && list.iter().all(|fields| check_message(fields, api).is_ok());
-    if serde_json::from_str(json).is_ok_and(is_valid) {
-        return Ok(());
-    }
-    let list = Node::parse(json.as_bytes()).map_err(|_| ValidationError::new("messages", "must be JSON"))?;
+pub(super) fn messages(list: Node, api: Api) -> Checked {
     require(
         check_each(Some(list), "messages", |fields| check_message(fields, api))? > 0,
         "messages",
@@ -105,7 +99,7 @@ fn check_function(parent: &Fields, check: impl Fn(&Fields) -> Checked) -> Checke
 pub(super) fn options(options: &Fields) -> Checked {
     for (name, value) in &options.0 {
         let number = value.raw().parse::<f64>().unwrap_or(f64::NAN);
-        let (is_ok, problem) = match name.as_str() {
+        let (is_ok, problem) = match &**name {
             "model" | "messages" | "stream" => (false, "is set by the backend"),
             "n" => (number == 1.0, "must be 1; make one call for each answer"),
             "temperature" => (number >= 0.0, "must be a number, and not negative"),

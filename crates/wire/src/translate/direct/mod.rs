@@ -6,6 +6,7 @@
 mod check;
 mod parse;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 pub use check::ValidationError;
@@ -38,11 +39,12 @@ pub fn request(
     messages: &str,
     options: &[(String, String)],
 ) -> Result<EncodedRequest, ValidationError> {
-    fn parse<'a>(name: &str, json: &'a str) -> Result<(String, Node<'a>), ValidationError> {
-        Ok((name.to_owned(), Node::parse(json.as_bytes()).map_err(|_| ValidationError::new(name, "must be JSON"))?))
+    fn parse<'a>(name: &'a str, json: &'a str) -> Result<(Cow<'a, str>, Node<'a>), ValidationError> {
+        Ok((name.into(), Node::parse(json.as_bytes()).map_err(|_| ValidationError::new(name, "must be JSON"))?))
     }
     let mut options = Fields(options.iter().map(|(name, json)| parse(name, json)).collect::<Result<_, _>>()?);
     options.0.retain(|(_, value)| value.raw() != "null");
+    let (name, messages) = parse("messages", messages)?;
     check::messages(messages, plan.to)?;
     check::options(&options)?;
     let dropped = &mut DroppedFields {
@@ -55,8 +57,8 @@ pub fn request(
         Api::Chat => (native_chat_body(plan, messages, options), HashMap::new()),
         _ => {
             let (mut portable, native): (Vec<_>, _) =
-                options.0.into_iter().partition(|(name, _)| PORTABLE_OPTIONS.contains(&name.as_str()));
-            portable.push(parse("messages", messages)?);
+                options.0.into_iter().partition(|(name, _)| PORTABLE_OPTIONS.contains(&&**name));
+            portable.push((name, messages));
             let written = chat::read_request::read(Fields(portable), dropped)
                 .and_then(|conversation| write(conversation, plan, dropped));
             let (body, names) = written.map_err(|TranslateError(reason)| ValidationError::new("request", reason))?;
@@ -77,8 +79,9 @@ pub fn request(
     })
 }
 
-fn native_chat_body(plan: &Translation, messages: &str, options: Fields) -> Json {
-    let body = object! {"model": plan.model, "messages": Json::from_validated(messages), "stream": plan.streamed.then_some(true)};
+fn native_chat_body(plan: &Translation, messages: Node, options: Fields) -> Json {
+    let body =
+        object! {"model": plan.model, "messages": Json::verbatim(messages), "stream": plan.streamed.then_some(true)};
     options.0.iter().fold(body, |body, (name, value)| {
         // OpenAI's reasoning models reject `max_tokens`.
         let must_rename =
@@ -88,11 +91,11 @@ fn native_chat_body(plan: &Translation, messages: &str, options: Fields) -> Json
 }
 
 /// Merges `extra` over `object`. Nested objects in both, such as `generationConfig`, are merged recursively.
-fn merged(object: Json, extra: Vec<(String, Node)>) -> Json {
+fn merged(object: Json, extra: Vec<(Cow<str>, Node)>) -> Json {
     if extra.is_empty() {
         return object;
     }
-    let mut base = Node::parse(object.as_str().as_bytes()).and_then(Node::fields).unwrap_or_default();
+    let mut base = object.node().fields().unwrap_or_default();
     let mut added = object! {};
     for (name, value) in extra {
         let value = match (base.take(&name).filter(|base| base.is_object()), value.fields()) {
