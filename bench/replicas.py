@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench.common.harness import ROOT, compact, free_port, running
+from bench.common.harness import compact, free_port, release_binary, running
 
 AGENTS = 200
 # Far above the load, as most limits and budgets are most of the time.
@@ -97,9 +97,7 @@ def main() -> None:
     parser.add_argument("--rates", type=int, nargs="+", default=[100, 200, 400], help="calls a second in all")
     parser.add_argument("--seconds", type=float, default=10)
     arguments = parser.parse_args()
-    if not arguments.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
-    binary = arguments.binary or ROOT / "target/release/tidegate"
+    binary = release_binary(arguments.binary)
     print("| Build | Processes | Calls a second | Bytes per call | MB a second | Scripts a second | Redis CPU |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for processes in arguments.processes:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import signal
-import subprocess
 from dataclasses import fields, replace
 from pathlib import Path
 
 from bench.cache import llama, router
 from bench.cache.workload import Workload, table
-from bench.common.harness import ROOT
+from bench.common.harness import release_binary, stop_on_signals
 
 
 def absolute(path: str) -> Path:
@@ -53,12 +51,8 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse()
-    # The servers are in process groups of their own, so only this process can stop them.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
-    if not arguments.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
-    binary = arguments.binary or ROOT / "target/release/tidegate"
+    stop_on_signals()
+    binary = release_binary(arguments.binary)
     workload = Workload(*(getattr(arguments, field.name) for field in fields(Workload)))
 
     if arguments.benchmark == "router":

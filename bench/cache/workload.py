@@ -14,12 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from bench.common.harness import compact, texts
+from bench.common.harness import compact
 from bench.common.peers import PROVIDER_KEY
+from bench.common.texts import licence
 
 MODEL = "local"
 BATCH = {"x-tidegate-profile": "batch"}
-WORDS = texts()[0].split()
+WORDS = licence()
 CHARS_PER_TOKEN = 4
 TIMEOUT = 600  # the OpenAI SDK's
 

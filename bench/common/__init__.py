@@ -1,1 +1,1 @@
-"""What several benchmarks share: prompts, a static upstream, and ways to start servers."""
+"""What several benchmarks share: texts, prompts, a static upstream, and ways to start servers."""

@@ -13,12 +13,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench.common.harness import ROOT, free_port
-from bench.common.upstream import MODEL
+from bench.common.upstream import ANSWER, ANTHROPIC_ANSWER, ANTHROPIC_LIMITS, CLAUDE, LIMITS, MODEL
 
 PINS = ROOT / "bench/gateways/pins"
 INSTALLED = ROOT / "target/bench"
 PROVIDER_KEY = "sk-benchmark"
 RETRIES = 5
+OURS, BARE, BASELINE = "Tidegate", "Tidegate, no configuration", "Tidegate, earlier build"
+TRANSLATED = "translated"  # the model that a gateway sends on to Anthropic's API
 
 
 @dataclass(frozen=True)
@@ -89,35 +91,58 @@ def from_pypi(name: str) -> tuple[str, str]:
 
 
 NGINX = """
-daemon off; master_process off; pid nginx.pid;
+daemon off; pid nginx.pid; {processes}
 events {{}}
 http {{
   access_log off; keepalive_requests 100000000; client_body_buffer_size 1m;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+  {http}
+}}
+"""
+NGINX_PROXY = """
   upstream provider {{ {servers} keepalive 64; keepalive_requests 100000000; }}
   server {{
-    listen 127.0.0.1:{port};
+    listen 127.0.0.1:{port} reuseport;
     location / {{
       proxy_pass http://provider; proxy_http_version 1.1; proxy_set_header Connection "";
       proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 4 64k;
       proxy_next_upstream error http_429 non_idempotent;
     }}
   }}
-}}
+"""
+# `return` alone would answer before the body has come. The mirror makes nginx read it first.
+NGINX_ANSWER = """
+    location = {path} {{ mirror /read; try_files /none @{path}; }}
+    location @{path} {{ default_type application/json; {headers} return 200 '{answer}'; }}
 """
 
 
-def nginx() -> Gateway:
-    program = find_nginx()
+def launch_nginx(site: Site, http: str, workers: int = 1) -> Launch:
+    # Workers of root's nginx would otherwise run as a user who cannot read the folder.
+    several = f"worker_processes {workers};" + " user root;" * (os.geteuid() == 0)
+    config = NGINX.format(processes="master_process off;" if workers == 1 else several, http=http)
+    (site.folder / "nginx.conf").write_text(config)
+    return Launch([find_nginx(), "-e", "stderr", "-p", str(site.folder), "-c", "nginx.conf"])
 
+
+def nginx(workers: int = 1) -> Gateway:
     def launch(site: Site) -> Launch:
         # nginx tries each server once, so a retry needs another entry.
         servers = f"server 127.0.0.1:{site.upstream} max_fails=0; " * (1 + RETRIES * site.retries)
-        (site.folder / "nginx.conf").write_text(NGINX.format(servers=servers, port=site.port))
-        return Launch([program, "-e", "stderr", "-p", str(site.folder), "-c", "nginx.conf"])
+        return launch_nginx(site, NGINX_PROXY.format(servers=servers, port=site.port), workers)
 
-    banner = subprocess.run([program, "-v"], check=True, capture_output=True, text=True).stderr
+    banner = subprocess.run([find_nginx(), "-v"], check=True, capture_output=True, text=True).stderr
     return Gateway("nginx", re.findall(r"/([\d.]+)", banner)[0], launch)
+
+
+def nginx_upstream(site: Site) -> Launch:
+    """The static upstream's whole answers, for less CPU."""
+    locations = "location = /read { return 204; }"
+    answers = {"/v1/chat/completions": (ANSWER, LIMITS), "/v1/messages": (ANTHROPIC_ANSWER, ANTHROPIC_LIMITS)}
+    for path, (answer, limits) in answers.items():
+        headers = " ".join(f"add_header {name} {value};" for name, value in limits.items())
+        locations += NGINX_ANSWER.format(path=path, headers=headers, answer=answer)
+    return launch_nginx(site, f"server {{ listen 127.0.0.1:{site.port}; {locations} }}")
 
 
 def vllm_router() -> Gateway:
@@ -171,9 +196,13 @@ def litellm() -> Gateway:
     program, version = from_pypi("litellm")
 
     def launch(site: Site) -> Launch:
-        target = {"model": f"openai/{MODEL}", "api_base": f"http://127.0.0.1:{site.upstream}/v1"}
+        url = f"http://127.0.0.1:{site.upstream}"
+        targets = {
+            MODEL: {"model": f"openai/{MODEL}", "api_base": f"{url}/v1", "api_key": PROVIDER_KEY},
+            TRANSLATED: {"model": f"anthropic/{CLAUDE}", "api_base": url, "api_key": PROVIDER_KEY},
+        }
         config = {
-            "model_list": [{"model_name": MODEL, "litellm_params": target | {"api_key": PROVIDER_KEY}}],
+            "model_list": [{"model_name": name, "litellm_params": target} for name, target in targets.items()],
             "litellm_settings": {"disable_hf_tokenizer_download": True},
             "router_settings": {"num_retries": RETRIES * site.retries, "disable_cooldowns": True},
             "general_settings": {"master_key": PROVIDER_KEY, "disable_spend_logs": True, "disable_error_logs": True},
@@ -185,7 +214,12 @@ def litellm() -> Gateway:
     return Gateway("LiteLLM", version, launch)
 
 
-PEERS = {"nginx": nginx, "vllm-router": vllm_router, "portkey": portkey, "litellm": litellm}
+PEERS: dict[str, Callable[[], Gateway]] = {
+    "nginx": nginx,
+    "vllm-router": vllm_router,
+    "portkey": portkey,
+    "litellm": litellm,
+}
 
 # Every check is made, and none refuses.
 EVERYTHING_ON = """
@@ -200,6 +234,18 @@ api_key_env = "PROVIDER_KEY"
 [[providers.main.limits]]
 rpm = 100_000_000
 tpm = 1_000_000_000_000
+
+[providers.claude]
+kind = "anthropic"
+base_url = "http://127.0.0.1:{upstream}"
+api_key_env = "PROVIDER_KEY"
+
+[[providers.claude.limits]]
+rpm = 100_000_000
+tpm = 1_000_000_000_000
+
+[routes.{route}]
+targets = ["claude/{claude}"]
 
 [[budgets]]
 scope = "fleet"
@@ -218,7 +264,8 @@ def tidegates(binary: Path) -> tuple[Gateway, Gateway]:
         return [str(binary), "serve", f"--listen=127.0.0.1:{site.port}", "--data-dir=data"]
 
     def configured(site: Site) -> Launch:
-        (site.folder / "tidegate.toml").write_text(EVERYTHING_ON.format(upstream=site.upstream))
+        config = EVERYTHING_ON.format(upstream=site.upstream, route=TRANSLATED, claude=CLAUDE)
+        (site.folder / "tidegate.toml").write_text(config)
         create = [str(binary), "keys", "create", "bench", "--usd=1000000", "--keys=keys.toml"]
         key = subprocess.run(create, cwd=site.folder, check=True, capture_output=True, text=True).stdout.strip()
         return Launch([*serve(site), "--config=tidegate.toml"], {"PROVIDER_KEY": PROVIDER_KEY}, key)
@@ -227,4 +274,4 @@ def tidegates(binary: Path) -> tuple[Gateway, Gateway]:
         return Launch([*serve(site), f"--upstream=http://127.0.0.1:{site.upstream}"])
 
     version = output(binary, "--version").split()[-1]
-    return Gateway("Tidegate", version, configured), Gateway("Tidegate, no configuration", version, bare)
+    return Gateway(OURS, version, configured), Gateway(BARE, version, bare)

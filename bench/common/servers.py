@@ -7,13 +7,14 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.common.harness import free_port
+from bench.common.harness import ROOT, free_port
 from bench.common.peers import Launch, Site
 
 START_SECONDS = 180
@@ -52,6 +53,10 @@ class Server:
         return any(not row[1].startswith(LOOPBACK) for row in ours)
 
 
+def static_upstream(site: Site) -> Launch:
+    return Launch([sys.executable, str(ROOT / "bench/common/upstream.py"), str(site.port)])
+
+
 def accepts(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -59,7 +64,7 @@ def accepts(port: int) -> bool:
 
 @contextlib.contextmanager
 def serving(
-    launcher: Callable[[Site], Launch], upstream: int = 0, core: int | None = None, retries: bool = False
+    launcher: Callable[[Site], Launch], upstream: int = 0, core: int | str | None = None, retries: bool = False
 ) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", errors="replace") as log:
         site = Site(Path(scratch), free_port(), upstream, retries)

@@ -1,7 +1,8 @@
 """A provider that answers at once, with usage and limit headers: `upstream.py PORT`.
 
 `x-bench: MODE` asks for a stream: `burst` in one write, `split` in a write for each chunk, or `paced`. It is a header,
-or text in the body, since some gateways pass no headers on.
+or text in the body, since some gateways pass no headers on. Anthropic's Messages and Bedrock's Converse are answered
+whole, and in other words than chat, so that a caller can tell that its call was translated.
 """
 
 from __future__ import annotations
@@ -10,16 +11,24 @@ import asyncio
 import json
 import re
 import sys
+from collections.abc import Mapping
 
 MODEL = "gpt-5.4-mini"
+CLAUDE = "claude-sonnet-5"
 CHUNKS = 200
 CHUNK_GAP = 0.005
 USAGE = {"prompt_tokens": 250, "completion_tokens": 200, "total_tokens": 450}
-LIMITS = "".join(
-    f"x-ratelimit-limit-{name}: {limit}\r\nx-ratelimit-remaining-{name}: {limit - 1}\r\n"
-    f"x-ratelimit-reset-{name}: 1ms\r\n"
-    for name, limit in (("requests", 10**9), ("tokens", 10**13))
-)
+QUOTAS = {"requests": 10**9, "tokens": 10**13}
+LIMITS = {
+    f"x-ratelimit-{field}-{name}": value
+    for name, limit in QUOTAS.items()
+    for field, value in (("limit", limit), ("remaining", limit - 1), ("reset", "1ms"))
+}
+ANTHROPIC_LIMITS = {
+    f"anthropic-ratelimit-{name}-{field}": value
+    for name, limit in QUOTAS.items()
+    for field, value in (("limit", limit), ("remaining", limit - 1))
+}
 
 
 def completion(choices: list[dict[str, object]], **more: object) -> str:
@@ -27,8 +36,13 @@ def completion(choices: list[dict[str, object]], **more: object) -> str:
     return json.dumps(fields | more, separators=(",", ":"))
 
 
-def head(kind: str, framing: str) -> bytes:
-    return f"HTTP/1.1 200 OK\r\ncontent-type: {kind}\r\n{framing}\r\n{LIMITS}\r\n".encode()
+def head(kind: str, framing: str, limits: Mapping[str, object] = LIMITS) -> bytes:
+    lines = "".join(f"{name}: {value}\r\n" for name, value in limits.items())
+    return f"HTTP/1.1 200 OK\r\ncontent-type: {kind}\r\n{framing}\r\n{lines}\r\n".encode()
+
+
+def whole(answer: str, limits: Mapping[str, object]) -> bytes:
+    return head("application/json", f"content-length: {len(answer)}", limits) + answer.encode()
 
 
 def event(data: str) -> bytes:
@@ -45,13 +59,26 @@ TEXT = "word " * CHUNKS
 ANSWER = completion(
     [{"index": 0, "message": {"role": "assistant", "content": TEXT}, "finish_reason": "stop"}], usage=USAGE
 )
-WHOLE = head("application/json", f"content-length: {len(ANSWER)}") + ANSWER.encode()
+TRANSLATED_TEXT = "term " * CHUNKS
+ANTHROPIC_ANSWER = json.dumps(
+    {"id": "msg_bench", "type": "message", "role": "assistant", "model": CLAUDE, "stop_reason": "end_turn"}
+    | {"content": [{"type": "text", "text": TRANSLATED_TEXT}], "usage": {"input_tokens": 250, "output_tokens": 200}}
+)
+CONVERSE_ANSWER = json.dumps(
+    {"output": {"message": {"role": "assistant", "content": [{"text": TRANSLATED_TEXT}]}}, "stopReason": "end_turn"}
+    | {"usage": {"inputTokens": 250, "outputTokens": 200, "totalTokens": 450}, "metrics": {"latencyMs": 1}}
+)
+# By what the request's head must have. A call to Converse that is not signed gets chat's answer, which is wrong.
+OTHER_APIS = {
+    re.compile(rb"POST /v1/messages"): whole(ANTHROPIC_ANSWER, ANTHROPIC_LIMITS),
+    re.compile(rb"POST \S+/converse .*AWS4-HMAC-SHA256", re.DOTALL): whole(CONVERSE_ANSWER, {}),
+}
 STREAM = [
     head("text/event-stream", "transfer-encoding: chunked"),
     *[chunk({"content": "word "}, None)] * CHUNKS,
     chunk({}, "stop", usage=USAGE) + event("[DONE]") + b"0\r\n\r\n",
 ]
-AT_ONCE = {b"whole": WHOLE, b"burst": b"".join(STREAM)}
+AT_ONCE = {b"whole": whole(ANSWER, LIMITS), b"burst": b"".join(STREAM)}
 MODE = re.compile(rb"x-bench: (\w+)")
 
 
@@ -65,6 +92,9 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
     try:
         while True:
             headers, body = await read_request(reader)
+            if other := next((answer for api, answer in OTHER_APIS.items() if api.match(headers)), None):
+                writer.write(other)
+                continue
             asked = MODE.search(headers.lower()) or MODE.search(body)
             mode = asked[1] if asked else b"whole"
             if mode in AT_ONCE:

@@ -7,23 +7,23 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import signal
-import subprocess
+import dataclasses
 from pathlib import Path
 
-from bench.common.harness import ROOT
-from bench.common.peers import PEERS, tidegates
+from bench.common.harness import release_binary, stop_on_signals
+from bench.common.peers import BASELINE, PEERS, tidegates
 from bench.gateways import fleet, overhead
+from bench.gateways.cases import CASES
 from bench.gateways.chart import chart
-from bench.gateways.overhead import CASES
-from bench.gateways.report import PAGE, cpu_table, fleet_table, latency_table, rewrite
+from bench.gateways.report import PAGE, cpu_table, fleet_table, latency_table, ratio_table, rewrite
 
-SECONDS, ROUNDS = 2.0, 5
+SECONDS, ROUNDS = 1.5, 3
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/run gateways", description=__doc__)
     parser.add_argument("--binary", type=Path, help="a tidegate to measure, in place of a new release build")
+    parser.add_argument("--baseline", type=Path, help="an earlier build, to compare translated calls with")
     parser.add_argument("--only", choices=["overhead", "fleet"])
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
@@ -34,12 +34,8 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse()
-    # The servers are in process groups of their own, so only this process can stop them.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
-    if not arguments.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
-    binary = (arguments.binary or ROOT / "target/release/tidegate").resolve()
+    stop_on_signals()
+    binary = release_binary(arguments.binary)
     peers = [install() for name, install in PEERS.items() if name in arguments.peers]
     cases = [case for case in CASES if case in arguments.cases]
     configured, bare = tidegates(binary)
@@ -47,8 +43,12 @@ def main() -> None:
     full = full and arguments.seconds >= SECONDS and arguments.rounds >= ROUNDS
 
     if arguments.only != "fleet":
-        results = overhead.measure([configured, bare, *peers], cases, arguments.seconds, arguments.rounds)
-        tables = f"{cpu_table(results, {peer.name: peer.version for peer in peers})}\n\n{latency_table(results)}"
+        gateways = [configured, bare, *peers]
+        if arguments.baseline:
+            gateways.append(dataclasses.replace(tidegates(arguments.baseline.resolve())[0], name=BASELINE))
+        results = overhead.measure(gateways, cases, arguments.seconds, arguments.rounds)
+        costs = cpu_table(results, {peer.name: peer.version for peer in peers})
+        tables = "\n\n".join(filter(None, [costs, ratio_table(results), latency_table(results)]))
         print(tables, end="\n\n", flush=True)
         if full:
             picture = PAGE.with_suffix(".svg")

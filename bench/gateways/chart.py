@@ -1,13 +1,16 @@
-"""CPU per request as an SVG: a panel for each case, on one logarithmic scale."""
+"""CPU per request as an SVG: a panel for each of a few cases, on one logarithmic scale."""
 
 from __future__ import annotations
 
 import math
 
-from bench.gateways.overhead import CASES, Overhead
-from bench.gateways.report import OURS, duration
+from bench.common.peers import BARE, OURS
+from bench.gateways.cases import CASES
+from bench.gateways.overhead import Overhead
+from bench.gateways.report import duration
 
-WIDTH, LEFT, RIGHT, ROW = 780, 240, 80, 18
+SHOWN = ("1kb", "100kb", "agent", "paced", "translated-agent")
+WIDTH, LEFT, RIGHT, ROW = 860, 320, 80, 18
 # The chart brings its own background, since a page's theme need not be the system's.
 STYLE = """
 svg { --paper: #fff; --ink: #1f2328; --rule: #d8dee4; --peer: #6e7781; --ours: #0969da }
@@ -26,7 +29,11 @@ TITLE = "CPU per request, on a logarithmic scale. Further left is better."
 
 
 def chart(results: dict[str, Overhead]) -> str:
-    powers = [math.log10(cost) for result in results.values() for cost in result.cpu.values()]
+    panels = {
+        case: {name: result.cpu[case] for name, result in results.items() if case in result.cpu and name != BARE}
+        for case in SHOWN
+    }
+    powers = [math.log10(cost) for costs in panels.values() for cost in costs.values()]
     low, high = math.floor(min(powers)), max(powers)
 
     def x(power: float) -> int:
@@ -35,19 +42,19 @@ def chart(results: dict[str, Overhead]) -> str:
     ticks = range(low, math.floor(high) + 1)
     parts = [f'<text class="heading" x="16" y="22">{TITLE}</text>']
     y = 54
-    for case in results[OURS].cpu:
+    for case, costs in panels.items():
         parts.append(f'<text class="heading" x="16" y="{y}">{CASES[case].label}</text>')
         for power in ticks:
             label = f"{10**power} µs" if power < 3 else f"{10 ** (power - 3):,} ms"
             parts.append(f'<text x="{x(power)}" y="{y}" text-anchor="middle" opacity=".7">{label}</text>')
-            parts.append(f'<line x1="{x(power)}" x2="{x(power)}" y1="{y + 9}" y2="{y + ROW * len(results) + 9}"/>')
-        for name, result in results.items():
+            parts.append(f'<line x1="{x(power)}" x2="{x(power)}" y1="{y + 9}" y2="{y + ROW * len(costs) + 9}"/>')
+        for name, cost in costs.items():
             y += ROW
-            dot = x(math.log10(result.cpu[case]))
+            dot = x(math.log10(cost))
             parts.append(
-                f'<g class="{"ours" if name.startswith(OURS) else "peer"}"><text x="16" y="{y}">{name}</text>'
+                f'<g class="{"ours" if name == OURS else "peer"}"><text x="16" y="{y}">{name}</text>'
                 f'<line x1="{LEFT}" x2="{dot}" y1="{y}" y2="{y}"/><circle cx="{dot}" cy="{y}" r="4.5"/>'
-                f'<text class="value" x="{dot + 10}" y="{y}">{duration(result.cpu[case])}</text></g>'
+                f'<text class="value" x="{dot + 10}" y="{y}">{duration(cost)}</text></g>'
             )
         y += 2 * ROW
     size = f'width="{WIDTH}" height="{y - ROW}"'

@@ -17,9 +17,9 @@ from typing import Any
 import openai
 import tenacity
 
-from bench.common.harness import messages
 from bench.common.peers import PROVIDER_KEY, Gateway, Launch, Site
 from bench.common.servers import serving
+from bench.common.texts import messages
 from bench.common.upstream import MODEL, read_request
 
 AGENTS = 60

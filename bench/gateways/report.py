@@ -3,50 +3,58 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 
-from bench.common.harness import ROOT
+from bench.common.harness import ROOT, table
+from bench.common.peers import BARE, OURS
+from bench.gateways.cases import CASES
 from bench.gateways.fleet import AGENTS, Outcome
-from bench.gateways.overhead import CASES, Overhead
+from bench.gateways.overhead import TIMED, Overhead
 
 PAGE = ROOT / "docs/benchmarks.md"
-OURS = "Tidegate"
-# The most that Tidegate should cost, as a ratio to a peer.
-BARS = {"vllm-router": {"1kb": 0.5, "100kb": 0.45, "burst": 0.5, "split": 0.5}, "nginx": {"paced": 1.2}}
-MEMORY_BAR = 20
-
-
-def table(head: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |".replace("|  |", "| |") for row in (head, *rows)]
-    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+MEMORY_GOAL = 20
 
 
 def duration(microseconds: float) -> str:
     return f"{microseconds:,.0f} µs" if microseconds < 10_000 else f"{microseconds / 1000:,.1f} ms"
 
 
+def against(figure: str, value: float, goal: float | None) -> str:
+    return figure if goal is None else f"{figure} (goal {goal}{', **missed**' * (value > goal)})"
+
+
 def cpu_table(results: dict[str, Overhead], versions: dict[str, str]) -> str:
-    ours = results[OURS]
-    rows = []
-    for name, result in results.items():
-        memory = f"{result.idle_megabytes:.0f} MB" + (f" (goal {MEMORY_BAR})" if name == OURS else "")
-        rows.append([f"{name} {versions.get(name, '')}".strip(), *map(duration, result.cpu.values()), memory])
-    for name, bars in BARS.items():
-        if peer := results.get(name):
-            ratios = [
-                f"{cost / peer.cpu[case]:.2f}" + (f" (goal {bars[case]})" if case in bars else "")
-                for case, cost in ours.cpu.items()
-            ]
-            rows.append([f"**{OURS} ÷ {name}**", *ratios, f"{ours.idle_megabytes / peer.idle_megabytes:.2f}"])
-    return table(["CPU per request", *(CASES[case].label for case in ours.cpu), "Idle memory"], rows)
+    rows = [
+        [CASES[case].label, *(duration(result.cpu[case]) if case in result.cpu else "" for result in results.values())]
+        for case in results[OURS].cpu
+    ]
+    memory = (
+        against(f"{result.idle_megabytes:.1f} MB", result.idle_megabytes, MEMORY_GOAL if name == OURS else None)
+        for name, result in results.items()
+    )
+    head = ["CPU per request", *(f"{name} {versions.get(name, '')}" for name in results)]
+    return table(head, [*rows, ["Idle memory", *memory]])
+
+
+def ratio_table(results: dict[str, Overhead]) -> str:
+    others = {name: result.cpu for name, result in results.items() if name not in (OURS, BARE) and result.cpu}
+
+    def cell(case: str, name: str) -> str:
+        if case not in others[name]:
+            return ""
+        ratio = results[OURS].cpu[case] / others[name][case]
+        return against(f"{ratio:.{2 if ratio >= 0.1 else 3}f}", ratio, CASES[case].goals.get(name))
+
+    rows = ([CASES[case].label, *(cell(case, name) for name in others)] for case in results[OURS].cpu)
+    return table([f"{OURS}'s CPU", *(f"÷ {name}" for name in others)], rows) if others else ""
 
 
 def latency_table(results: dict[str, Overhead]) -> str:
     cases = results[OURS].added_p50
-    head = [f"{CASES[case].label}, {percentile}" for case in cases for percentile in ("p50", "p99")]
+    head = [f"{TIMED[case]}, {percentile}" for case in cases for percentile in ("p50", "p99")]
     rows = (
         [name, *(duration(added[case]) for case in cases for added in (result.added_p50, result.added_p99))]
         for name, result in results.items()
+        if result.added_p50
     )
     return table(["Added latency", *head], rows) if cases else ""
 
