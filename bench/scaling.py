@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import shutil
 import time
 from collections import Counter
 
@@ -11,7 +10,7 @@ import tidegate
 from temporalio.api.enums.v1 import EventType
 from temporalio.client import Client
 
-from bench.common.harness import ROOT, free_port, running
+from bench.tasks.temporal import temporal_address
 
 STEPS = 10
 
@@ -48,27 +47,8 @@ async def measure_temporal(address: str) -> None:
 
 
 def main() -> None:
-    port, program = free_port(), shutil.which("temporal") or str(ROOT / "target/temporal/bin/temporal")
-    with running(
-        1,
-        port,
-        [
-            "sh",
-            "-c",
-            'exec "$@" >/dev/null',
-            "-",
-            program,
-            "server",
-            "start-dev",
-            "--headless",
-            "--ip",
-            "127.0.0.1",
-            "--port",
-            str(port),
-        ],
-    ):
-        time.sleep(3)
-        asyncio.run(measure_temporal(f"127.0.0.1:{port}"))
+    with temporal_address() as address:
+        asyncio.run(measure_temporal(address))
 
 
 if __name__ == "__main__":

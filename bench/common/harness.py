@@ -24,6 +24,10 @@ def table(head: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
 
 
+def against(figure: str, value: float, goal: float | None) -> str:
+    return figure if goal is None else f"{figure} (goal {goal}{', **missed**' * (value > goal)})"
+
+
 def release_binary(given: Path | None) -> Path:
     """The command that was given, or else a new release build."""
     if not given:

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bench.common.texts import MIXED, Kind, messages
-
 MARK = "@NUMBER@"
 
 
@@ -39,9 +37,3 @@ class Script:
     def line(self) -> str:
         """As requests.lua reads it. JSON without indentation has no tab or line break."""
         return "\t".join([self.start, self.end, *self.turns])
-
-
-def numbered(size: int, seed: int = 0, kind: Kind = MIXED) -> list[dict[str, str]]:
-    """Messages that begin with the mark, so that a gateway has not seen any prefix of them."""
-    first, *rest = messages(size, seed, kind)
-    return [first | {"content": f"Question {MARK}. {first['content']}"}, *rest]

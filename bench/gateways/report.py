@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from bench.common.harness import ROOT, table
+from bench.common.harness import ROOT, against, table
 from bench.common.peers import BARE, OURS
 from bench.gateways.cases import CASES
 from bench.gateways.fleet import AGENTS, Outcome
@@ -16,10 +16,6 @@ MEMORY_GOAL = 20
 
 def duration(microseconds: float) -> str:
     return f"{microseconds:,.0f} µs" if microseconds < 10_000 else f"{microseconds / 1000:,.1f} ms"
-
-
-def against(figure: str, value: float, goal: float | None) -> str:
-    return figure if goal is None else f"{figure} (goal {goal}{', **missed**' * (value > goal)})"
 
 
 def cpu_table(results: dict[str, Overhead], versions: dict[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Whether memory levels off when no name or key is ever seen twice: `python3 -m bench.load.soak`. Needs Linux.
+"""Whether memory and disk level off when no name or key is ever seen twice: `python3 -m bench.load.soak`. Needs Linux.
 
 At the default rate, every table that the gateway keeps reaches its cap within five minutes.
 """
@@ -11,11 +11,13 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import mean
 
 from bench.load.rig import MB, PROVIDER, Rig, chat, gateway, parser_with_binary
 
 CALLERS = 32
+MOST_GROWTH = 0.05
 BUDGETS = "".join(f"[[budgets]]\nscope = '{scope}'\nperiod = 'month'\nusd = 1\n" for scope in ("agent", "task"))
 CONFIG = f"{PROVIDER}{BUDGETS}[prices.load]\ninput = 1\noutput = 4\n"
 DASHBOARD = ["status?history=true", "guards?limit=4", "budgets", "inbox", "agents", "calls"]
@@ -47,6 +49,20 @@ async def keep_polling(rig: Rig, rounds: list[float]) -> None:
         await asyncio.sleep(2)
 
 
+def file_sizes(folder: Path) -> dict[str, int]:
+    sizes = {}
+    for file in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # SQLite's journals come and go
+            sizes[str(file.relative_to(folder))] = file.stat().st_size
+    return sizes
+
+
+def growth(minutes: list[float]) -> float:
+    """By what share the last third is above the third before."""
+    third = len(minutes) // 3
+    return mean(minutes[-third:]) / mean(minutes[-2 * third : -third]) - 1
+
+
 async def main() -> int:
     parser = parser_with_binary(__doc__)
     parser.add_argument("--minutes", type=int, default=15)
@@ -56,8 +72,10 @@ async def main() -> int:
         parser.error("it takes at least 3 minutes, and a rate above zero")
     outcomes: Counter[str] = Counter()
     rounds: list[float] = []
-    means = []
-    print("| Minute | Calls | Failed | Mean resident MB | Peak MB | Data MB | CPU s | Slowest dashboard round, s |")
+    memory, disk = [], []
+    print(
+        "| Minute | Calls | Failed | Mean resident MB | Peak MB | Mean data MB | CPU s | Slowest dashboard round, s |"
+    )
     print("|---" * 8 + "|", flush=True)
     async with gateway(options.binary.resolve(), CONFIG) as rig:
         async with asyncio.TaskGroup() as group:
@@ -69,10 +87,11 @@ async def main() -> int:
                 readings = []
                 for second in range(60 * minute - 59, 60 * minute + 1):
                     await asyncio.sleep(began + second - time.monotonic())
-                    readings.append(rig.memory())
-                means.append(mean(readings))
-                stored = sum(file.stat().st_size for file in rig.data_dir.iterdir())
-                sizes = " | ".join(f"{size / MB:,.0f}" for size in (means[-1], rig.memory("VmHWM"), stored))
+                    readings.append((rig.memory(), sum(file_sizes(rig.data_dir).values())))
+                resident, stored = map(mean, zip(*readings, strict=True))
+                memory.append(resident)
+                disk.append(stored)
+                sizes = " | ".join(f"{size / MB:,.0f}" for size in (resident, rig.memory("VmHWM"), stored))
                 counts = f"{minute} | {outcomes.total():,} | {outcomes['failed']:,}"
                 print(f"| {counts} | {sizes} | {rig.cpu() - cpu:.1f} | {max(rounds, default=60):.2f} |", flush=True)
                 cpu = rig.cpu()
@@ -81,10 +100,12 @@ async def main() -> int:
                 task.cancel()
         await asyncio.sleep(3)
         left = await rig.count("waiting", "in_flight")
-    third = len(means) // 3
-    growth = mean(means[-third:]) / mean(means[-2 * third : -third]) - 1
-    print(f"\nMemory in the last third: {growth:+.1%} on the third before (bar: 5%). {left} calls were open at rest.")
-    return int(growth > 0.05 or left > 0 or outcomes["failed"] > 0)
+        files = ", ".join(f"{name} {size / MB:,.1f} MB" for name, size in sorted(file_sizes(rig.data_dir).items()))
+    print(f"\n{left} calls were open at rest. The data directory held {files}.")
+    growths = {"Memory": growth(memory), "Disk": growth(disk)}
+    for name, share in growths.items():
+        print(f"{name} in the last third: {share:+.1%} on the third before (bar: {MOST_GROWTH:.0%}).")
+    return int(max(growths.values()) > MOST_GROWTH or left > 0 or outcomes["failed"] > 0)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import tidegate
 
 from bench.common.peers import Launch
 from bench.common.servers import serving
-from bench.wide.servers import Cost, Row, peak_megabytes
+from bench.wide.servers import Cost, Options, Row, peak_megabytes
 
 RUNS = 100_000
 PATHS = {
@@ -67,6 +67,9 @@ def measure(binary: Path, runs: int) -> list[Cost]:
             return [Cost(statistics.median(seconds_for(url) for _ in range(9)), peak_megabytes(server)) for url in urls]
 
 
-def rows(binary: Path) -> Iterator[Row]:
-    for label, small, large in zip(PATHS, measure(binary, RUNS), measure(binary, 10 * RUNS), strict=True):
-        yield label, f"{RUNS:,} and {10 * RUNS:,} runs", small, large
+def rows(options: Options) -> Iterator[Row]:
+    if any(map(options.wants, PATHS)):
+        costs = (measure(options.binary, runs) for runs in (RUNS, 10 * RUNS))
+        for label, small, large in zip(PATHS, *costs, strict=True):
+            if options.wants(label):
+                yield Row(label, f"{RUNS:,} and {10 * RUNS:,} runs", small, large)

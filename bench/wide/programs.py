@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import tidegate
 
-from bench.common.harness import ROOT, compact, messages
-from bench.wide.servers import Cost, Row, simulated
+from bench.common.harness import ROOT, compact
+from bench.common.texts import messages
+from bench.wide.process import cost_of, measured, python
+from bench.wide.servers import Cost, Options, Row, simulated
 
 CALLS = 500
 STEPS = 100
@@ -35,26 +34,14 @@ async def program(name: str, size: int) -> None:
     turns: list[Any] = messages(size)
     if name == "calls":
         backend = tidegate.OpenAIBackend("m")
-        for number in range(CALLS):
-            await backend.complete([*turns, {"role": "user", "content": "x" * (1 + number % 9 * 70)}])
+        with measured():
+            for number in range(CALLS):
+                if not (await backend.complete([{"role": "user", "content": f"Question {number}."}, *turns])).text:
+                    raise SystemExit("an empty answer")
     else:
         async with tidegate.Tasks([relay], data_dir="state") as tasks:
-            await (await tasks.start(relay, compact(turns), id="relay")).result()
-
-
-def cost_of(command: list[str], url: str, files: dict[str, str], times: int) -> Cost:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in files.items():
-            Path(folder, name).write_text(text, encoding="utf-8")
-        environment = {"HOME": folder, "OPENAI_BASE_URL": url, "OPENAI_API_KEY": "key", "PATH": os.environ["PATH"]}
-        environment["PYTHONPATH"] = str(ROOT)
-        # `time` is a small parent. A child of this process would report this one's memory as its own peak.
-        timed = ["/usr/bin/time", "--format=%U %S %M", "taskset", "-c", "0", *command]
-        done = subprocess.run(timed, cwd=folder, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    user, system, kilobytes = map(float, done.stderr.split()[-3:])
-    return Cost((user + system) / times, kilobytes / 1024)
+            with measured():
+                await (await tasks.start(relay, compact(turns), id="relay")).result()
 
 
 def batch_file(lines: int) -> str:
@@ -63,25 +50,32 @@ def batch_file(lines: int) -> str:
     return "\n".join(map(compact, requests))
 
 
-def rows(binary: Path) -> Iterator[Row]:
-    build = ["cargo", "build", "--quiet", "--release", "--locked", "-p", "tidegate-bench", "--example", "calls"]
-    subprocess.run(build, cwd=ROOT, check=True)
-    rust, python = (
-        [str(ROOT / "target/release/examples/calls"), str(CALLS)],
-        [sys.executable, "-m", "bench.wide.programs"],
-    )
-    with simulated(binary) as provider:
+def rust_program(options: Options) -> str:
+    if not options.rust_calls:
+        build = ["cargo", "build", "--quiet", "--release", "--locked", "-p", "tidegate-bench", "--example", "calls"]
+        subprocess.run(build, cwd=ROOT, check=True)
+    return str((options.rust_calls or ROOT / "target/release/examples/calls").resolve())
+
+
+def rows(options: Options) -> Iterator[Row]:
+    def from_rust(size: int) -> Cost:
+        return cost_of([rust_program(options), str(CALLS)], url, {"messages.json": compact(messages(size))}, CALLS)
+
+    def from_python(name: str, times: int) -> Callable[[int], Cost]:
+        return lambda size: cost_of(python(__name__, name, size), url, times=times)
+
+    def batch(lines: int) -> Cost:
+        return cost_of([str(options.binary), "batch", "in.jsonl", "out.jsonl"], url, {"in.jsonl": batch_file(lines)})
+
+    programs = [
+        ("A call from Rust, with earlier turns repeated", 100_000, "KB", from_rust),
+        ("A call from Python", 100_000, "KB", from_python("calls", CALLS)),
+        ("A step's input and result", 100_000, "KB", from_python("steps", STEPS)),
+        ("`tidegate batch`", 2000, "lines", batch),
+    ]
+    with simulated(options.binary) as provider:
         url = provider.base_url
-        by_size: dict[str, Callable[[int], Cost]] = {
-            "A call from Rust": lambda size: cost_of(rust, url, {"messages.json": compact(messages(size))}, CALLS),
-            "A call from Python": lambda size: cost_of([*python, "calls", str(size)], url, {}, CALLS),
-            "A step's input and result": lambda size: cost_of([*python, "steps", str(size)], url, {}, STEPS),
-        }
-        for label, measure in by_size.items():
-            yield label, "100 and 1,000 KB", measure(100_000), measure(1_000_000)
-        batch = [str(binary), "batch", "in.jsonl", "out.jsonl"]
-        small, large = (cost_of(batch, url, {"in.jsonl": batch_file(lines)}, 1) for lines in (2000, 20_000))
-        yield "`tidegate batch`", "2,000 and 20,000 lines", small, large
+        yield from (Row.of(*row) for row in programs if options.wants(row[0]))
 
 
 if __name__ == "__main__":
