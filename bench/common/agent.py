@@ -132,7 +132,7 @@ def conversation(dialect: Dialect, size: int, seed: int = 0, **fields: object) -
 
     draw = random.Random(seed)
     system = KINDS["prose"].excerpt(random.Random(0), SYSTEM_BYTES)
-    body = fields | dialect.opening(system, {"role": "user", "content": KINDS["prose"].excerpt(draw, 600)})
+    body: Json = fields | dialect.opening(system, {"role": "user", "content": KINDS["prose"].excerpt(draw, 600)})
     body[dialect.history].append(MARK)
     start, end = compact(body).split(f',"{MARK}"')
     new = [written(turn) for turn in turns(draw, itertools.repeat(MARK, NEW_TURNS))]

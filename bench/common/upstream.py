@@ -19,12 +19,12 @@ CHUNKS = 200
 CHUNK_GAP = 0.005
 USAGE = {"prompt_tokens": 250, "completion_tokens": 200, "total_tokens": 450}
 QUOTAS = {"requests": 10**9, "tokens": 10**13}
-LIMITS = {
+LIMITS: dict[str, object] = {
     f"x-ratelimit-{field}-{name}": value
     for name, limit in QUOTAS.items()
     for field, value in (("limit", limit), ("remaining", limit - 1), ("reset", "1ms"))
 }
-ANTHROPIC_LIMITS = {
+ANTHROPIC_LIMITS: dict[str, object] = {
     f"anthropic-ratelimit-{name}-{field}": value
     for name, limit in QUOTAS.items()
     for field, value in (("limit", limit), ("remaining", limit - 1))
