@@ -126,6 +126,7 @@ async def measure(binary: Path, gateways: list[Gateway]) -> dict[str, Outcome]:
     def simulator(site: Site) -> Launch:
         return Launch([str(binary), "sim", f"--listen=127.0.0.1:{site.port}", f"--tpm={TPM}", f"--latency={LATENCY}"])
 
+    messages(STEP_BYTES)  # the first use writes the corpus, which would hold up the first fleet
     contestants = [Contestant("The SDK's defaults"), Contestant("Tenacity", tenacity=True)]
     contestants += [Contestant(gateway.name, gateway) for gateway in gateways]
     with contextlib.ExitStack() as stack:
