@@ -17,9 +17,9 @@ from typing import Any
 import openai
 import tenacity
 
-from bench.common.harness import messages
 from bench.common.peers import PROVIDER_KEY, Gateway, Launch, Site
 from bench.common.servers import serving
+from bench.common.texts import messages
 from bench.common.upstream import MODEL, read_request
 
 AGENTS = 60
@@ -126,6 +126,7 @@ async def measure(binary: Path, gateways: list[Gateway]) -> dict[str, Outcome]:
     def simulator(site: Site) -> Launch:
         return Launch([str(binary), "sim", f"--listen=127.0.0.1:{site.port}", f"--tpm={TPM}", f"--latency={LATENCY}"])
 
+    messages(STEP_BYTES)  # the first use writes the corpus, which would hold up the first fleet
     contestants = [Contestant("The SDK's defaults"), Contestant("Tenacity", tenacity=True)]
     contestants += [Contestant(gateway.name, gateway) for gateway in gateways]
     with contextlib.ExitStack() as stack:
