@@ -40,7 +40,8 @@ pub use reply::{
 };
 pub use request::{
     BatchInput, Edits, ExactCounter, FlexField, History, PassThroughEstimate, Scan, ScanCache, ScanError,
-    answer_digest, canonical_request, prompt_digest, reference_hash, scan, scan_batch_call, scan_with_cache,
+    answer_digest, canonical_request, prompt_digest, prompt_outline, reference_hash, scan, scan_batch_call,
+    scan_with_cache,
 };
 pub use rules::{Rule, TargetRules};
 pub use translate::{

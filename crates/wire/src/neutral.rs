@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 pub use crate::json::{Json, Text};
-use crate::json::{Result, unsupported};
+use crate::json::{Node, Result, unsupported};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
@@ -168,8 +168,13 @@ pub struct ToolCall {
 
 impl ToolCall {
     /// The arguments, if they are a JSON object. Blank arguments count as an empty object.
+    pub(crate) fn input_node(&self) -> Option<Node<'_>> {
+        let json = if self.arguments.trim().is_empty() { "{}" } else { &self.arguments };
+        Node::parse(json.as_bytes()).ok().filter(|node| node.is_object())
+    }
+
     pub fn input(&self) -> Option<Json> {
-        Json::parse_object(if self.arguments.trim().is_empty() { "{}" } else { &self.arguments })
+        self.input_node().map(Json::of)
     }
 }
 

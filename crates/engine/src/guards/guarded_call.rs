@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tidegate_policy::{CallEnd, CallStart, Charge, Class, Culprit, GuardAction, RepeatedTurn, Stop, Time};
-use tidegate_wire::{Api, History, Scan, answer_digest, prompt_digest};
+use tidegate_wire::{Api, History, Scan, answer_digest, prompt_digest, prompt_outline};
 
 use super::Warning;
 use super::subjects::Names;
@@ -56,6 +56,7 @@ impl GuardedCall {
             self.user = Some(user.clone());
             *call = Names::new(caller, Some(user)).call_start(call.agent, call.length);
         }
+        call.outline = prompt_outline(body, scan, now);
         let (owner, history) = (call.caller, History::of(api, body, scan, now));
         let opening = || history.opening().map(|(digest, _)| digest);
         call.turn = history
@@ -113,8 +114,18 @@ impl GuardedCall {
         // For a model with no known price, `usd` is a high guess that would make a local model look like overspending.
         let tokens = usage.input.saturating_sub(usage.cache_read) as f64 + usage.output as f64;
         let cost = if lacks_price { tokens * UNPRICED_USD_PER_TOKEN } else { usd };
-        let CallStart { agent, caller, spender, prompt, conversation, .. } = self.call;
-        CallEnd { agent, caller, spender, prompt, conversation, arrived: self.arrived, cost, ..CallEnd::default() }
+        let CallStart { agent, caller, spender, outline, prompt, conversation, .. } = self.call;
+        CallEnd {
+            agent,
+            caller,
+            spender,
+            outline,
+            prompt,
+            conversation,
+            arrived: self.arrived,
+            cost,
+            ..CallEnd::default()
+        }
     }
 
     /// Tells the guards how the call ended, unless it failed through no fault of its caller.

@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 
 use errors::{ErrorStats, Overflows};
 use hashlink::LruCache;
-use repeats::Repeats;
+use repeats::{Repeats, Shape};
 pub(crate) use row::GuardEvent;
 pub use rules::GuardRules;
 use serde::{Deserialize, Serialize};
@@ -47,6 +47,8 @@ pub struct CallStart {
     pub is_single_agent: bool,
     /// The request's length in bytes.
     pub length: u64,
+    /// A cheap digest of part of the prompt. Prompts with different outlines are not nearly identical.
+    pub outline: u32,
     /// The digests `prompt` and `conversation` are computed only if [`Guards::digests_needed`] asks for them.
     pub prompt: Option<u64>,
     pub conversation: Option<u64>,
@@ -65,6 +67,8 @@ pub struct CallEnd {
     /// `(request length, (request digest, reply digest))`, if the call was answered or rejected.
     #[serde(rename = "exchange")]
     pub loop_fingerprint: Option<(u64, Option<(u64, u64)>)>,
+    #[serde(default)]
+    pub outline: u32,
     #[serde(default)]
     pub prompt: Option<u64>,
     #[serde(default)]
@@ -201,7 +205,8 @@ impl Guards {
         let (caller, agent) = (self.subjects.peek(&call.caller), self.subjects.peek(&call.agent));
         let has_stop = caller.into_iter().chain(agent).any(|state| state.is_partly_stopped(now));
         let caller = caller.filter(|_| self.rules.loop_calls.is_some());
-        let has_similar_prompt = caller.is_some_and(|state| state.repeats.has_similar_length(call.length));
+        let has_similar_prompt =
+            caller.is_some_and(|state| state.repeats.has_similar(Shape::new(call.length, call.outline)));
         let overflowing = caller.is_some_and(|state| state.overflows.is_recent(&self.rules, now));
         let bursting = agent.is_some_and(|state| state.spending.in_burst());
         (has_stop || has_similar_prompt, has_stop || overflowing || bursting)
@@ -209,7 +214,8 @@ impl Guards {
 
     /// Records a call being sent. Returns whether its reply should be compared with earlier ones.
     pub fn note_sent(&mut self, call: &CallStart) -> bool {
-        self.rules.loop_calls.is_some() && self.state(call.caller).repeats.record_prompt(call.length, call.prompt)
+        self.rules.loop_calls.is_some()
+            && self.state(call.caller).repeats.record_prompt(Shape::new(call.length, call.outline), call.prompt)
     }
 
     /// The strictest action that any guard requires. The call must already be counted as running.

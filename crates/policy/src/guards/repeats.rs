@@ -19,13 +19,28 @@ const MAX_CALLS_PER_ROUND: u32 = 16;
 /// after that answer. That interval is clamped to this `(min, max)`.
 const REACTION_SECS: (f64, f64) = (0.02, 0.1);
 
-/// A prompt's length, and its digest if computed.
+/// What is known of a prompt without its digest: its length in the low half, and its outline in the high half.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct PromptKey(u64, Option<u64>);
+#[serde(transparent)]
+pub(super) struct Shape(u64);
+
+impl Shape {
+    pub fn new(length: u64, outline: u32) -> Shape {
+        Shape(length ^ u64::from(outline) << 32)
+    }
+
+    fn is_similar(self, other: Shape) -> bool {
+        self.0.abs_diff(other.0) <= LENGTH_SLACK
+    }
+}
+
+/// A prompt's shape, and its digest if computed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct PromptKey(Shape, Option<u64>);
 
 impl PromptKey {
-    fn may_match(self, length: u64, prompt: u64) -> bool {
-        self.1.map_or(self.0.abs_diff(length) <= LENGTH_SLACK, |digest| digest == prompt)
+    fn may_match(self, shape: Shape, prompt: u64) -> bool {
+        self.1.map_or(self.0.is_similar(shape), |digest| digest == prompt)
     }
 }
 
@@ -34,7 +49,8 @@ impl PromptKey {
 struct Exchange {
     prompt: u64,
     reply: u64,
-    length: u64,
+    #[serde(rename = "length")]
+    shape: Shape,
     rejected: bool,
     first_end: Time,
     last_end: Time,
@@ -110,30 +126,31 @@ impl Exchange {
 }
 
 impl Repeats {
-    pub fn has_similar_length(&self, length: u64) -> bool {
-        self.prompts.iter().any(|key| key.0.abs_diff(length) <= LENGTH_SLACK)
+    pub fn has_similar(&self, shape: Shape) -> bool {
+        self.prompts.iter().any(|key| key.0.is_similar(shape))
     }
 
     /// Records a prompt. Returns whether it may have been sent before.
-    pub fn record_prompt(&mut self, length: u64, prompt: Option<u64>) -> bool {
-        let may_be_repeat = prompt.is_some_and(|prompt| self.prompts.iter().any(|key| key.may_match(length, prompt)));
-        if let Some(index) = self.prompts.iter().rposition(|key| *key == PromptKey(length, prompt)) {
+    pub fn record_prompt(&mut self, shape: Shape, prompt: Option<u64>) -> bool {
+        let may_be_repeat = prompt.is_some_and(|prompt| self.prompts.iter().any(|key| key.may_match(shape, prompt)));
+        if let Some(index) = self.prompts.iter().rposition(|key| *key == PromptKey(shape, prompt)) {
             self.prompts.remove(index);
         }
-        push_and_trim(&mut self.prompts, PromptKey(length, prompt));
+        push_and_trim(&mut self.prompts, PromptKey(shape, prompt));
         may_be_repeat
     }
 
     /// Records a finished call. Returns whether it repeated a known exchange, in a streak of at most `MAX_PROMPTS`.
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) -> bool {
         let Some((length, digests)) = call_end.loop_fingerprint else { return false };
-        let key = PromptKey(length, call_end.prompt);
-        self.record_prompt(length, call_end.prompt);
+        let shape = Shape::new(length, call_end.outline);
+        let key = PromptKey(shape, call_end.prompt);
+        self.record_prompt(shape, call_end.prompt);
         self.finished_calls += 1;
         let Some((prompt, reply)) = digests else {
             // The first of several concurrent calls has no reply digest, since nothing yet suggested a repeat.
             let is_first_call_of =
-                |known: &&mut Exchange| key.may_match(known.length, known.prompt) && !call_end.follows(known.first_end);
+                |known: &&mut Exchange| key.may_match(known.shape, known.prompt) && !call_end.follows(known.first_end);
             match self.exchanges.back_mut().filter(is_first_call_of) {
                 Some(exchange) => exchange.calls += 1,
                 None => self.end_repeat_streak(Some(key), call_end, now),
@@ -142,7 +159,7 @@ impl Repeats {
         };
         let index = self.exchanges.iter().position(|known| (known.prompt, known.reply) == (prompt, reply));
         let Some(mut exchange) = index.and_then(|index| self.exchanges.remove(index)) else {
-            self.add_exchange(prompt, reply, length, call_end, now);
+            self.add_exchange(prompt, reply, shape, call_end, now);
             return false;
         };
         let ((number, ended), arrived) = (self.last_repeat, self.last_repeat_arrived);
@@ -171,17 +188,17 @@ impl Repeats {
         (self.repeats_in_a_row, self.waste) = (0, 0.0);
     }
 
-    fn add_exchange(&mut self, prompt: u64, reply: u64, length: u64, call_end: &CallEnd, now: Time) {
+    fn add_exchange(&mut self, prompt: u64, reply: u64, shape: Shape, call_end: &CallEnd, now: Time) {
         // A different reply to the same prompt indicates sampling, not a loop.
         for other in self.exchanges.iter_mut().filter(|other| other.prompt == prompt) {
             (other.calls, other.rounds) = (0, 0);
         }
         // The previous call may have had this prompt too, with a reply that was not compared.
-        let first_call = self.last_new.uncompared.filter(|key| key.may_match(length, prompt)).map(|_| self.last_new);
+        let first_call = self.last_new.uncompared.filter(|key| key.may_match(shape, prompt)).map(|_| self.last_new);
         let exchange = Exchange {
             prompt,
             reply,
-            length,
+            shape,
             rejected: call_end.is_caller_error || call_end.overflowed,
             first_end: now,
             last_end: now,

@@ -1,6 +1,9 @@
 //! Text that stays escaped from the caller's request to the target's, so that translation only copies it.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 
 use super::emit::{Json, WriteJson, write_quoted};
 use super::{Node, Result};
@@ -22,7 +25,9 @@ fn has_only_whole_pairs(escaped: &[u8]) -> bool {
         Some(Half::Second) => at.checked_sub(6).and_then(half_at) == Some(Half::First),
         None => true,
     };
-    [br"\ud", br"\uD"].iter().all(|start| memchr::memmem::find_iter(escaped, start).all(is_paired))
+    static FINDERS: LazyLock<[Finder; 3]> = LazyLock::new(|| [r"\u", r"\ud", r"\uD"].map(Finder::new));
+    let [any_escape, surrogates @ ..] = &*FINDERS;
+    any_escape.find(escaped).is_none() || surrogates.iter().all(|finder| finder.find_iter(escaped).all(is_paired))
 }
 
 #[derive(PartialEq)]

@@ -4,6 +4,7 @@
 use jiff::civil::{Date, date};
 use tidegate_policy::Time;
 
+use super::Scan;
 use super::tool_result::without_noise;
 use crate::json::lexer::{JsonLexer, Token};
 
@@ -23,8 +24,35 @@ const BYTE_HASHES: [u64; 256] = {
     table
 };
 
-struct Digest {
-    hash: u64,
+/// Bodies up to this size have no outline, because their whole digest is cheap.
+const MIN_OUTLINED_BYTES: usize = 4 << 10;
+/// How much of each end of a text is read for an outline, and how many of the bytes that count are then kept. The
+/// difference allows for noise of varying length.
+const END_BYTES: (usize, usize) = (160, 64);
+
+/// Takes the bytes that count, with their spaces and case.
+trait Sink: Default {
+    fn push(&mut self, bytes: &[u8]);
+}
+
+impl Sink for u64 {
+    fn push(&mut self, bytes: &[u8]) {
+        // Spaces occur unpredictably, so a branchless select skips them faster than a branch would.
+        *self = bytes.iter().fold(*self, |hash, byte| {
+            let mixed = hash.wrapping_mul(33).wrapping_add(BYTE_HASHES[usize::from(*byte)]);
+            std::hint::select_unpredictable(*byte == b' ', hash, mixed)
+        });
+    }
+}
+
+impl Sink for Vec<u8> {
+    fn push(&mut self, bytes: &[u8]) {
+        self.extend_from_slice(bytes);
+    }
+}
+
+struct Digest<S = u64> {
+    sink: S,
     after_attempt_word: bool,
     /// Keeps dates more than two days before or after `now` in the digest: they are content, not the time of writing.
     keeps_distant_dates: bool,
@@ -52,24 +80,16 @@ fn is_time(number: &[u8], now: Time) -> bool {
     seconds.is_some_and(|seconds| (Time(seconds) - now).abs() < 86_400.0) || parts.any(is_clock)
 }
 
-impl Digest {
-    fn new(now: Time) -> Digest {
-        Digest { hash: 0, after_attempt_word: false, keeps_distant_dates: false, now }
+impl<S: Sink> Digest<S> {
+    fn new(now: Time) -> Digest<S> {
+        Digest { sink: S::default(), after_attempt_word: false, keeps_distant_dates: false, now }
     }
 
-    fn hash_bytes(&mut self, bytes: &[u8]) {
-        // Spaces occur unpredictably, so a branchless select skips them faster than a branch would.
-        self.hash = bytes.iter().fold(self.hash, |hash, byte| {
-            let mixed = hash.wrapping_mul(33).wrapping_add(BYTE_HASHES[usize::from(*byte)]);
-            std::hint::select_unpredictable(*byte == b' ', hash, mixed)
-        });
-    }
-
-    /// Hashes JSON-escaped text, leaving out white space, times of day and attempt numbers.
+    /// Adds JSON-escaped text, leaving out white space, times of day and attempt numbers.
     fn add(&mut self, mut text: &[u8]) {
         while !text.is_empty() {
             let (plain, rest) = text.split_at(find_digit_or_escape(text));
-            self.hash_bytes(plain);
+            self.sink.push(plain);
             if let Some(last) = plain.iter().rposition(u8::is_ascii_alphabetic) {
                 let word = plain[..=last].rsplit(|byte| !byte.is_ascii_alphabetic()).next().unwrap_or_default();
                 self.after_attempt_word = ATTEMPT_WORDS.iter().any(|known| known.eq_ignore_ascii_case(word));
@@ -86,20 +106,59 @@ impl Digest {
                 [b'0'..=b'9', ..] if self.keeps_distant_dates && is_distant_date(piece, self.now) => {
                     // A space may separate the date from its time.
                     let time_bytes = text.iter().skip(1).take_while(|byte| is_in_number(byte)).count();
-                    self.hash_bytes(piece);
-                    self.hash_bytes(&text[..text.len().min(1 + time_bytes)]);
+                    self.sink.push(piece);
+                    self.sink.push(&text[..text.len().min(1 + time_bytes)]);
                 }
                 [b'0'..=b'9', ..] if std::mem::take(&mut self.after_attempt_word) || is_time(piece, self.now) => {}
-                _ => self.hash_bytes(piece),
+                _ => self.sink.push(piece),
             }
         }
     }
 }
 
 pub(super) fn text_digest(pieces: &[&[u8]], now: Time) -> u64 {
-    let mut digest = Digest::new(now);
+    let mut digest = Digest::<u64>::new(now);
     pieces.iter().for_each(|piece| digest.add(piece));
-    digest.hash
+    digest.sink
+}
+
+/// The start and the end of a text.
+pub(super) fn ends(text: &[u8]) -> [&[u8]; 2] {
+    [&text[..text.len().min(END_BYTES.0)], &text[text.len().saturating_sub(END_BYTES.0)..]]
+}
+
+/// A digest of a text's [`ends`]. If it differs for two texts, so do their whole digests.
+pub(super) fn ends_digest(ends: [&[u8]; 2], now: Time) -> u64 {
+    let [start, end] = ends.map(|text| {
+        let mut digest = Digest { sink: Vec::<u8>::with_capacity(text.len()), ..Digest::new(now) };
+        digest.add(text);
+        digest.sink.retain(|byte| *byte != b' ');
+        digest.sink
+    });
+    let mut hash = 0_u64;
+    hash.push(&start[..start.len().min(END_BYTES.1)]);
+    hash.push(&end[end.len().saturating_sub(END_BYTES.1)..]);
+    hash
+}
+
+/// A cheap digest of the ends of a prompt's first and last messages, or zero for a small prompt. If it differs for two
+/// large prompts, so does their [`prompt_digest`].
+pub fn prompt_outline(body: &[u8], scan: &Scan, now: Time) -> u32 {
+    if body.len() <= MIN_OUTLINED_BYTES {
+        return 0;
+    }
+    let (mut hash, mut key) = ((scan.messages.len() as u64) << 32, &b""[..]);
+    let outer = scan.messages.first().into_iter().chain(scan.messages.iter().skip(1).next_back());
+    for token in outer.flat_map(|span| JsonLexer::new(&body[span.clone()])) {
+        match token {
+            Token::Key(name) => key = name,
+            Token::String(text) if matches!(key, b"content" | b"text") => {
+                hash = hash.wrapping_mul(33).wrapping_add(ends_digest(ends(text), now));
+            }
+            _ => {}
+        }
+    }
+    (hash >> 32) as u32
 }
 
 fn find_digit_or_escape(text: &[u8]) -> usize {
@@ -122,7 +181,7 @@ fn is_generated_id(key: &[u8], value: &[u8]) -> bool {
 }
 
 pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
-    let (mut digest, mut key) = (Digest { keeps_distant_dates: true, ..Digest::new(now) }, &b""[..]);
+    let (mut digest, mut key) = (Digest::<u64> { keeps_distant_dates: true, ..Digest::new(now) }, &b""[..]);
     for token in JsonLexer::new(body) {
         match token {
             Token::Key(name) => {
@@ -135,17 +194,17 @@ pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
             }
             Token::String(value) | Token::Literal(value) if !is_generated_id(key, value) => {
                 digest.add(value);
-                digest.hash_bytes(b",");
+                digest.sink.push(b",");
             }
             _ => {}
         }
     }
-    digest.hash
+    digest.sink
 }
 
 /// A digest of the model's output in a reply or a whole stream. It does not depend on how the stream is chunked.
 pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
-    let (mut digest, mut key, mut depth, mut arguments_depth) = (Digest::new(now), &b""[..], 0_usize, None);
+    let (mut digest, mut key, mut depth, mut arguments_depth) = (Digest::<u64>::new(now), &b""[..], 0_usize, None);
     for token in JsonLexer::new(reply) {
         let is_output =
             matches!(key, b"content" | b"text" | b"delta" | b"name" | b"arguments" | b"partial_json" | b"input");
@@ -168,5 +227,5 @@ pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
         }
         key = if let Token::Key(name) = token { name } else { b"" };
     }
-    digest.hash
+    digest.sink
 }

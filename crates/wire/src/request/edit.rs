@@ -44,6 +44,7 @@ impl Edits<'_> {
     pub fn apply(&self, body: &Bytes, scan: &Scan) -> Bytes {
         let mut splices: Vec<(Range<usize>, String)> = Vec::new();
         match (self.model.map(serde_json::Value::from), &scan.model_span) {
+            (Some(_), Some(_)) if self.model == scan.model.as_deref() => {}
             (Some(model), Some(span)) => splices.push((span.clone(), model.to_string())),
             // A call to an Azure deployment need not name a model.
             (Some(model), None) => {

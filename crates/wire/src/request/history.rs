@@ -1,12 +1,13 @@
 //! Inspects a conversation's messages to identify the conversation and to detect repeated turns.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
 use tidegate_policy::{RepeatedTurn, Time, TurnKind};
 
 use super::Scan;
-use super::digest::{MAX_CLEANED_BYTES, text_digest};
-use super::tool_result::{is_poll, without_noise};
+use super::digest::{MAX_CLEANED_BYTES, ends, ends_digest, text_digest};
+use super::tool_result::{is_poll, without_any_ids, without_noise};
 use crate::Api;
 use crate::json::lexer::{JsonLexer, Token};
 
@@ -16,6 +17,8 @@ const LOOK_BACK: usize = 64;
 const MAX_MESSAGES: usize = 2000;
 /// Messages whose lengths differ by more bytes than this are not nearly identical.
 const LENGTH_SLACK: usize = 64;
+/// The ends of a longer text are compared before the whole of it.
+const LONG_TEXT_BYTES: usize = 512;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum MessageKind {
@@ -141,6 +144,13 @@ impl<'a> History<'a> {
         (kind, text_digest(&pieces, self.now))
     }
 
+    /// A digest of the ends of the message's first long text.
+    fn outline(&self, span: &Range<usize>) -> Option<u64> {
+        let text = self.pieces(span).1.into_iter().find(|piece| piece.len() > LONG_TEXT_BYTES)?;
+        let [start, end] = ends(text).map(without_any_ids);
+        Some(ends_digest([&start, &end], self.now))
+    }
+
     /// Returns a digest of the first user message, which identifies the conversation, and whether messages follow it.
     pub fn opening(&self) -> Option<(u64, bool)> {
         let mut messages = self.messages.iter().map(|span| self.digest(span)).enumerate().take(LOOK_BACK);
@@ -157,9 +167,12 @@ impl<'a> History<'a> {
     /// The turns at the end that repeat an earlier tool call and its result, or an earlier message and its answer.
     pub fn repeated_turns(&self) -> Option<RepeatedTurn> {
         let (last, earlier) = self.messages.split_last()?;
-        // Digests are slow to compute, and comparing lengths first shows that most conversations do not repeat.
+        // Digests are slow to compute, and comparing lengths and ends first shows that most conversations do not repeat.
         let is_similar = |span: &&Range<usize>| span.len().abs_diff(last.len()) <= LENGTH_SLACK;
-        let mut similar = earlier.iter().rev().take(LOOK_BACK).filter(is_similar).peekable();
+        let outline = LazyCell::new(|| self.outline(last));
+        let has_same_ends =
+            |span: &&Range<usize>| outline.is_none_or(|ends| self.outline(span).is_none_or(|other| other == ends));
+        let mut similar = earlier.iter().rev().take(LOOK_BACK).filter(is_similar).filter(has_same_ends).peekable();
         similar.peek()?;
         let newest =
             Some(self.digest(last)).filter(|(kind, _)| matches!(kind, MessageKind::ToolResult | MessageKind::User))?;

@@ -16,7 +16,7 @@ mod tool_result;
 mod totals;
 
 pub use canonical::canonical_request;
-pub use digest::{answer_digest, prompt_digest};
+pub use digest::{answer_digest, prompt_digest, prompt_outline};
 pub use edit::{Edits, FlexField};
 pub use exact::ExactCounter;
 pub use history::History;

@@ -65,7 +65,16 @@ fn is_duration_label(word: &[u8]) -> bool {
 /// Removes durations and request ids. An unlabelled hex id may identify a new item of work, so it is removed only from
 /// text that reports a failure.
 pub(super) fn without_noise(text: &[u8]) -> Vec<u8> {
-    let failed = std::cell::LazyCell::new(|| mentions(text, &FAILURE_WORDS));
+    remove_noise(text, || mentions(text, &FAILURE_WORDS))
+}
+
+/// The same for a part of a text, which may report a failure elsewhere.
+pub(super) fn without_any_ids(text: &[u8]) -> Vec<u8> {
+    remove_noise(text, || true)
+}
+
+fn remove_noise(text: &[u8], has_failed: impl FnOnce() -> bool) -> Vec<u8> {
+    let failed = std::cell::LazyCell::new(has_failed);
     let (mut kept, mut copied, mut previous) = (Vec::with_capacity(text.len()), 0, [&b""[..]; 2]);
     let mut words = words(text).peekable();
     while let Some(span) = words.next() {

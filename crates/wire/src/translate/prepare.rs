@@ -138,7 +138,7 @@ fn select_tools(conversation: &mut Conversation, dropped: &mut DroppedFields) {
 fn wrap_invalid_arguments(conversation: &mut Conversation, dropped: &mut DroppedFields) {
     for part in conversation.turns.iter_mut().flat_map(|turn| &mut turn.parts) {
         if let Part::Call(call) = part
-            && call.input().is_none()
+            && call.input_node().is_none()
         {
             dropped.add("invalid_arguments");
             call.arguments = object! {"invalid_arguments": call.arguments}.as_str().to_owned();

@@ -93,7 +93,8 @@ fn conversations(turns: usize, step: &dyn Fn(usize) -> (Value, String)) -> [Test
 
 #[tokio::test(start_paused = true)]
 async fn a_repeated_prompt_is_stopped_within_thirty_calls_across_the_fleet() {
-    let prompts: [fn(usize) -> String; 3] = [
+    let prompts: [fn(usize) -> String; 4] = [
+        |call| format!("It is {}. {} (Attempt {call})", clock(call), "Fix the build. ".repeat(400)),
         |_| "Fix the build.".into(),
         |call| format!("It is {}. Fix the build.", clock(call)),
         |call| format!("Fix the build. (Attempt {call})"),
@@ -113,7 +114,13 @@ async fn a_repeated_prompt_is_stopped_within_thirty_calls_across_the_fleet() {
 
 #[tokio::test(start_paused = true)]
 async fn a_conversation_that_repeats_a_tool_call_is_stopped_even_with_no_name() {
-    let steps: [fn(usize) -> (Value, String); 8] = [
+    let steps: [fn(usize) -> (Value, String); 9] = [
+        |turn| {
+            (
+                json!({"url": "/a"}),
+                format!("Ref {:08x}-9b1d {} failed in {turn}ms", turn * 104_729, "line ".repeat(200)),
+            )
+        },
         |turn| (json!({"url": "/a"}), json!({"found": 0, "requestId": format!("Zx{}", turn * 7919)}).to_string()),
         |turn| (json!({"url": "/a"}), format!("No match.\nRequest ID: {}", turn * 7919)),
         |turn| (json!({"url": "/a"}), format!("Error 503 (ref {:08x}-9b1d-4c2e)", turn * 104_729)),
