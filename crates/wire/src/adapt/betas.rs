@@ -1,5 +1,7 @@
 //! Anthropic's beta flags. A cloud rejects a request that has a flag that it does not know.
 
+use std::collections::HashSet;
+
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 pub const BETA_HEADER: HeaderName = HeaderName::from_static("anthropic-beta");
@@ -34,9 +36,9 @@ fn is_in(prefixes: &[&str], beta: &str) -> bool {
 
 /// Removes the flags in `rejected`, and for a cloud those that only Anthropic has. Adds their names to `dropped`.
 pub fn adapt_betas(headers: &mut HeaderMap, is_cloud: bool, rejected: &[String], dropped: &mut Vec<String>) {
+    let rejected: HashSet<_> = rejected.iter().map(String::as_str).collect();
     let renamed = betas(headers).map(|beta| if is_cloud && beta == TOOL_SEARCH.0 { TOOL_SEARCH.1 } else { beta });
-    let is_kept =
-        |beta: &&str| !(is_cloud && is_in(ONLY_AT_ANTHROPIC, beta)) && !rejected.iter().any(|name| name == beta);
+    let is_kept = |beta: &&str| !(is_cloud && is_in(ONLY_AT_ANTHROPIC, beta)) && !rejected.contains(beta);
     let (kept, removed): (Vec<_>, Vec<_>) = renamed.partition(is_kept);
     if kept.iter().copied().eq(betas(headers)) {
         return;

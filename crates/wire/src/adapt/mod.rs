@@ -7,6 +7,8 @@ mod repairs;
 pub mod stored_messages;
 pub mod translated_answers;
 
+use std::collections::HashSet;
+
 pub use betas::{BETA_HEADER, adapt_betas, betas};
 use bytes::Bytes;
 
@@ -53,6 +55,8 @@ pub fn adapt(
     dropped: &mut Vec<String>,
 ) -> Result<Option<Bytes>> {
     let request = Node::parse(body)?.fields()?;
+    let present: HashSet<_> =
+        request.0.iter().filter(|(_, value)| !value.is_blank()).map(|(name, _)| &**name).collect();
     let (mut adapted, mut is_changed) = (object! {}, false);
     let mut report = |field: &str| {
         if !dropped.iter().any(|known| known == field) {
@@ -63,7 +67,7 @@ pub fn adapt(
         let name = if api == Api::Chat { rules.name_of(field) } else { field };
         let exceeds = |limit: &u64| value.raw().parse::<u64>().is_ok_and(|cap| cap > *limit);
         let lowered_cap = max_output.filter(|limit| OUTPUT_CAPS.contains(&field.as_str()) && exceeds(limit));
-        let new_value = if rules.rejects(field) || (name != field && request.has(name)) {
+        let new_value = if rules.rejects(field) || (name != field && present.contains(name)) {
             report(field);
             None
         } else if let Some(cap) = lowered_cap {
@@ -82,9 +86,9 @@ pub fn adapt(
 
 /// Copies an object, with its tool call id in `field` made valid for the target.
 fn with_valid_id(fields: &Fields, field: &str, rules: TargetRules) -> Json {
-    fields.0.iter().fold(object! {}, |object, (key, value)| match value.is_text() && key == field {
-        true => object.with(key, sanitize_id(&fields.str_or_empty(field), 0, rules)),
-        false => object.with(key, Json::verbatim(*value)),
+    fields.0.iter().fold(object! {}, |object, (key, value)| match (key == field).then(|| value.text()) {
+        Some(Ok(id)) if value.is_text() => object.with(key, sanitize_id(&id, 0, rules)),
+        _ => object.with(key, Json::verbatim(*value)),
     })
 }
 

@@ -201,7 +201,12 @@ impl Repairs {
 
     /// Removes the omitted options from a request, and adds the names of those that it had to `dropped`.
     pub fn omit_options(&self, body: &[u8], dropped: &mut Vec<String>) -> Result<Bytes> {
-        fn copy(fields: Fields, omitted: &[String], is_request: bool, dropped: &mut Vec<String>) -> Result<Json> {
+        fn copy(
+            fields: Fields,
+            omitted: &HashSet<&String>,
+            is_request: bool,
+            dropped: &mut Vec<String>,
+        ) -> Result<Json> {
             let mut object = object! {};
             for (name, value) in fields.0 {
                 if omitted.contains(&name) {
@@ -214,7 +219,7 @@ impl Repairs {
             }
             Ok(object)
         }
-        let mut request = copy(Node::parse(body)?.fields()?, &self.omitted, true, dropped)?;
+        let mut request = copy(Node::parse(body)?.fields()?, &self.omitted.iter().collect(), true, dropped)?;
         for path in &self.omitted_paths {
             let before = Node::parse(request.as_str().as_bytes())?;
             let edited = without_path(before, path)?;

@@ -5,7 +5,9 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tidegate_policy::Time;
 
-use super::{BatchError, BatchProtocol, JobLimits, JobState, JobStatus, Outcome, ResultLine, count, page_path, text};
+use super::{
+    BatchError, BatchProtocol, JobLimits, JobState, JobStatus, Outcome, ResultLine, count, page_path, text, value_at,
+};
 
 const BATCHES: &str = "/v1/messages/batches";
 
@@ -23,12 +25,11 @@ struct LineResult<'a> {
     #[serde(rename = "type")]
     kind: &'a str,
     message: Option<&'a RawValue>,
-    #[serde(default)]
-    error: Value,
+    error: Option<&'a RawValue>,
 }
 
-fn status_of_error(error: &Value) -> u16 {
-    match error["error"]["type"].as_str().unwrap_or_default() {
+fn status_of_error(error: &str) -> u16 {
+    match value_at(error, &["error", "type"]).as_str().unwrap_or_default() {
         "invalid_request_error" => 400,
         "authentication_error" => 401,
         "billing_error" => 402,
@@ -79,7 +80,7 @@ impl BatchProtocol for Anthropic {
             state,
             label: None,
             created: created.map(|time| Time(time.as_duration().as_secs_f64())),
-            requests: counts.as_object()?.values().map(count).sum(),
+            requests: counts.as_object()?.values().map(count).fold(0, u64::saturating_add),
             succeeded: count(&counts["succeeded"]),
             // Not `results_url`, which is absolute and could take the API key to another address.
             results: vec![format!("{BATCHES}/{id}/results")],
@@ -92,7 +93,10 @@ impl BatchProtocol for Anthropic {
         let Line { custom_id, result } = serde_json::from_slice(line).ok()?;
         let outcome = match result.kind {
             "succeeded" => Outcome::Answer { request_id: None, body: result.message? },
-            "errored" => Outcome::Error(BatchError::embedded(status_of_error(&result.error), &result.error)),
+            "errored" => {
+                let error = result.error.map_or("null", RawValue::get);
+                Outcome::Error(BatchError::embedded(status_of_error(error), error))
+            }
             "canceled" | "expired" => Outcome::NotRun,
             _ => return None,
         };

@@ -1,7 +1,6 @@
 //! An error from a batch API: about a call to the API, a whole job, or one of a job's requests.
 
 use http::{HeaderMap, StatusCode};
-use serde_json::Value;
 use tidegate_policy::{Class, Time};
 
 use crate::classify;
@@ -65,8 +64,8 @@ impl BatchError {
     }
 
     /// Reads an error that is part of a job's status or results. `status` is the one that a reply would have had.
-    pub(super) fn embedded(status: u16, error: &Value) -> BatchError {
+    pub(super) fn embedded(status: u16, json: &str) -> BatchError {
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        BatchError::from_reply(status, &HeaderMap::new(), error.to_string().as_bytes(), Time::default())
+        BatchError::from_reply(status, &HeaderMap::new(), json.as_bytes(), Time::default())
     }
 }

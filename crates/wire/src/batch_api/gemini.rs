@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{BatchError, BatchProtocol, JobLimits, JobState, JobStatus, Outcome, ResultLine, count, page_path, text};
+use super::{
+    BatchError, BatchProtocol, JobLimits, JobState, JobStatus, Outcome, ResultLine, count, page_path, text, value_at,
+};
 
 const RPC_CANCELLED: u64 = 1;
 
@@ -21,12 +23,16 @@ struct Line<'a> {
     #[serde(borrow)]
     response: Option<&'a RawValue>,
     #[serde(alias = "status")]
-    error: Option<Value>,
+    error: Option<&'a RawValue>,
+}
+
+fn code_of(error: &str) -> u64 {
+    count(&value_at(error, &["code"]))
 }
 
 /// Reads a `google.rpc.Status`, whose code is gRPC's and not HTTP's.
-fn read_error(error: &Value) -> BatchError {
-    let status = match count(&error["code"]) {
+fn read_error(error: &str) -> BatchError {
+    let status = match code_of(error) {
         3 | 9 | 11 | 12 => 400,
         16 => 401,
         7 => 403,
@@ -96,7 +102,12 @@ impl BatchProtocol for Gemini {
             requests: count(&batch["batchStats"]["requestCount"]),
             succeeded: count(&batch["batchStats"]["successfulRequestCount"]),
             results: file.map(|file| format!("/{}/{file}:download?alt=media", self.version)).into_iter().collect(),
-            errors: job.get("error").filter(|error| error.is_object()).map(read_error).into_iter().collect(),
+            errors: job
+                .get("error")
+                .filter(|error| error.is_object())
+                .map(|error| read_error(&error.to_string()))
+                .into_iter()
+                .collect(),
         })
     }
 
@@ -110,8 +121,8 @@ impl BatchProtocol for Gemini {
         let Line { key, response, error } = serde_json::from_slice(line).ok()?;
         let outcome = match (response, error) {
             (Some(body), _) => Outcome::Answer { request_id: None, body },
-            (None, Some(error)) if count(&error["code"]) == RPC_CANCELLED => Outcome::NotRun,
-            (None, error) => Outcome::Error(read_error(&error?)),
+            (None, Some(error)) if code_of(error.get()) == RPC_CANCELLED => Outcome::NotRun,
+            (None, error) => Outcome::Error(read_error(error?.get())),
         };
         Some(ResultLine { key, outcome })
     }

@@ -11,6 +11,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tidegate_policy::Time;
 
+use crate::json::Node;
 use crate::{Api, Dialect, Endpoint};
 
 /// The most that one job takes.
@@ -155,6 +156,18 @@ impl BatchApi {
 
 fn text(value: &Value) -> Option<String> {
     value.as_str().filter(|text| !text.is_empty()).map(Into::into)
+}
+
+/// The value at `path` in an error. The error is never read as one `Value`, which cannot hold half a surrogate pair, as
+/// a message that quotes the prompt may have.
+fn value_at(json: &str, path: &[&str]) -> Value {
+    let found = path.iter().try_fold(json, |json, name| field(json, name));
+    found.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+}
+
+/// The JSON of an object's field, unless it is null.
+fn field<'a>(json: &'a str, name: &str) -> Option<&'a str> {
+    Some(Node::parse(json.as_bytes()).ok()?.fields().ok()?.get(name)?.raw())
 }
 
 /// A count, which Gemini writes as text.

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use tidegate_policy::Time;
 
 use super::{
-    BatchError, BatchProtocol, ErrorReply, JobLimits, JobState, JobStatus, Outcome, ResultLine, count, page_path, text,
+    BatchError, BatchProtocol, ErrorReply, JobLimits, JobState, JobStatus, Outcome, ResultLine, count, field,
+    page_path, text, value_at,
 };
 
 pub(super) const EMBEDDINGS: &str = "/v1/embeddings";
@@ -23,7 +24,7 @@ struct Line<'a> {
     custom_id: String,
     #[serde(borrow)]
     response: Option<Response<'a>>,
-    error: Option<Value>,
+    error: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -32,15 +33,6 @@ struct Response<'a> {
     request_id: Option<String>,
     #[serde(borrow)]
     body: Option<&'a RawValue>,
-}
-
-/// The error in a body that came with a 200, as a failed response of the Responses API does.
-fn error_inside(body: &RawValue) -> Option<Value> {
-    #[derive(Deserialize)]
-    struct Body {
-        error: Option<Value>,
-    }
-    serde_json::from_str::<Body>(body.get()).ok()?.error
 }
 
 impl OpenAi {
@@ -104,11 +96,11 @@ impl BatchProtocol for OpenAi {
             "failed" => JobState::Failed,
             _ => JobState::Running,
         };
-        let files = ["output_file_id", "error_file_id"].into_iter().filter_map(|field| text(&job[field]));
+        let files = ["output_file_id", "error_file_id"].into_iter().filter_map(|name| text(&job[name]));
         let errors = job["errors"]["data"].as_array().into_iter().flatten().map(|error| BatchError {
             position: error["line"].as_u64().and_then(|line| line.checked_sub(1)),
             reply: None,
-            ..BatchError::embedded(400, error)
+            ..BatchError::embedded(400, &error.to_string())
         });
         Some(JobStatus {
             id: text(&job["id"])?,
@@ -124,7 +116,7 @@ impl BatchProtocol for OpenAi {
 
     fn read_result<'a>(&self, line: &'a [u8]) -> Option<ResultLine<'a>> {
         let Line { custom_id, response, error } = serde_json::from_slice(line).ok()?;
-        let failed = |status, error: &Value| {
+        let failed = |status, error: &str| {
             let reply = response.as_ref().map(|response| ErrorReply {
                 status,
                 request_id: response.request_id.clone(),
@@ -132,17 +124,22 @@ impl BatchProtocol for OpenAi {
             });
             Outcome::Error(BatchError { reply: reply.map(Box::new), ..BatchError::embedded(status, error) })
         };
-        let outcome = match (&response, error) {
-            (_, Some(error)) if error["code"] == "batch_expired" || error["code"] == "batch_cancelled" => {
+        let outcome = match (&response, error.map(RawValue::get)) {
+            (_, Some(error))
+                if matches!(value_at(error, &["code"]).as_str(), Some("batch_expired" | "batch_cancelled")) =>
+            {
                 Outcome::NotRun
             }
-            (response, Some(error)) => failed(response.as_ref().map_or(200, |response| response.status_code), &error),
-            (Some(Response { status_code: 200, request_id, body: Some(body) }), None) => match error_inside(body) {
-                Some(error) => failed(200, &error),
-                None => Outcome::Answer { request_id: request_id.clone(), body },
-            },
+            (response, Some(error)) => failed(response.as_ref().map_or(200, |response| response.status_code), error),
+            // A failed response of the Responses API comes with a 200.
+            (Some(Response { status_code: 200, request_id, body: Some(body) }), None) => {
+                match field(body.get(), "error") {
+                    Some(error) => failed(200, error),
+                    None => Outcome::Answer { request_id: request_id.clone(), body },
+                }
+            }
             (Some(Response { status_code, body, .. }), None) => {
-                failed(*status_code, &body.and_then(|body| serde_json::from_str(body.get()).ok()).unwrap_or_default())
+                failed(*status_code, body.map_or("null", RawValue::get))
             }
             (None, None) => return None,
         };

@@ -1,5 +1,7 @@
 //! Rewrites a request for Bedrock, as its SDKs would send it.
 
+use std::collections::HashSet;
+
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
@@ -21,7 +23,8 @@ pub fn request(operation: Operation, model: &str, headers: &mut HeaderMap, body:
     let is_streamed = request.take("stream").is_some_and(|stream| stream.is_true());
     request.skip(&["model"]);
     let mut all_betas = request.take_strings("anthropic_beta")?;
-    let in_header: Vec<_> = betas(headers).map(str::to_owned).filter(|beta| !all_betas.contains(beta)).collect();
+    let in_body: HashSet<_> = all_betas.iter().map(String::as_str).collect();
+    let in_header: Vec<_> = betas(headers).filter(|beta| !in_body.contains(beta)).map(str::to_owned).collect();
     all_betas.extend(in_header);
     headers.remove(BETA_HEADER);
     if operation == Operation::Governed(Api::Converse) {

@@ -41,7 +41,7 @@ impl FrameDecoder {
                 (Some("event"), _) => {}
                 _ => {
                     let payload = parse(frame.payload()).unwrap_or_default();
-                    let in_payload = payload.get("message").or(payload.get("Message")).map(Node::text).transpose()?;
+                    let in_payload = payload.get("message").or(payload.get("Message")).and_then(|it| it.text().ok());
                     let error = object! {
                         "type": header(":exception-type").or(header(":error-code")),
                         "message": in_payload.as_deref().or(header(":error-message")).unwrap_or_default(),
@@ -69,8 +69,8 @@ fn write_chunk(payload: &[u8], out: &mut BytesMut) -> Result<()> {
 
 fn write_event(kind: &str, payload: &[u8], out: &mut BytesMut) -> Result<()> {
     let mut fields = parse(payload)?;
-    // Bedrock pads each event with `p`, to hide its length.
-    fields.skip(&["p"]);
+    // Bedrock pads each event with `p`, to hide its length. The frame's header gives the type.
+    fields.skip(&["p", "type"]);
     fields
         .0
         .iter()

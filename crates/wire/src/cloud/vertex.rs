@@ -26,7 +26,8 @@ pub fn request(
             let mut request = body::parse(body)?;
             request.skip(&["model"]);
             let version = body::take_version(&mut request, headers, "vertex-2023-10-16")?;
-            let action = if request.has("stream") && !is_count { "streamRawPredict" } else { "rawPredict" };
+            let is_streamed = request.get("stream").is_some_and(|stream| stream.is_true());
+            let action = if is_streamed && !is_count { "streamRawPredict" } else { "rawPredict" };
             let path = format!("/v1/{location}/{claude}/{}:{action}", if is_count { "count-tokens" } else { &name });
             let added = object! {"anthropic_version": version, "model": is_count.then_some(model)};
             Ok((path, body::write(added, &request)))

@@ -1,5 +1,7 @@
 //! Turns one response's HTTP stream into the socket's events, and collects its output for the next request.
 
+use std::collections::BTreeMap;
+
 use http::HeaderMap;
 use tidegate_policy::Class;
 
@@ -19,15 +21,14 @@ enum Stage {
 }
 
 struct OutputItem {
-    index: u64,
     json: Json,
     is_compaction: bool,
 }
 
 impl OutputItem {
-    fn new(index: u64, item: Node) -> OutputItem {
+    fn new(item: Node) -> OutputItem {
         let is_compaction = item.fields().is_ok_and(|item| item.str_or_empty("type") == "compaction");
-        OutputItem { index, json: Json::verbatim(item), is_compaction }
+        OutputItem { json: Json::verbatim(item), is_compaction }
     }
 }
 
@@ -41,7 +42,8 @@ pub struct ResponseEvents<'a> {
     headers: Option<Json>,
     id: Option<String>,
     next_sequence_number: u64,
-    output: Vec<OutputItem>,
+    /// By `output_index`, and then by order of arrival.
+    output: BTreeMap<(u64, usize), OutputItem>,
     output_bytes: usize,
     /// An `error` event and its form with a status. Which one is sent depends on whether `response.failed` follows.
     pending_error: Option<(Json, SocketError)>,
@@ -65,7 +67,7 @@ impl<'a> ResponseEvents<'a> {
             headers: None,
             id: None,
             next_sequence_number: 0,
-            output: Vec::new(),
+            output: BTreeMap::new(),
             output_bytes: 0,
             pending_error: None,
         }
@@ -150,8 +152,8 @@ impl<'a> ResponseEvents<'a> {
             return None;
         }
         // A compaction item replaces everything before it.
-        let compaction = self.output.iter().rposition(|item| item.is_compaction);
-        let output = self.output[compaction.unwrap_or(0)..].iter().map(|item| item.json.as_str().as_bytes());
+        let compaction = self.output.values().rposition(|item| item.is_compaction);
+        let output = self.output.values().skip(compaction.unwrap_or(0)).map(|item| item.json.as_str().as_bytes());
         Some(match compaction {
             Some(_) => History { stored_parent: None, items: join_items(output).into() },
             None => History {
@@ -172,26 +174,27 @@ impl<'a> ResponseEvents<'a> {
             "status": status,
             "model": self.create.model,
             "previous_response_id": self.create.previous_id,
-            "output": self.output.iter().map(|item| &item.json).collect::<Vec<_>>(),
+            "output": self.output.values().map(|item| &item.json).collect::<Vec<_>>(),
         };
         self.emit(
             object! {"type": kind, "sequence_number": self.next_sequence_number, "response": response.and(&more)},
         );
-        self.next_sequence_number += 1;
+        self.next_sequence_number = self.next_sequence_number.saturating_add(1);
     }
 
-    fn add_output(&mut self, item: OutputItem) {
+    fn add_output(&mut self, index: u64, item: Node) {
+        let item = OutputItem::new(item);
         self.output_bytes += item.json.as_str().len();
-        self.output.insert(self.output.partition_point(|other| other.index <= item.index), item);
+        self.output.insert((index, self.output.len()), item);
     }
 
     fn read(&mut self, data: &[u8]) {
-        if self.has_ended() || !data.trim_ascii_start().starts_with(b"{") {
-            return;
-        }
-        let Ok(mut event) = serde_json::from_slice::<Fields>(data) else {
+        let text = String::from_utf8_lossy(data);
+        let Some(fields) = text.trim_ascii_start().strip_prefix('{').filter(|_| !self.has_ended()) else { return };
+        let Ok(mut event) = serde_json::from_str::<Fields>(&text) else {
             // The client's parser may be more lenient, as Python's is with `NaN`.
-            return self.ready.push(String::from_utf8_lossy(data).into_owned());
+            let lane = self.create.lane.as_ref().map(|lane| format!(r#""stream_id":{},"#, Json::of(lane).as_str()));
+            return self.ready.push(["{", &lane.unwrap_or_default(), fields].concat());
         };
         let kind = event.str_or_empty("type");
         if kind == "error" || (kind.is_empty() && event.has("error")) {
@@ -202,7 +205,7 @@ impl<'a> ResponseEvents<'a> {
             "" => return,
             "response.output_item.done" => {
                 let index = event.integer(&["output_index"]);
-                event.get("item").into_iter().for_each(|item| self.add_output(OutputItem::new(index, item)));
+                event.get("item").into_iter().for_each(|item| self.add_output(index, item));
             }
             "response.completed" | "response.incomplete" => {
                 self.stage = Stage::Answered;
@@ -235,7 +238,7 @@ impl<'a> ResponseEvents<'a> {
         let items = event.at(&["response", "output"]).and_then(|output| output.list().ok()).unwrap_or_default();
         if items.len() > self.output.len() {
             (self.output, self.output_bytes) = Default::default();
-            items.into_iter().for_each(|item| self.add_output(OutputItem::new(0, item)));
+            items.into_iter().for_each(|item| self.add_output(0, item));
         }
     }
 }

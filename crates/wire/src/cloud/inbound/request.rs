@@ -1,5 +1,7 @@
 //! Rewrites a cloud's request as the one that the model's own vendor takes.
 
+use std::collections::HashSet;
+
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
@@ -93,7 +95,8 @@ fn to_messages(mut request: Fields, model: &str, streamed: bool, headers: &mut H
     };
     headers.insert("anthropic-version", version);
     let mut added = request.take_strings("anthropic_beta")?;
-    added.retain(|beta| !betas(headers).any(|in_header| in_header == beta));
+    let in_header: HashSet<_> = betas(headers).collect();
+    added.retain(|beta| !in_header.contains(beta.as_str()));
     if !added.is_empty() {
         headers.append(BETA_HEADER, header_value("anthropic_beta", &added.join(","))?);
     }
