@@ -2,7 +2,7 @@
 
 #![cfg_attr(fuzzing, no_main)]
 
-#[path = "../tests/fuzz/checks.rs"]
+#[path = "../tests/fuzz/checks/mod.rs"]
 mod checks;
 #[cfg(fuzzing)]
 #[path = "../tests/fuzz/mutate.rs"]

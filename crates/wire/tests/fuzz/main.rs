@@ -11,19 +11,27 @@ fn corpus() -> Vec<Vec<u8>> {
     inputs
 }
 
+fn assert_all_pass(inputs: impl IntoIterator<Item = Vec<u8>>) {
+    let failed = inputs.into_iter().filter(|input| {
+        let has_failed = std::panic::catch_unwind(|| checks::all(input)).is_err();
+        has_failed.then(|| eprintln!("the input was: {}", input.escape_ascii())).is_some()
+    });
+    assert_eq!(failed.count(), 0);
+}
+
 #[test]
 fn the_corpus_passes() {
-    corpus().iter().for_each(|input| checks::all(input));
+    assert_all_pass(corpus());
 }
 
 #[test]
 fn mutations_of_the_corpus_pass() {
     let (corpus, mut random) = (corpus(), fastrand::Rng::with_seed(1));
-    for _ in 0..2000 {
+    assert_all_pass((0..2000).map(|_| {
         let mut input = random.choice(&corpus).unwrap().clone();
         for _ in 0..random.u8(1..4) {
             mutate::mutate(&mut input, &mut random);
         }
-        checks::all(&input);
-    }
+        input
+    }));
 }

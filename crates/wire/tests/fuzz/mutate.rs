@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use fastrand::Rng;
 use serde::de::IgnoredAny;
 
-const VALUES: [&str; 14] = [
+const VALUES: [&str; 15] = [
     "null",
     "true",
     "false",
@@ -21,6 +21,7 @@ const VALUES: [&str; 14] = [
     "[]",
     "[{}]",
     r#""\ud800""#,
+    "\"private words\"",
     r#""\\\"\n""#,
 ];
 
