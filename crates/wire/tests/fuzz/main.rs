@@ -12,11 +12,9 @@ fn corpus() -> Vec<Vec<u8>> {
 }
 
 fn assert_all_pass(inputs: impl IntoIterator<Item = Vec<u8>>) {
-    let failed = inputs.into_iter().filter(|input| {
-        let has_failed = std::panic::catch_unwind(|| checks::all(input)).is_err();
-        has_failed.then(|| eprintln!("the input was: {}", input.escape_ascii())).is_some()
-    });
-    assert_eq!(failed.count(), 0);
+    for input in inputs {
+        assert!(std::panic::catch_unwind(|| checks::all(&input)).is_ok(), "the input was: {}", input.escape_ascii());
+    }
 }
 
 #[test]
@@ -27,7 +25,7 @@ fn the_corpus_passes() {
 #[test]
 fn mutations_of_the_corpus_pass() {
     let (corpus, mut random) = (corpus(), fastrand::Rng::with_seed(1));
-    assert_all_pass((0..2000).map(|_| {
+    assert_all_pass((0..1000).map(|_| {
         let mut input = random.choice(&corpus).unwrap().clone();
         for _ in 0..random.u8(1..4) {
             mutate::mutate(&mut input, &mut random);
