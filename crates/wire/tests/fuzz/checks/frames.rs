@@ -33,7 +33,7 @@ fn decode(frames: &[u8]) -> Option<Vec<Vec<u8>>> {
         assert!(value_of(&event.data).is_none_or(|data| data["type"].as_str().unwrap().as_bytes() == event.name));
         event.data.into_owned()
     };
-    Some(events.iter().map(data_of).collect()).filter(|_| is_valid)
+    is_valid.then_some(events.iter().map(data_of).collect())
 }
 
 /// Puts an event in a frame, because a mutated frame would never get past its checksums.
