@@ -117,7 +117,8 @@ fn execute_on_new_runtime(command: Command, connect: Connect) -> anyhow::Result<
 pub fn main(arguments: impl IntoIterator<Item = OsString>, connect: Connect) -> u8 {
     execute_on_new_runtime(Cli::parse_from(arguments).command, connect).unwrap_or_else(|error| {
         // `eprintln!` would panic if standard error is a file on a full disk.
-        let _ = writeln!(std::io::stderr(), "tidegate: {error:#}");
+        let lines: Vec<_> = format!("{error:#}").lines().map(text::sanitize).collect();
+        let _ = writeln!(std::io::stderr(), "tidegate: {}", lines.join("\n"));
         1
     })
 }

@@ -10,10 +10,14 @@ use anyhow::{Context, anyhow, bail, ensure};
 use super::notes::{Heading, Notes};
 use super::variables::redact;
 use super::yaml::{self, Map, Value};
-use crate::text::sanitize;
+use crate::text::{sanitize, truncate};
 
 /// For a file together with those that it includes.
 const MAX_BYTES: u64 = 4 << 20;
+/// Each configuration that is held as text gets the parser's whole budget, so only this many are parsed.
+const MAX_EMBEDDED_TEXTS: u32 = 4;
+/// How much of a place in a file is shown.
+const MAX_PATH_CHARS: usize = 200;
 const SECTIONS: [&str; 4] = ["model_list", "litellm_settings", "router_settings", "general_settings"];
 
 pub fn read(path: &Path, notes: &Notes) -> anyhow::Result<Map> {
@@ -65,9 +69,9 @@ fn unwrap(mut documents: Vec<Value>, notes: &Notes) -> anyhow::Result<Map> {
     {
         return Ok(std::mem::take(map));
     }
-    let mut found = Vec::new();
+    let (mut found, mut texts_left) = (Vec::new(), MAX_EMBEDDED_TEXTS);
     for document in documents {
-        search(document, "", true, &mut found)?;
+        search(document, "", &mut texts_left, &mut found)?;
     }
     let places = redact(&found.iter().map(|(place, _)| place.as_str()).collect::<Vec<_>>().join("`, `"));
     ensure!(found.len() < 2, "this holds several LiteLLM configurations (`{places}`); put one in a file of its own");
@@ -78,22 +82,25 @@ fn unwrap(mut documents: Vec<Value>, notes: &Notes) -> anyhow::Result<Map> {
 }
 
 /// Collects each mapping that has a `model_list`, with its path. A ConfigMap holds it as text, and Helm as a mapping.
-fn search(value: Value, path: &str, parse_text: bool, found: &mut Vec<(String, Map)>) -> anyhow::Result<()> {
+fn search(value: Value, path: &str, texts_left: &mut u32, found: &mut Vec<(String, Map)>) -> anyhow::Result<()> {
     let children: Vec<(String, Value)> = match value {
         Value::Map(map) if map.entries.contains_key("model_list") => {
             found.push((path.into(), map));
             return Ok(());
         }
-        Value::Scalar(text) if parse_text && text.lines().any(|line| line.trim_start().starts_with("model_list:")) => {
+        Value::Scalar(text)
+            if *texts_left > 0 && text.lines().any(|line| line.trim_start().starts_with("model_list:")) =>
+        {
+            *texts_left -= 1;
             let documents = parse(&text).with_context(|| format!("in the text of `{}`", redact(path)))?;
-            return documents.into_iter().try_for_each(|document| search(document, path, false, found));
+            return documents.into_iter().try_for_each(|document| search(document, path, &mut 0, found));
         }
         Value::Map(map) => map.entries.into_iter().collect(),
         Value::List(items) => (0..).map(|index| index.to_string()).zip(items).collect(),
         _ => Vec::new(),
     };
-    let path_of = |key: String| if path.is_empty() { key } else { format!("{path}.{key}") };
-    children.into_iter().try_for_each(|(key, child)| search(child, &path_of(key), parse_text, found))
+    let path_of = |key: String| if path.is_empty() { key } else { format!("{}.{key}", truncate(path, MAX_PATH_CHARS)) };
+    children.into_iter().try_for_each(|(key, child)| search(child, &path_of(key), texts_left, found))
 }
 
 /// Removes `include` from `config`, and returns its files. Each is beside `declared_in`, or else beside `root`.

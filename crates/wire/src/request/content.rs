@@ -153,7 +153,7 @@ impl<'a> Content<'a> {
             if self.parents.is_empty() {
                 return Ok(start..span.end);
             }
-            if span.start == start && lexer.json[start] == b'[' && section != Section::Settings {
+            if span.start == start && lexer.json[start] == b'[' {
                 pending = self.begin_array(tokens, section, dialect);
             } else if self.parents.len() == 1
                 && token == Token::Close
@@ -167,18 +167,19 @@ impl<'a> Content<'a> {
 
     fn begin_array(&mut self, tokens: &mut Validator, section: Section, dialect: Dialect) -> Option<PendingRun> {
         let (cache, tenant) = self.cache?;
-        let context = [section as u8, dialect as u8, self.prefixes.fresh_part()?];
+        let context = [section as u8, dialect as u8, self.prefixes.fresh_part()? as u8];
         self.skip_known_runs(cache.first_hash(tenant, &context), tokens)
     }
 
     fn store_run(&mut self, run: PendingRun, tokens: &mut Validator) -> Option<PendingRun> {
         let (start, end) = (run.start, tokens.lexer.span().end);
+        let prefixes = self.prefixes.run_from(run.first_boundary)?;
         let hash = self.cache?.0.insert(run.miss, &tokens.lexer.json[start..end], |hash| Run {
             length: end - start,
             hash,
             totals: self.totals,
             messages: self.messages[run.first_message..].iter().map(|at| at.start - start..at.end - start).collect(),
-            prefixes: self.prefixes.run_from(run.first_boundary),
+            prefixes,
         });
         self.skip_known_runs(hash, tokens)
     }
@@ -196,7 +197,7 @@ impl<'a> Content<'a> {
             };
             (hash, self.totals) = (run.hash, run.totals);
             self.messages.extend(run.messages.iter().map(|at| start + at.start..start + at.end));
-            run.prefixes.iter().for_each(|prefixes| self.prefixes.append_run(prefixes));
+            self.prefixes.append_run(&run.prefixes);
             tokens.skip_items_to(start + run.length);
         }
     }

@@ -43,6 +43,8 @@ pub(super) struct PrefixHasher {
     current: Option<(Part, f64)>,
     /// The hash and the tokens of each part so far.
     parts: [(u64, f64); 3],
+    /// How many top-level fields have added to each part.
+    fields: [usize; 3],
     boundaries: Vec<Boundary>,
     /// The block being read has a cache mark.
     pub is_marked: bool,
@@ -74,13 +76,13 @@ impl PrefixHasher {
     }
 
     pub fn begin_part(&mut self, part: Part) {
+        self.fields[part as usize] += 1;
         self.current = Some((part, self.parts[part as usize].1));
     }
 
-    /// A number for the part being read. `None` if an earlier field has added to it, so that its runs depend on that.
-    pub fn fresh_part(&self) -> Option<u8> {
-        let Some((part, _)) = self.current else { return Some(u8::MAX) };
-        self.boundaries.iter().all(|boundary| boundary.part != part).then_some(part as u8)
+    /// The part being read, unless an earlier field belongs to it too, which would change its hashes.
+    pub fn fresh_part(&self) -> Option<Part> {
+        self.current.map(|(part, _)| part).filter(|part| self.fields[*part as usize] == 1)
     }
 
     /// The first boundary that reading on can change or add.

@@ -27,12 +27,12 @@ pub(super) struct Run {
     pub totals: Totals,
     /// Offsets count from the run's start.
     pub messages: Box<[Range<usize>]>,
-    pub prefixes: Option<PrefixRun>,
+    pub prefixes: PrefixRun,
 }
 
 impl Run {
     fn size(&self) -> usize {
-        size_of::<Run>() + size_of_val(&*self.messages) + self.prefixes.as_ref().map_or(0, PrefixRun::heap_size)
+        size_of::<Run>() + size_of_val(&*self.messages) + self.prefixes.heap_size()
     }
 }
 

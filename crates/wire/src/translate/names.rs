@@ -9,6 +9,8 @@ use crate::neutral::{Conversation, Part, Role, ToolChoice};
 use crate::rules::TargetRules;
 
 const MAX_NAME_BYTES: usize = 64;
+/// Pairing takes quadratic time if the results are out of order.
+const MAX_PARALLEL_CALLS: usize = 1000;
 
 struct PendingCall {
     id: String,
@@ -21,6 +23,9 @@ pub(super) fn pair_calls(conversation: &mut Conversation, rules: TargetRules) ->
     let (mut uses, mut used_ids) = (HashMap::<String, usize>::new(), HashSet::new());
     let mut pending = Vec::<PendingCall>::new();
     for turn in &mut conversation.turns {
+        if pending.len() > MAX_PARALLEL_CALLS {
+            return refuse(format!("a turn has over {MAX_PARALLEL_CALLS} tool calls"));
+        }
         let mut remaining = VecDeque::from(std::mem::take(&mut turn.parts));
         for call in pending.drain(..) {
             let is_its_result = |part: &Part| match part {

@@ -11,6 +11,8 @@ use crate::rules::Rule;
 
 /// OpenAI's limit. Above it, tools that the model has not loaded are left out.
 const MAX_TOOLS: usize = 128;
+/// Each piece of an answer is searched for each stop sequence.
+const MAX_STOP_SEQUENCES: usize = 256;
 const NO_TOOLS_NOTICE: &str =
     "Web search and all other tools are unavailable. If you need one, say so, and never make up its results.";
 
@@ -58,6 +60,9 @@ pub(super) fn prepare(
     }
     relax_tool_choice(conversation, plan, dropped)?;
     if (target.check_stop_sequences)(&conversation.stop_sequences, plan).is_err() {
+        if conversation.stop_sequences.len() > MAX_STOP_SEQUENCES {
+            return refuse(format!("there are over {MAX_STOP_SEQUENCES} stop sequences"));
+        }
         edits.stop_sequences = std::mem::take(&mut conversation.stop_sequences);
         edits.stop_sequences.retain(|sequence| !sequence.is_empty());
     }

@@ -1,11 +1,13 @@
 //! Reads the tools of a chat or Responses request. Each becomes a function, since every API has those.
 
 use crate::apis::DroppedFields;
-use crate::json::{Fields, Json, Node, Result, unsupported};
+use crate::json::{Fields, Json, Node, Result, refuse, unsupported};
 use crate::neutral::{CallerTool, Conversation, Tool, ToolCall, ToolKind};
 
 /// The function that stands for a tool search that the client runs.
 pub const SEARCH_TOOL: &str = "tool_search";
+/// A namespace's name is copied for each of its tools.
+const MAX_NAMESPACE_BYTES: usize = 256;
 /// Tools that the client runs, and whose parameters only OpenAI's models know.
 const CLIENT_TOOLS: &[&str] = &["apply_patch", "computer", "local_shell", "shell"];
 
@@ -71,7 +73,11 @@ pub fn add_tools(
                 (ToolKind::Search, SEARCH_TOOL.into(), fields.take("parameters").map(Json::of))
             }
             "namespace" if namespace.is_none() => {
-                add_tools(fields.take_list("tools")?, Some(&fields.take_required("name")?), conversation, dropped)?;
+                let name = fields.take_required("name")?;
+                if name.len() > MAX_NAMESPACE_BYTES {
+                    return refuse(format!("a namespace's name is over {MAX_NAMESPACE_BYTES} bytes"));
+                }
+                add_tools(fields.take_list("tools")?, Some(&name), conversation, dropped)?;
                 continue;
             }
             other => {

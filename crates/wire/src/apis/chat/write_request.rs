@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+
 use super::signed_tool_call;
 use crate::apis::common::schema::{self, forbid_extra_properties, reject_keywords};
 use crate::apis::common::stable_hash;
@@ -170,14 +172,8 @@ fn to_strict_schema(schema: &Json) -> Option<Json> {
     fn rewrite(node: Node, depth: usize) -> Result<Json> {
         let fields = node.fields()?;
         reject_keywords(&fields, &["allOf", "oneOf", "not", "if", "uniqueItems", "patternProperties"])?;
-        let required = fields.clone().take_strings("required")?;
-        if !fields
-            .clone()
-            .take_object("properties")?
-            .0
-            .iter()
-            .all(|(name, _)| required.iter().any(|field| field == name))
-        {
+        let required = HashSet::<_>::from_iter(fields.clone().take_strings("required")?);
+        if !fields.clone().take_object("properties")?.0.iter().all(|(name, _)| required.contains(&**name)) {
             return refuse("a property is optional");
         }
         forbid_extra_properties(&fields, depth, rewrite)

@@ -1,4 +1,5 @@
 use std::borrow::Cow;
+use std::collections::HashMap;
 
 use super::{is_signed, take_objects};
 use crate::apis::DroppedFields;
@@ -200,7 +201,8 @@ fn from_openapi(node: Node, depth: usize) -> Result<Json> {
             },
             "properties" if !order.is_empty() => {
                 let mut properties = value.fields()?.0;
-                properties.sort_by_key(|(name, _)| order.iter().position(|next| next == name).unwrap_or(usize::MAX));
+                let positions: HashMap<_, _> = order.iter().enumerate().rev().map(|(at, name)| (&**name, at)).collect();
+                properties.sort_by_key(|(name, _)| positions.get(&**name).copied().unwrap_or(usize::MAX));
                 let add = |all: Json, (name, node): (Cow<str>, Node)| {
                     Ok(all.with(&name, rewrite_subschemas("items", node, depth, from_openapi)?))
                 };
