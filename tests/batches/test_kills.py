@@ -1,5 +1,6 @@
 """Kills and lost replies. Run with `-k five --items 60000 -s` for the long version."""
 
+import shutil
 import time
 
 import psutil
@@ -113,6 +114,19 @@ def test_a_job_that_is_slow_to_appear_in_the_listing_is_not_created_again(batch,
     batch.flags = []
     batch.write(range(3))
     batch.run(*VIA)
+    batch.assert_answered_once(range(3))
+
+
+@only(Anthropic)
+def test_a_job_that_is_collected_twice_is_in_the_ledger_once(batch, vendor):
+    """Restoring the state directory has the effect of a kill just before the job is marked as collected."""
+    vendor.faults["before download"].append(batch.kill_and_hang_up)
+    batch.write(range(3))
+    batch.run(*VIA, status=-9)
+    uncollected = shutil.copytree(batch.state, batch.folder / "copy")
+    batch.run(*VIA)
+    uncollected.rename(batch.state)
+    assert "with 3 of 3 answered" in batch.run(*VIA)
     batch.assert_answered_once(range(3))
 
 

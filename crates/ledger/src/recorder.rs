@@ -31,6 +31,8 @@ struct Writer {
     entry_number: u64,
     /// An entry that the store may or may not have. It is sent again unchanged.
     unconfirmed: Option<Vec<u8>>,
+    /// The entries from `record_once` that the store may not have yet, with their ids.
+    with_ids: Vec<(u64, Vec<u8>)>,
 }
 
 pub struct Recorder {
@@ -72,10 +74,21 @@ impl Recorder {
         sums.entry((hour, series.number_of(names))).or_default().add(totals);
     }
 
+    /// Records a charge that another process may have recorded already, under the same `id`.
+    pub async fn record_once(&self, id: u64, hour: Hour, names: Names, totals: Totals) {
+        let entry: Entry = vec![(hour, names, totals)];
+        self.writer.lock().await.with_ids.push((id, encode(&entry)));
+        self.has_pending.notify_one();
+    }
+
     /// Writes all that has been recorded. After an error, nothing is lost, and a later call writes it.
     pub async fn flush(&self) -> Result<(), StoreError> {
         let mut writer = self.writer.lock().await;
         self.append(&mut writer).await?;
+        while let Some((id, entry)) = writer.with_ids.last() {
+            self.note_appended(entry, self.store.append_once(*id, entry).await?);
+            writer.with_ids.pop();
+        }
         let pending = std::mem::take(&mut *self.pending.lock());
         writer.unconfirmed = (!pending.sums.is_empty()).then(|| pending.encode());
         self.append(&mut writer).await
@@ -83,17 +96,21 @@ impl Recorder {
 
     async fn append(&self, writer: &mut Writer) -> Result<(), StoreError> {
         let Some(entry) = &writer.unconfirmed else { return Ok(()) };
-        let position = self.store.append(self.id, writer.entry_number, entry).await?;
+        self.note_appended(entry, self.store.append(self.id, writer.entry_number, entry).await?);
+        (writer.entry_number, writer.unconfirmed) = (writer.entry_number + 1, None);
+        Ok(())
+    }
+
+    fn note_appended(&self, entry: &[u8], position: Option<u64>) {
         if position.is_some_and(|position| position % COMPACTION_BYTES < entry.len() as u64) {
             self.needs_compaction.notify_one();
         }
-        *writer = Writer { entry_number: writer.entry_number + 1, unconfirmed: None };
-        Ok(())
     }
 
     /// Whether the store has all that has been recorded.
     pub fn is_saved(&self) -> bool {
-        self.writer.try_lock().is_ok_and(|writer| writer.unconfirmed.is_none()) && self.pending.lock().sums.is_empty()
+        self.writer.try_lock().is_ok_and(|writer| writer.unconfirmed.is_none() && writer.with_ids.is_empty())
+            && self.pending.lock().sums.is_empty()
     }
 
     /// Writes and compacts until `closing` completes, and then writes what is left. `on_result` is told of each write,

@@ -31,6 +31,10 @@ impl LedgerStore for Flaky {
         self.run(self.0.append(writer, number, body)).await
     }
 
+    async fn append_once(&self, id: u64, body: &[u8]) -> Result<Option<u64>, StoreError> {
+        self.run(self.0.append_once(id, body)).await
+    }
+
     async fn read_log(&self, after: u64) -> Result<Vec<LogEntry>, StoreError> {
         self.0.read_log(after).await
     }

@@ -29,6 +29,9 @@ pub trait LedgerStore: Send + Sync {
     /// `number`: if the entry was added after all, that returns `None`.
     async fn append(&self, writer: u64, number: u64, body: &[u8]) -> Result<Option<u64>, StoreError>;
 
+    /// Like `append`, but returns `None` if any process has added an entry with this `id` in the last 90 days.
+    async fn append_once(&self, id: u64, body: &[u8]) -> Result<Option<u64>, StoreError>;
+
     /// The next entries after a position. Empty at the end of the log.
     async fn read_log(&self, after: u64) -> Result<Vec<LogEntry>, StoreError>;
 

@@ -17,6 +17,7 @@ const SCHEMA: &str = "
     CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, body BLOB);
     CREATE TABLE blocks (month INTEGER, number INTEGER, through INTEGER, body BLOB, PRIMARY KEY (month, number));
 ";
+const ADD_ENTRY_IDS: &str = "CREATE TABLE entry_ids (id INTEGER PRIMARY KEY);";
 
 pub struct SqliteLedger {
     data_dir: PathBuf,
@@ -37,7 +38,7 @@ impl SqliteLedger {
     ) -> Result<T, StoreError> {
         let (slot, data_dir) = (self.database.clone(), self.data_dir.clone());
         let run = move || {
-            let schema = Schema { migrations: &[SCHEMA], synced: false };
+            let schema = Schema { migrations: &[SCHEMA, ADD_ENTRY_IDS], synced: false };
             let open = || Database::open(Some(&data_dir), FILE_NAME, schema).map(Arc::new);
             let known = slot.lock().clone();
             let database = known.map_or_else(open, Ok)?;
@@ -46,6 +47,14 @@ impl SqliteLedger {
         };
         tokio::task::spawn_blocking(run).await?
     }
+}
+
+/// Returns the entry's position.
+fn insert_entry(connection: &Connection, body: &[u8]) -> rusqlite::Result<u64> {
+    let insert =
+        "INSERT INTO log SELECT coalesce(max(seq), 0) + length(?1), ?1 FROM sqlite_sequence WHERE name = 'log'";
+    connection.prepare_cached(insert)?.execute([body])?;
+    Ok(connection.last_insert_rowid() as u64)
 }
 
 fn read_block(connection: &Connection, month: u32, number: u32) -> rusqlite::Result<Option<Block>> {
@@ -62,11 +71,20 @@ impl LedgerStore for SqliteLedger {
             if *last_appended.lock() == Some((writer, number)) {
                 return Ok(None);
             }
-            let insert = "
-                INSERT INTO log SELECT coalesce(max(seq), 0) + length(?1), ?1 FROM sqlite_sequence WHERE name = 'log'";
-            connection.prepare_cached(insert)?.execute([body])?;
+            let position = insert_entry(connection, &body)?;
             *last_appended.lock() = Some((writer, number));
-            Ok(Some(connection.last_insert_rowid() as u64))
+            Ok(Some(position))
+        })
+        .await
+    }
+
+    async fn append_once(&self, id: u64, body: &[u8]) -> Result<Option<u64>, StoreError> {
+        let body = body.to_vec();
+        self.run(move |connection| {
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let is_new = transaction.execute("INSERT OR IGNORE INTO entry_ids VALUES (?1)", [id as i64])? == 1;
+            let position = is_new.then(|| insert_entry(&transaction, &body)).transpose()?;
+            transaction.commit().map(|()| position)
         })
         .await
     }

@@ -193,6 +193,10 @@ async fn ledger_conforms(one: &dyn LedgerStore, other: &dyn LedgerStore) {
     assert_eq!(log(0).await.count(), 1);
     one.delete_month(30).await.unwrap();
     assert_eq!((one.months().await.unwrap(), one.read_blocks(30, &[5]).await.unwrap()), (vec![4], vec![None]));
+
+    assert_eq!(one.append_once(u64::MAX, body).await.unwrap(), Some(second + 8));
+    assert_eq!(other.append_once(u64::MAX, body).await.unwrap(), None);
+    assert_eq!(other.append_once(7, body).await.unwrap(), Some(second + 12));
 }
 
 #[tokio::test]

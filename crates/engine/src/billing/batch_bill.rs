@@ -3,14 +3,15 @@
 //! The job is opened under the creator's name for it, before the provider has heard of it. So it is billed once even if
 //! the reply that creates it is lost. Nothing polls it: the creator reads the results anyway, and passes them in.
 
+use tidegate_ledger::{Hour, Totals};
 use tidegate_policy::{Amount, BudgetRequest, Charge, Class, Demand, Job, Tier, Usage};
 use tidegate_wire::ReplySummary;
 
-use super::Biller;
 use super::batch::{charge_for_result, worst_case_of_call};
 use super::claim::lift_usd_limits_if_free;
 use super::job::{JobKind, MAX_JOBS, job_key};
 use super::pass_through::MIN_HOLD;
+use super::{Biller, Billing};
 use crate::Refusal;
 use crate::caller::Caller;
 use crate::limiter::AdmissionError;
@@ -83,22 +84,23 @@ impl BatchBill {
         self.calls += calls;
     }
 
-    /// Replaces the hold of the job called `name` with its cost. Repeating this changes nothing.
-    pub async fn charge_budgets(&self, name: &str) {
-        let limiter = &self.biller.billing.limiter;
-        limiter.update_job(job_key(name), |job, now| job.at_total(self.total.amount(), true, now));
-        limiter.save_job(job_key(name)).await;
-    }
-
-    /// Writes the cost to the usage ledger, and returns it.
-    pub async fn record(self) -> Charge {
-        if self.calls > 0 {
-            self.biller.report_calls(self.calls, self.total, &[]);
+    /// Replaces the hold of the job called `name` with its cost, writes that to the usage ledger, and returns it. If
+    /// this is repeated after a kill, the budgets and the ledger still count the job once.
+    pub async fn settle(self, name: &str) -> Charge {
+        let (BatchBill { biller, total, calls, .. }, key) = (self, job_key(name));
+        let Billing { limiter, history, .. } = &*biller.billing;
+        limiter.update_job(key, |job, now| job.at_total(total.amount(), true, now));
+        limiter.save_job(key).await;
+        if calls == 0 {
+            return total;
         }
-        if let Some(ledger) = &self.biller.billing.history.ledger {
+        biller.notify_observers(total, &[]);
+        if let Some(ledger) = &history.ledger {
+            let (names, totals) = (biller.payer.names(&biller.target), Totals { calls, ..Totals::of_call(&total) });
+            ledger.record_once(key, Hour::of(limiter.now()), names, totals).await;
             // After an error, the ledger keeps the entry and tries again in the background.
             let _ = ledger.flush().await;
         }
-        self.total
+        total
     }
 }

@@ -41,6 +41,11 @@ impl Payer {
         let caller = caller.paying_caller();
         Payer::new(caller.team(), caller.grant.as_ref().map(|grant| &*grant.name), caller.shown_agent())
     }
+
+    pub fn names(&self, target: &str) -> Names {
+        let Payer { team, key, agent } = self.clone();
+        Names { team, key, agent, model: target[..target.floor_char_boundary(MAX_NAME_BYTES)].to_owned() }
+    }
 }
 
 impl BillingHistory {
@@ -53,9 +58,7 @@ impl BillingHistory {
 
     pub(super) fn record(&self, payer: &Payer, target: &str, totals: &Totals, now: Time) {
         let Some(ledger) = &self.ledger else { return };
-        let Payer { team, key, agent } = payer.clone();
-        let model = target[..target.floor_char_boundary(MAX_NAME_BYTES)].to_owned();
-        ledger.record(Hour::of(now), Names { team, key, agent, model }, totals);
+        ledger.record(Hour::of(now), payer.names(target), totals);
     }
 
     pub async fn write_ledger(self: Arc<Self>, limiter: Arc<Limiter>, closing: CancellationToken) {

@@ -116,6 +116,10 @@ impl Biller {
     fn report_calls(&self, calls: u64, charge: Charge, budgets: &[Budget]) {
         let Billing { history, limiter, .. } = &*self.billing;
         history.record(&self.payer, &self.target, &Totals { calls, ..Totals::of_call(&charge) }, limiter.now());
+        self.notify_observers(charge, budgets);
+    }
+
+    fn notify_observers(&self, charge: Charge, budgets: &[Budget]) {
         self.tracker.add(charge);
         self.observers.observe(&Event::Charged { target: &self.target, charge });
         if charge.lacks_price && self.price.is_unknown && budgets.iter().any(|budget| budget.limit.usd.is_finite()) {

@@ -12,7 +12,10 @@ use super::{BULK_TIMEOUT, RedisAddress};
 use crate::ledger::MAX_ENTRIES_PER_READ;
 use crate::{Block, LedgerStore, LogEntry, StoreError};
 
-/// KEYS: the log, its last position, and the writer's last number. ARGV: the number and the body.
+const WRITER_TTL_SECS: u64 = 86_400;
+const ID_TTL_SECS: u64 = 90 * 86_400;
+
+/// KEYS: the log, its last position, and the writer's last number. ARGV: the number, the body and the number's lifetime.
 static APPEND: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
         "
@@ -22,7 +25,7 @@ static APPEND: LazyLock<Script> = LazyLock::new(|| {
     local position = string.format('%.0f', (redis.call('GET', KEYS[2]) or time[1] * 1e6) + #ARGV[2])
     redis.call('ZADD', KEYS[1], position, position .. ' ' .. ARGV[2])
     redis.call('SET', KEYS[2], position)
-    redis.call('SET', KEYS[3], ARGV[1], 'EX', 86400)
+    redis.call('SET', KEYS[3], ARGV[1], 'EX', ARGV[3])
     return position",
     )
 });
@@ -64,7 +67,12 @@ fn key(name: impl std::fmt::Display) -> String {
 impl LedgerStore for RedisLedger {
     async fn append(&self, writer: u64, number: u64, body: &[u8]) -> Result<Option<u64>, StoreError> {
         let keys = [key("log"), key("position"), key(format_args!("writer:{writer:x}"))];
-        self.0.run(&APPEND, &keys, &(number, body), BULK_TIMEOUT).await
+        self.0.run(&APPEND, &keys, &(number, body, WRITER_TTL_SECS), BULK_TIMEOUT).await
+    }
+
+    async fn append_once(&self, id: u64, body: &[u8]) -> Result<Option<u64>, StoreError> {
+        let keys = [key("log"), key("position"), key(format_args!("once:{id:x}"))];
+        self.0.run(&APPEND, &keys, &(0, body, ID_TTL_SECS), BULK_TIMEOUT).await
     }
 
     async fn read_log(&self, after: u64) -> Result<Vec<LogEntry>, StoreError> {

@@ -120,9 +120,7 @@ impl Driver<'_> {
     pub async fn settle(&mut self, open: &mut OpenJob, bill: BatchBill) -> anyhow::Result<()> {
         self.calls.output.sync()?;
         let _uninterrupted = self.uninterrupted.lock().await;
-        bill.charge_budgets(&open.job.name).await;
-        // Only the ledger's entry would count twice if this were repeated, so nothing comes between it and the save.
-        self.usd += bill.record().await.usd;
+        self.usd += bill.settle(&open.job.name).await.usd;
         open.job.stage = Stage::Settled;
         self.store.save(&open.job)
     }
