@@ -50,10 +50,11 @@ impl Display for Settings {
         }
         self.describe_prices(f)?;
         for rule in &self.prices {
-            let Price { input, cache_read, cache_write, output, .. } = rule.price.price;
+            let Price { input, output, .. } = rule.price.price;
             writeln!(f, "price of {}", rule.models)?;
-            let cache = format!("${cache_read} read from cache, ${cache_write} cached");
-            writeln!(f, "  a million tokens: ${input} in, {cache}, ${output} out")?;
+            let read = rule.cache_read.map_or_default(|usd| format!("${usd} read from cache, "));
+            let written = rule.cache_write.map_or_default(|usd| format!("${usd} cached, "));
+            writeln!(f, "  a million tokens: ${input} in, {read}{written}${output} out")?;
         }
         self.describe_routes(f)?;
         self.describe_breaker_and_guards(f)?;

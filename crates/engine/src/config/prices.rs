@@ -38,25 +38,47 @@ impl ModelPrice {
     pub(crate) fn max_output_or_default(&self) -> u64 {
         self.max_output.unwrap_or(UNKNOWN_MAX_OUTPUT)
     }
-
-    /// Adds what a configured price leaves out, from the model's row in the built-in table.
-    fn completed_from(self, table: ModelPrice) -> ModelPrice {
-        let mut price = Price { factors: table.price.factors, long_context: table.price.long_context, ..self.price };
-        price.per_search = if price.is_free() { 0.0 } else { table.price.per_search };
-        // If cache writes cost extra, a long-lived one costs the same multiple of the input price as in the table.
-        if price.cache_write > price.input && table.price.long_cache_write > table.price.input {
-            price.long_cache_write = price.input * table.price.long_cache_write / table.price.input;
-        }
-        let max_output = self.max_output.or(table.max_output);
-        ModelPrice { price, max_output, max_input: self.max_input.or(table.max_input), ..self }
-    }
 }
 
 #[derive(Clone, Debug)]
 pub struct PriceRule {
     /// Matches `model` or `provider/model`.
     pub models: WildMatch,
+    /// The price of a model that is not in the built-in table.
     pub price: ModelPrice,
+    /// The cache prices, if the rule gives them.
+    pub cache_read: Option<f64>,
+    pub cache_write: Option<f64>,
+}
+
+impl PriceRule {
+    /// Adds what the rule leaves out, from the model's row in the built-in table. Prices for cached tokens and media
+    /// keep their ratio to the price of text.
+    fn completed_from(&self, table: ModelPrice) -> ModelPrice {
+        let (own, list) = (self.price.price, table.price);
+        let as_input = |usd: f64| (list.input > 0.0).then(|| own.input * usd / list.input);
+        let as_output = |usd: f64| (list.output > 0.0).then(|| own.output * usd / list.output);
+        let cache_write = self.cache_write.or(as_input(list.cache_write)).unwrap_or(own.cache_write);
+        let has_write_premium = cache_write > own.input && list.long_cache_write > list.input;
+        let long_cache_write = as_input(list.long_cache_write).filter(|_| has_write_premium);
+        let price = Price {
+            input: own.input,
+            output: own.output,
+            cache_read: self.cache_read.or(as_input(list.cache_read)).unwrap_or(own.cache_read),
+            cache_write,
+            long_cache_write: long_cache_write.unwrap_or(own.long_cache_write.max(cache_write)),
+            audio_input: list.audio_input.and_then(as_input),
+            image_input: list.image_input.and_then(as_input),
+            audio_output: list.audio_output.and_then(as_output),
+            image_output: list.image_output.and_then(as_output),
+            video_output: list.video_output.and_then(as_output),
+            // The list's prices for a search, an image or a second stay, unless the rule makes the model free.
+            ..if own.is_free() { own } else { list }
+        };
+        let (max_output, max_input) =
+            (self.price.max_output.or(table.max_output), self.price.max_input.or(table.max_input));
+        ModelPrice { price, max_output, max_input, ..self.price }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -199,9 +221,10 @@ impl Settings {
             rule.models.matches(name) || rule.models.matches(&format!("{}/{name}", provider.name))
         };
         let rule = self.prices.iter().find(|rule| covers(rule, name) || covers(rule, model));
-        match (rule.map(|rule| rule.price), provider.table_price(model)) {
-            (Some(configured), Some(table)) => configured.completed_from(table),
-            (Some(known), None) | (None, Some(known)) => known,
+        match (rule, provider.table_price(model)) {
+            (Some(rule), Some(table)) => rule.completed_from(table),
+            (Some(rule), None) => rule.price,
+            (None, Some(known)) => known,
             (None, None) => {
                 let price = self.unknown_models.price;
                 ModelPrice { price, is_guess: true, is_unknown: true, ..ModelPrice::default() }

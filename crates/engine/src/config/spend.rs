@@ -67,7 +67,8 @@ pub(super) fn price(models: &str, raw: &file::Price) -> PriceRule {
         max_input: raw.max_input.map(|count| count.0),
         ..ModelPrice::default()
     };
-    PriceRule { models: WildMatch::new(models.trim()), price }
+    let [cache_read, cache_write] = [raw.cache_read, raw.cache_write].map(|usd| usd.map(|usd| usd.0));
+    PriceRule { models: WildMatch::new(models.trim()), price, cache_read, cache_write }
 }
 
 pub(super) fn unknown_models(raw: &file::UnknownModels) -> UnknownModels {
