@@ -4,7 +4,7 @@ use crate::{Amount, Demand, Estimate, Usage};
 
 /// A call with no output cap holds budget for at least its model's maximum output divided by this.
 const MIN_HOLD_DIVISOR: u64 = 32;
-/// An interrupted call is charged its whole output cap if the cap is at most this many tokens.
+/// A provider finishes an interrupted call that is not streamed. It is charged its whole output cap, up to this size.
 const SMALL_CAP_TOKENS: f64 = 4096.0;
 /// The assumed generation speed while output or reasoning is not visible.
 const TOKENS_PER_SEC: f64 = 200.0;
@@ -84,9 +84,14 @@ pub fn usual_output_hold(max_output: u64, peak_output: Option<u64>) -> u64 {
     peak_output.unwrap_or(0).saturating_mul(2).clamp(max_output / MIN_HOLD_DIVISOR, max_output)
 }
 
-/// The output tokens to charge for a call interrupted after `seconds`, with `received` tokens received.
+/// The output tokens to charge for a stream interrupted after `seconds`, with `received` tokens received.
+fn output_of_cut_stream(cap: f64, received: u64, seconds: f64) -> u64 {
+    cap.min(received as f64 + TOKENS_PER_SEC * seconds) as u64
+}
+
+/// The same for a call that is not streamed.
 pub fn output_of_cut_call(cap: f64, received: u64, seconds: f64) -> u64 {
-    (if cap <= SMALL_CAP_TOKENS { cap } else { cap.min(received as f64 + TOKENS_PER_SEC * seconds) }) as u64
+    if cap <= SMALL_CAP_TOKENS { cap as u64 } else { output_of_cut_stream(cap, received, seconds) }
 }
 
 /// What was observed of a call whose final usage never arrived.
@@ -105,6 +110,7 @@ impl Unreported {
         let received = self.streamed_output_tokens.max(self.so_far.map_or(0, |usage| usage.output));
         let (input, output) = match self.cut_after {
             None => (estimate.likely.input, received.min(cap as u64)),
+            Some(seconds) if demand.streamed => (estimate.max_input, output_of_cut_stream(cap, received, seconds)),
             Some(seconds) => (estimate.max_input, output_of_cut_call(cap, received, seconds)),
         };
         let usage = self.so_far.filter(|usage| usage.input > 0).unwrap_or(Usage { input, ..estimate.likely });

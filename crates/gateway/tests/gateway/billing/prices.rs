@@ -99,6 +99,35 @@ async fn a_truncated_stream_has_the_same_estimated_cost_in_every_report() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_cancelled_stream_is_charged_for_the_time_that_it_ran_and_not_for_its_cap() {
+    let stream = events([json!({"choices": [{"delta": {"content": "Ah"}}]})]).wait(60.0);
+    let rig = Mock::playing([stream]).behind(&fleet_budget(5.0)).await;
+    let call = chat_with("hi", json!({"stream": true, "max_tokens": 4096})).spawn(&rig);
+    pause(5.0).await;
+    call.abort();
+    pause(1.0).await;
+    // 200 tokens for each second, at $8 a million.
+    assert!((0.008..0.0082).contains(&checked_total_usd(&rig).await));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_configured_price_scales_the_list_prices_that_it_leaves_out() {
+    let cached = json!({"cache_read_input_tokens": 100_000, "cache_creation_input_tokens": 10_000, "input_tokens": 0});
+    let spoken = json!({"prompt_tokens": 1000, "prompt_tokens_details": {"audio_tokens": 1000}});
+    for (path, model, prices, usage, cost) in [
+        ("/v1/messages", "claude-haiku-4-5", "input = 0.5", &cached, "0.01125000"),
+        ("/v1/messages", "claude-haiku-4-5", "input = 0.5\ncache_read = 0.5", &cached, "0.05625000"),
+        ("/v1/messages", "claude-haiku-4-5", "input = 0.5\ncache_write = 0.5", &cached, "0.01000000"),
+        ("/v1/messages", "unlisted", "input = 0.5", &cached, "0.05500000"),
+        ("/v1/chat/completions", "gpt-audio", "input = 1.25", &spoken, "0.01600000"),
+    ] {
+        let mock = Mock::playing([json_reply(json!({"content": [], "choices": [{}], "usage": usage}))]);
+        let rig = mock.behind(&format!("[prices.'*']\noutput = 2.5\n{prices}")).await;
+        assert_eq!(asking(path, model).to(&rig).await.header(COST), cost, "{model}: {prices}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_unknown_model_is_charged_a_default_price_and_raises_one_alert() {
     for (more, usd) in [("", "0.06000000"), ("[unknown_models]\ninput = 1\noutput = 2", "0.00300000")] {
         let rig = Mock::playing([Script::using(1000, 1000)]).behind(&(fleet_budget(5.0) + more)).await;
