@@ -74,6 +74,13 @@ fn errors_give_their_line_and_never_echo_a_key() {
 }
 
 #[test]
+fn every_unset_variable_is_named_at_once() {
+    let keys = "api_key_env = ['KEY', 'ONE', 'sk-secret', 'TWO']\nheaders_env = { x-a = 'ONE', x-b = 'THREE' }";
+    let error = read(&format!("{PROVIDER}{keys}\n[alerts]\nwebhook_env = 'FOUR'")).unwrap_err();
+    assert_eq!((error.line, &*error.message), (3, "these environment variables are not set: ONE, TWO, THREE, FOUR"));
+}
+
+#[test]
 fn a_profile_inherits_the_defaults_of_its_queue() {
     let settings =
         read("[profiles.nightly]\nqueue = \"batch\"\nmax_wait = \"1h\"\n[profiles.interactive]\njitter = 0").unwrap();

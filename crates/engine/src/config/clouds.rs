@@ -5,7 +5,8 @@ use std::path::Path;
 use toml::Spanned;
 
 use super::environment::{Variables, first_set};
-use super::resolve::{locate, secret_from_env};
+use super::resolve::locate;
+use super::secrets::secret_from_env;
 use super::text::{SpanError, error_at};
 use super::{BaseUrl, Key, Kind, file};
 use crate::login::{Hidden, Source, aws, entra, google};

@@ -17,6 +17,7 @@ mod providers;
 mod resolve;
 mod route_problems;
 mod routes;
+mod secrets;
 mod sources;
 mod spend;
 mod text;

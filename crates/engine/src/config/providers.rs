@@ -10,7 +10,8 @@ use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::environment::Variables;
-use super::resolve::{locate, secret_from_env, timeout_overrides, validate_name};
+use super::resolve::{locate, timeout_overrides, validate_name};
+use super::secrets::secret_from_env;
 use super::text::{SpanError, error_at};
 use super::units::{above_zero, saturating_u32};
 use super::{BaseUrl, Key, Kind, LimitGroup, Provider, clouds, file};
@@ -72,7 +73,7 @@ pub(super) fn providers(
 }
 
 /// The texts in a setting that takes one text or a list of them.
-fn one_or_more(setting: &Spanned<toml::Value>) -> Result<Vec<Spanned<String>>, SpanError> {
+pub(super) fn one_or_more(setting: &Spanned<toml::Value>) -> Result<Vec<Spanned<String>>, SpanError> {
     let values = setting.get_ref().as_array().map_or(std::slice::from_ref(setting.get_ref()), Vec::as_slice);
     let texts: Option<Vec<_>> =
         values.iter().map(|value| Some(Spanned::new(setting.span(), value.as_str()?.into()))).collect();

@@ -11,7 +11,7 @@ use toml::Spanned;
 use super::environment::Variables;
 use super::text::{ConfigError, SpanError, error_at, parse_toml};
 use super::units::{ByteSize, Seconds, above_zero};
-use super::{Settings, Timeouts, file, guards, providers, routes, spend};
+use super::{Settings, Timeouts, file, guards, providers, routes, secrets, spend};
 
 const DEFAULT_FLEX_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -22,7 +22,9 @@ impl Settings {
         folder: &Path,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Settings, ConfigError> {
-        resolve(parse_toml(text)?, folder, &variable).map_err(|error| error.located(text))
+        let file = parse_toml(text)?;
+        let settings = secrets::check_all_set(&file, &variable).and_then(|()| resolve(file, folder, &variable));
+        settings.map_err(|error| error.located(text))
     }
 
     /// Leaves out the providers' API keys, the store and the webhook, so it works when no secret is set.
@@ -178,17 +180,5 @@ fn profile(built_in_priority: Option<Priority>, raw: &file::Profile) -> Result<P
         max_wait: or(raw.max_wait, base.max_wait),
         attempts_configured: raw.max_retries.is_some(),
         backoff_configured: raw.backoff.or(raw.max_backoff).is_some() || raw.factor.is_some(),
-    })
-}
-
-pub(super) fn secret_from_env(name: &Spanned<String>, variable: Variables) -> Result<String, SpanError> {
-    let secret = variable(name.get_ref()).map(|secret| secret.trim().to_owned()).filter(|secret| !secret.is_empty());
-    secret.ok_or_else(|| {
-        // Do not echo a value that does not look like a variable's name: it may be the API key itself.
-        if name.get_ref().chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_') {
-            error_at(name, format!("the environment variable {} is not set", name.get_ref()))
-        } else {
-            error_at(name, "no environment variable has this name; this takes a variable's name, not a key")
-        }
     })
 }

@@ -5,7 +5,7 @@ use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::environment::Variables;
-use super::resolve::secret_from_env;
+use super::secrets::secret_from_env;
 use super::text::{SpanError, error_at};
 use super::units::Dollars;
 use super::{ModelPrice, PriceRule, UnknownModels, Webhook, file};
