@@ -11,6 +11,17 @@ use crate::config::Provider;
 
 use crate::Problem;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum AuthFailure {
+    /// The provider rejected the API key in the configuration, or a new token.
+    ConfiguredKey,
+    /// The provider answered that key with a 403, which may concern only one request or model.
+    Forbidden,
+    CallersKey,
+    /// A cloud refused to give a token.
+    SignIn,
+}
+
 /// `target` is `provider/model`. No event holds an API key, a Tidegate key or a prompt.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event<'a> {
@@ -39,6 +50,11 @@ pub enum Event<'a> {
         class: Class,
         status: Option<StatusCode>,
         cause: &'a str,
+    },
+    /// A credential for the target was refused, and no new token is at hand.
+    AuthFailed {
+        target: &'a str,
+        kind: AuthFailure,
     },
     /// The call will be tried again after `delay` seconds.
     Retrying {

@@ -52,7 +52,7 @@ pub use caller::MAX_NAME_BYTES;
 pub use cipher::Cipher;
 pub use clock::{Clock, today, wall_time};
 pub use engine::{Dependencies, Engine, StartError, open_ledger};
-pub use event::{CallInfo, CallObserver, Event, Observer};
+pub use event::{AuthFailure, CallInfo, CallObserver, Event, Observer};
 pub use limiter::{Activity, Health, PoolListing, PoolStats};
 pub use memory::{BodyMemory, BodyReservation};
 pub use payload::Payload;

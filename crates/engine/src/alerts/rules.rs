@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tidegate_policy::{Budget, BudgetPeriod, Class};
 
-use crate::Event;
 use crate::budget_text::{amount_text, budget_text};
 use crate::guards::subject_text;
+use crate::{AuthFailure, Event};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const TEN_MINUTES: Duration = Duration::from_secs(600);
@@ -64,8 +64,19 @@ impl Alert {
                 let text = format!("The credit or quota for {target} is used up.");
                 ("quota_exhausted", provider(target).into(), HOUR, text)
             }
-            Event::AttemptFailed { target, class: Class::Auth, .. } => {
-                ("key_rejected", provider(target).into(), HOUR, format!("The provider rejected a key for {target}."))
+            Event::AuthFailed { target, kind } => {
+                let text = match kind {
+                    AuthFailure::ConfiguredKey => format!("The provider rejected the configured key for {target}."),
+                    AuthFailure::Forbidden => format!("The provider denied the configured key a request to {target}."),
+                    AuthFailure::CallersKey => format!("The provider rejected a key that a caller sent for {target}."),
+                    AuthFailure::SignIn => format!("The sign-in for {target} was refused."),
+                };
+                // Each kind has its own cooldown, so that a lesser failure cannot hide one that stops every call.
+                ("key_rejected", format!("{} {kind:?}", provider(target)), HOUR, text)
+            }
+            // Only a tool fails in this way with no status.
+            Event::AttemptFailed { target, class: Class::Auth, status: None, .. } => {
+                ("key_rejected", target.into(), HOUR, format!("The service {target} rejected a tool's key."))
             }
             Event::CircuitOpened { target } => {
                 let text = format!("{target} keeps failing, so it gets only probes until it recovers.");

@@ -13,6 +13,7 @@ use super::retry::TargetError;
 use super::upstream_request::{AskUsage, UpstreamRequest};
 use crate::denial::key_rejected_text;
 use crate::limiter::Lease;
+use crate::{AuthFailure, Event};
 
 /// The SDKs finish their retries within this many seconds, so a call that has waited longer tells its SDK not to retry.
 const SDK_RETRY_WINDOW_SECS: f64 = 60.0;
@@ -57,6 +58,14 @@ impl Call<'_> {
         let has_new_token = failure.class == Class::Auth
             && !std::mem::replace(&mut upstream.has_renewed_login, true)
             && upstream.target.renew_login().await;
+        if failure.class == Class::Auth && !has_new_token {
+            let kind = match upstream.target.provider.key {
+                None => AuthFailure::CallersKey,
+                Some(_) if upstream.is_key_rejected(&attempt_error) => AuthFailure::ConfiguredKey,
+                Some(_) => AuthFailure::Forbidden,
+            };
+            engine.observer.observe(&Event::AuthFailed { target: &upstream.target.label, kind });
+        }
         let verdict = match upstream.is_key_rejected(&attempt_error) && !has_new_token {
             true => Verdict::KeyRejected,
             false => self.retries.verdict(&failure, backoff),

@@ -21,7 +21,7 @@ use super::{Call, denial};
 use crate::billing::{AttemptBill, Biller};
 use crate::event::Observers;
 use crate::limiter::{AdmissionError, AdmissionRequest, Lease, Ticket};
-use crate::{Payload, Refusal, Reply};
+use crate::{AuthFailure, Event, Payload, Refusal, Reply};
 
 pub(super) struct TargetResponse {
     pub head: Parts,
@@ -115,6 +115,10 @@ impl<'a> Call<'a> {
         let signed_in = upstream.target.sign_in(max_wait).await;
         self.retries.allowance.waited += self.engine.clock.now() - started;
         signed_in.map_err(|refusal| {
+            if refusal.class == Class::Auth {
+                let event = Event::AuthFailed { target: &upstream.target.label, kind: AuthFailure::SignIn };
+                self.engine.observer.observe(&event);
+            }
             reporter.mark_blameless(true);
             self.refused(&refusal)
         })

@@ -31,7 +31,7 @@ async fn each_alert_is_sent_once_by_the_whole_fleet_and_not_again_after_a_restar
         ),
         (one_a_second(), Script::ok(), 80, "saturated", "queueing at its minute limit"),
         (String::new(), Script::error(429, "insufficient_quota"), 6, "quota_exhausted", "is used up"),
-        (String::new(), Script::error(401, ""), 6, "key_rejected", "rejected a key"),
+        (String::new(), Script::error(401, ""), 6, "key_rejected", "rejected a key that a caller sent"),
     ] {
         let mock = Mock::new(move |_, seen| if is_hook(seen) { Script::status(200, "ok") } else { script.clone() });
         let (site, toml, ask) = (Site::new(mock.dial()), format!("{toml}{HOOK}"), chat("hi").agent("<!channel>"));
@@ -47,6 +47,19 @@ async fn each_alert_is_sent_once_by_the_whole_fleet_and_not_again_after_a_restar
         let [hook] = &hooks(&mock)[..] else { panic!("{kind}: {:?}", hooks(&mock)) };
         assert!(hook["type"] == kind && hook["text"].as_str().unwrap().contains(words), "{hook}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_forbidden_request_does_not_hide_a_later_rejection_of_the_configured_key() {
+    let mock = Mock::playing([Script::error(403, ""), Script::error(401, "")]);
+    let rig = mock.behind("[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'").await;
+    for text in ["one", "two", "three"] {
+        chat(text).to(&rig).await;
+        pause(10.0).await;
+    }
+    let alerts = rig.events_starting_with("Alert");
+    let [forbidden, rejected] = &alerts[..] else { panic!("{alerts:?}") };
+    assert!(forbidden.contains("denied the configured key") && rejected.contains("rejected the configured key"));
 }
 
 #[tokio::test(start_paused = true)]
