@@ -4,9 +4,11 @@ import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote_plus
 
 import anthropic
 import pytest
+from aiohttp import web
 from conftest import run_command
 from helpers import until
 from vendors.vendor import Rejection
@@ -108,6 +110,30 @@ def test_entra_takes_a_federated_token(clouds):
     clouds.env["AZURE_FEDERATED_TOKEN_FILE"] = clouds.write("federated", clouds.entra.assertion)
     assert ask(claude(clouds.gateway(table)), "foundry/claude-sonnet-5") == ANSWER
     assert clouds.entra.statuses == [200]
+
+
+@pytest.mark.parametrize("echo", [str, lambda secret: quote_plus(secret).replace("~", "%7E")], ids=["plain", "encoded"])
+def test_a_client_secret_that_entra_quotes_is_hidden(clouds, echo):
+    table, secret = clouds.foundry(), clouds.entra.client_secret
+    # The message is so long that it is cut, probably in the middle of a secret.
+    clouds.entra.outage = Rejection(f"Invalid secret: {echo(secret) * 100}", 401, "invalid_client")
+    gateway = clouds.gateway(table)
+    with pytest.raises(anthropic.AuthenticationError, match=r"Invalid secret: \[redacted\]") as raised:
+        ask(claude(gateway), "foundry/claude-sonnet-5")
+    assert secret[2:8] not in raised.value.response.text + gateway.log.read_text()
+    until(lambda: "key_rejected" in gateway.log.read_text())
+
+
+def test_an_error_page_in_front_of_entra_counts_as_an_outage(clouds):
+    table, page = clouds.foundry(), "<html><title>Service Unavailable</title></html>"
+    clouds.entra.outage = DOWN
+    clouds.entra.error = lambda *_: web.Response(status=503, text=page, content_type="text/html")
+    gateway = clouds.gateway(table)
+    with pytest.raises(anthropic.APIStatusError, match="Tidegate: .*(sign in|credentials)") as raised:
+        ask(claude(gateway), "foundry/claude-sonnet-5")
+    assert raised.value.status_code >= 500 and "key_rejected" not in gateway.log.read_text()
+    clouds.entra.outage = None
+    assert ask(claude(gateway), "foundry/claude-sonnet-5") == ANSWER
 
 
 class SignIn:

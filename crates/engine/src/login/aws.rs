@@ -18,7 +18,8 @@ use aws_sigv4::sign::v4::SigningParams;
 use futures_util::FutureExt;
 use http::request::Parts;
 
-use super::source::{Cause, Credentials, Error, FetchResult, Fetched};
+use super::source::{Credentials, FetchResult, Fetched};
+use crate::upstream::{BoxError, Cause};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Source {
@@ -81,7 +82,7 @@ pub(crate) fn sign(
     body: &[u8],
     keys: &aws_credential_types::Credentials,
     region: &str,
-) -> Result<(), Error> {
+) -> Result<(), BoxError> {
     let identity = keys.clone().into();
     let builder = SigningParams::builder().identity(&identity).region(region).name("bedrock");
     let parameters = builder.time(SystemTime::now()).settings(SigningSettings::default()).build()?.into();

@@ -11,8 +11,10 @@ use azure_identity::{
 };
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::source::{Cause, Credentials, Error, FetchResult, Fetched, Hidden};
+use super::source::{Credentials, FetchResult, Fetched, Hidden};
+use crate::upstream::{BoxError, Cause};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Identity {
@@ -43,15 +45,16 @@ pub(super) fn is_transient(cause: &Cause) -> bool {
 }
 
 impl Source {
+    /// An error may quote the secret, or the form in which it was sent.
     pub(super) fn redact(&self, text: String) -> String {
-        match &self.identity {
-            Identity::ClientSecret { secret, .. } => text.replace(&secret.0, "[redacted]"),
-            _ => text,
-        }
+        const FORM_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'*').remove(b'-').remove(b'.').remove(b'_');
+        let Identity::ClientSecret { secret: Hidden(secret), .. } = &self.identity else { return text };
+        let encoded = utf8_percent_encode(secret, FORM_ESCAPES).to_string();
+        text.replace(secret, "[redacted]").replace(&encoded, "[redacted]")
     }
 
     /// Each credential object caches its token, so a new one is made for each refresh.
-    async fn token(&self) -> Result<AccessToken, Error> {
+    async fn token(&self) -> Result<AccessToken, BoxError> {
         let scopes = &[self.scope];
         Ok(match &self.identity {
             Identity::ClientSecret { tenant, client, secret } => {

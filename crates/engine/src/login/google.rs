@@ -9,7 +9,8 @@ use google_cloud_auth::credentials::{
 use google_cloud_auth::errors::CredentialsError;
 use serde_json::Value;
 
-use super::source::{Cause, Credentials, Error, FetchResult, Fetched, Hidden};
+use super::source::{Credentials, FetchResult, Fetched, Hidden};
+use crate::upstream::{BoxError, Cause};
 
 const SCOPES: [&str; 1] = ["https://www.googleapis.com/auth/cloud-platform"];
 /// Google's client refreshes its own token and does not say when that expires, so it is asked often.
@@ -29,7 +30,7 @@ pub(super) fn is_transient(cause: &Cause) -> bool {
 
 impl Source {
     /// The contents of the credentials file. `None` for the default credentials.
-    pub fn read(&self) -> Result<Option<Value>, Error> {
+    pub fn read(&self) -> Result<Option<Value>, BoxError> {
         let text = match self {
             Source::Default => return Ok(None),
             Source::File(path) => {
@@ -41,7 +42,7 @@ impl Source {
         Ok(Some(parsed.map_err(|error| format!("Google's credentials are not JSON: {error}"))?))
     }
 
-    fn client(&self) -> Result<Client, Error> {
+    fn client(&self) -> Result<Client, BoxError> {
         let Some(json) = self.read()? else { return Ok(Builder::default().with_scopes(SCOPES).build()?) };
         Ok(match json["type"].as_str().unwrap_or_default() {
             "service_account" => {

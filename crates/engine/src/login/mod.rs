@@ -9,10 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
+use source::Fetched;
 pub(crate) use source::{Credentials, Hidden, LoginError};
-use source::{Fetched, chain, describe};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
+
+use crate::upstream::{Cause, causes, describe};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 /// After a failure, calls do not ask for another try for this long.
@@ -21,12 +23,25 @@ const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// However many calls are rejected, the cloud is asked for new credentials at most this often.
 const MIN_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_CAUSE_BYTES: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Source {
     Aws(aws::Source),
     Google(google::Source),
     Entra(entra::Source),
+}
+
+impl Source {
+    fn explain(&self, error: &Cause) -> LoginError {
+        // Redact before cutting the text, which could leave part of a secret.
+        let text = if let Source::Entra(source) = self { source.redact(describe(error)) } else { describe(error) };
+        let mut cause = text.split_whitespace().collect::<Vec<_>>().join(" ");
+        cause.truncate(cause.floor_char_boundary(MAX_CAUSE_BYTES));
+        let is_transient =
+            |cause| aws::is_transient(cause) || google::is_transient(cause) || entra::is_transient(cause);
+        LoginError { cause, is_transient: causes(error).any(is_transient) }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -133,16 +148,7 @@ async fn refresh(source: Source, state: watch::Sender<State>, mut requests: watc
             }
         };
         let fetched = match timeout(FETCH_TIMEOUT, fetch).await {
-            Ok(fetched) => fetched.map_err(|error| {
-                let is_transient =
-                    |cause| aws::is_transient(cause) || google::is_transient(cause) || entra::is_transient(cause);
-                let cause = if let Source::Entra(source) = &source {
-                    source.redact(describe(&*error))
-                } else {
-                    describe(&*error)
-                };
-                LoginError { cause, is_transient: chain(&*error).any(is_transient) }
-            }),
+            Ok(fetched) => fetched.map_err(|error| source.explain(&*error)),
             Err(_) => {
                 Err(LoginError { cause: format!("no credentials came within {FETCH_TIMEOUT:?}"), is_transient: true })
             }

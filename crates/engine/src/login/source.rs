@@ -5,13 +5,14 @@ use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
 
+use crate::upstream::BoxError;
+
 /// Credentials are replaced this long before they expire, so that they outlast an outage of the sign-in service.
 const REFRESH_MARGIN: Duration = Duration::from_secs(600);
 const MIN_REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 /// Credentials with no expiry are read again after this long, in case their file has changed.
 const REREAD_INTERVAL: Duration = Duration::from_secs(300);
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
-const MAX_CAUSE_BYTES: usize = 1000;
 
 /// A secret, which `Debug` does not show.
 #[derive(Clone, PartialEq)]
@@ -37,8 +38,7 @@ pub(super) struct Fetched {
     pub refresh_after: Duration,
 }
 
-pub(super) type Error = Box<dyn std::error::Error + Send + Sync>;
-pub(super) type FetchResult = Result<Fetched, Error>;
+pub(super) type FetchResult = Result<Fetched, BoxError>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct LoginError {
@@ -55,22 +55,6 @@ impl Fetched {
         });
         Fetched { credentials, expires: expires.unwrap_or(now + YEAR), refresh_after }
     }
-}
-
-pub(super) type Cause = dyn std::error::Error + 'static;
-
-/// An error, and then each of its causes.
-pub(super) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
-    std::iter::successors(Some(error), |error| error.source())
-}
-
-/// An error with its causes, on one line.
-pub(super) fn describe(error: &Cause) -> String {
-    let mut causes: Vec<_> = chain(error).map(ToString::to_string).collect();
-    // Many errors repeat their cause's message.
-    causes.dedup_by(|cause, outer| outer.contains(cause.as_str()));
-    let text = causes.join(": ").split_whitespace().collect::<Vec<_>>().join(" ");
-    text[..text.floor_char_boundary(MAX_CAUSE_BYTES)].to_owned()
 }
 
 #[cfg(test)]

@@ -6,4 +6,4 @@ mod origin;
 
 pub use dial::{BoxError, Dial, Dialing, Io, Network};
 pub use origin::fetch;
-pub(crate) use origin::{Download, Origin, Origins, SendError, describe};
+pub(crate) use origin::{Cause, Download, Origin, Origins, SendError, causes, describe};
