@@ -4,6 +4,7 @@ import base64
 import select
 import socket
 import ssl
+import threading
 from urllib.parse import urlsplit
 
 import pytest
@@ -28,6 +29,12 @@ def test_tls_uses_the_system_roots_and_an_untrusted_certificate_is_not_retried(s
     assert (status, headers["x-tidegate-attempts"]) == (502, "1") and "certificate" in body
 
 
+def splice(near, far):
+    other = {near: far, far: near}
+    while (ready := select.select(list(other), [], [], 5)[0]) and (data := ready[0].recv(65536)):
+        other[ready[0]].sendall(data)
+
+
 def test_https_proxy_is_used_unless_no_proxy_says_otherwise(start, serve_http, secure):
     url, trust = secure
     tunnels = []
@@ -37,11 +44,28 @@ def test_https_proxy_is_used_unless_no_proxy_says_otherwise(start, serve_http, s
         with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as far:
             request.send_response(200)
             request.end_headers()
-            other = {request.connection: far, far: request.connection}
-            while (ready := select.select(list(other), [], [], 5)[0]) and (data := ready[0].recv(65536)):
-                other[ready[0]].sendall(data)
+            splice(request.connection, far)
 
     env = trust | {"HTTPS_PROXY": f"http://me:pass@127.0.0.1:{serve_http(tunnel)}"}
     assert chat(start("serve", "--upstream", url, env=env))[0] == 200
     assert chat(start("serve", "--upstream", url, env=env | {"NO_PROXY": "localhost"}))[0] == 200
     assert tunnels == [(urlsplit(url).netloc, "Basic " + base64.b64encode(b"me:pass").decode())]
+
+
+def test_a_socks_proxy_is_used_with_its_password(start, secure):
+    url, trust = secure
+    port, messages = urlsplit(url).port, []
+
+    def tunnel(listener):
+        with listener.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
+            # These ask for a password, accept it, and report the connection as open.
+            for reply in (b"\5\2", b"\1\0", b"\5\0\0\1" + bytes(6)):
+                messages.append(near.recv(512))
+                near.sendall(reply)
+            splice(near, far)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=tunnel, args=[listener], daemon=True).start()
+        env = trust | {"ALL_PROXY": f"socks5://me:pass@127.0.0.1:{listener.getsockname()[1]}"}
+        assert chat(start("serve", "--upstream", url, env=env))[0] == 200
+    assert messages[1:] == [b"\1\2me\4pass", b"\5\1\0\3\x09localhost" + port.to_bytes(2, "big")]

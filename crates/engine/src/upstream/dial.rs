@@ -1,4 +1,4 @@
-//! Opens connections: TCP, a tunnel through `HTTPS_PROXY`, and TLS verified by the system's root certificates.
+//! Opens connections: TCP, a tunnel through an HTTP or SOCKS5 proxy, and TLS verified by the system's root certificates.
 
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::Uri;
 use http::uri::Scheme;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::Matcher;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
@@ -58,7 +58,14 @@ impl Network {
                 }
                 tunnel.call(origin.clone()).await?
             }
-            Some(_) => return Err("only an http:// proxy can be used in HTTPS_PROXY".into()),
+            Some(proxy) if matches!(proxy.uri().scheme_str(), Some("socks5" | "socks5h")) => {
+                let mut tunnel = SocksV5::new(proxy.uri().clone(), self.tcp.clone());
+                if let Some((user, password)) = proxy.raw_auth() {
+                    tunnel = tunnel.with_auth(user.into(), password.into());
+                }
+                tunnel.call(origin.clone()).await?
+            }
+            Some(_) => return Err("the proxy in HTTPS_PROXY or ALL_PROXY must be http:// or socks5://".into()),
         };
         let name = ServerName::try_from(origin.host().unwrap_or_default().trim_matches(['[', ']']).to_owned())?;
         Ok(Box::new(self.tls.get_or_init(tls_connector).clone()?.connect(name, tcp.into_inner()).await?))
