@@ -10,6 +10,7 @@ import openai
 import pytest
 from conftest import BINARY
 from helpers import get, respond, until
+from websockets.exceptions import ConnectionClosedError
 from websockets.sync.server import serve
 
 USAGE = {"input_tokens": 1000, "output_tokens": 1000}
@@ -136,11 +137,16 @@ def test_a_conversation_moves_to_another_vendor_and_back(start, http_provider, s
     assert back.output_text == f"(a (a) b {moved.output_text} c)"
 
 
-def test_a_revoked_key_stops_working_on_an_open_socket(start, http_provider, tmp_path):
+@pytest.fixture
+def keys(tmp_path):
     def keys(*arguments):
         command = [BINARY, "keys", *arguments, "--data-dir", tmp_path / "data"]
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.strip()
 
+    return keys
+
+
+def test_a_revoked_key_stops_working_on_an_open_socket(start, http_provider, keys, tmp_path):
     key = keys("create", "coder")
     gateway = start("serve", "--data-dir", str(tmp_path / "data"), config=http_provider.config)
     with connect(gateway.url, extra_headers={"x-tidegate-key": key}) as connection:
@@ -148,3 +154,25 @@ def test_a_revoked_key_stops_working_on_an_open_socket(start, http_provider, tmp
         keys("revoke", "coder")
         until(lambda: ask(connection, "b", generate=False).type == "error")
         assert (ask(connection, "c").status, http_provider.calls) == (401, 1)
+
+
+@pytest.mark.parametrize("change", ["revoke", "rotate"])
+def test_a_relayed_socket_is_closed_once_its_key_stops_working(start, socket_provider, keys, tmp_path, change):
+    headers = {"x-tidegate-key": keys("create", "voice", "--passthrough"), "x-tidegate-websocket": "relay"}
+    gateway = start("serve", "--data-dir", str(tmp_path / "data"), "--upstream", socket_provider)
+    with connect(gateway.url, extra_headers=headers) as connection:
+        assert ask(connection, "a").type == "response.completed"
+        keys(change, "voice")
+        with pytest.raises(ConnectionClosedError, match="1008.*Tidegate: .*key"):
+            until(lambda: ask(connection, "b").type != "response.completed", seconds=5)
+
+
+def test_a_shutdown_waits_for_a_relayed_socket(start, socket_provider):
+    gateway = start("serve", "--upstream", socket_provider)
+    with connect(gateway.url, extra_headers={"x-tidegate-websocket": "relay"}) as connection:
+        first = ask(connection, "a").response
+        gateway.process.terminate()
+        until(lambda: get(gateway, "/healthz")["status"] == "draining")
+        time.sleep(0.3)
+        assert ask(connection, "b", previous_response_id=first.id).response.output_text == "(a (a) b)"
+    assert gateway.process.wait(10) == 0

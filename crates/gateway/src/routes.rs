@@ -97,14 +97,14 @@ fn unknown_route(head: &Parts) -> Refusal {
 }
 
 async fn proxy(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     engine: &Arc<Engine>,
     endpoint: &Endpoint,
     request: Request<Incoming>,
 ) -> Result<Reply, Refusal> {
     // The rare paths are boxed, so that they do not enlarge the future that every queued call holds.
     let (Operation::Governed(api) | Operation::CountTokens(api)) = endpoint.operation else {
-        return Box::pin(forward(engine, endpoint, request)).await;
+        return Box::pin(forward(shared, engine, endpoint, request)).await;
     };
     let request = body::read(engine, request, engine.settings().max_body_bytes).await?;
     Ok(match endpoint.operation {
@@ -113,7 +113,12 @@ async fn proxy(
     })
 }
 
-async fn forward(engine: &Arc<Engine>, endpoint: &Endpoint, mut request: Request<Incoming>) -> Result<Reply, Refusal> {
+async fn forward(
+    shared: &Arc<Shared>,
+    engine: &Arc<Engine>,
+    endpoint: &Endpoint,
+    mut request: Request<Incoming>,
+) -> Result<Reply, Refusal> {
     let (caller_upgrade, max_bytes) = (hyper::upgrade::on(&mut request), engine.settings().max_body_bytes);
     // A billable request is buffered to find its model and size, unless it may be an arbitrarily long upload.
     let is_buffered = match (endpoint.operation, request.body().size_hint().exact()) {
@@ -126,9 +131,11 @@ async fn forward(engine: &Arc<Engine>, endpoint: &Endpoint, mut request: Request
     } else {
         request.map(Payload::arriving)
     };
+    let grant = request.extensions().get().cloned();
     let mut reply = engine.forward(endpoint, request).await;
     if let Some(meter) = reply.extensions_mut().remove() {
-        tokio::spawn(websocket::relay(caller_upgrade, hyper::upgrade::on(&mut reply), meter, max_bytes));
+        let provider_upgrade = hyper::upgrade::on(&mut reply);
+        tokio::spawn(websocket::relay(shared.clone(), grant, caller_upgrade, provider_upgrade, meter));
     }
     Ok(reply)
 }

@@ -109,6 +109,7 @@ impl KeyEntry {
             role: self.role,
             team: self.team.clone(),
             expires: self.expires,
+            hash: self.parse_hash(&self.blake3)?,
             is_replaced: false,
             tenant: short_hash([&first_hash.as_bytes()[..]]),
             allowed_routes: patterns(&self.routes),

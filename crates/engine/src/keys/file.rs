@@ -41,11 +41,10 @@ impl KeyFile {
             let grant = entry.grant()?;
             if let Some((hash, ends)) = entry.replaced_blake3.as_ref().zip(entry.replaced_expires) {
                 let expires = Some(grant.expires.map_or(ends, |expires| expires.min(ends)));
-                keyring
-                    .replaced
-                    .insert(entry.parse_hash(hash)?, Arc::new(Grant { expires, is_replaced: true, ..grant.clone() }));
+                let hash = entry.parse_hash(hash)?;
+                keyring.replaced.insert(hash, Arc::new(Grant { hash, expires, is_replaced: true, ..grant.clone() }));
             }
-            let is_repeated = keyring.current.insert(entry.parse_hash(&entry.blake3)?, Arc::new(grant)).is_some();
+            let is_repeated = keyring.current.insert(grant.hash, Arc::new(grant)).is_some();
             if !names.insert(&entry.name) || is_repeated {
                 return Err(format!("there is a key `{}` already", entry.name));
             }

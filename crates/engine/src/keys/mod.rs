@@ -46,6 +46,8 @@ pub struct Grant {
     /// The team whose spending this key's calls are, or to whose figures a viewer is confined.
     pub team: Option<String>,
     pub expires: Option<Expiry>,
+    /// The hash of the secret.
+    hash: blake3::Hash,
     /// This is the grant of a secret that a rotation has replaced.
     is_replaced: bool,
     pub(crate) tenant: u64,
@@ -72,6 +74,15 @@ pub struct LocalCaller;
 impl Grant {
     pub fn forbid(&self, what: &str) -> Refusal {
         Refusal::new(Class::Auth, format!("the key `{}` may not {what}", self.name)).with_status(StatusCode::FORBIDDEN)
+    }
+
+    fn check_expiry(&self) -> Result<(), Refusal> {
+        let Some(expiry) = self.expires.filter(|expiry| expiry.time() <= wall_time()) else { return Ok(()) };
+        let message = match self.is_replaced {
+            true => format!("the key `{}` has a new secret, and this one stopped working at {expiry}", self.name),
+            false => format!("the key `{}` expired at {expiry}", self.name),
+        };
+        Err(Refusal::new(Class::Auth, message))
     }
 
     pub(crate) fn has_rate_limits(&self) -> bool {
@@ -132,36 +143,36 @@ impl Keyring {
         self.current.values().map(|grant| &**grant)
     }
 
+    fn find(&self, hash: &blake3::Hash) -> Result<&Arc<Grant>, Refusal> {
+        let grant = self.current.get(hash).or_else(|| self.replaced.get(hash));
+        grant.ok_or_else(|| Refusal::new(Class::Auth, "this key is not known here, or has been revoked"))
+    }
+
+    /// Checks that the secret which was given the grant `opener` may still use a WebSocket that is passed through.
+    pub fn check_open_socket(&self, opener: &Grant) -> Result<(), Refusal> {
+        let grant = self.find(&opener.hash)?;
+        grant.check_expiry()?;
+        if grant.role == Role::Agent && grant.passthrough {
+            Ok(())
+        } else {
+            Err(grant.forbid("use this socket any more"))
+        }
+    }
+
     /// Removes the Tidegate key from a request, so that no provider sees it, and adds its grant to the extensions.
     pub fn authenticate(&self, head: &mut Parts) -> Result<Arc<Grant>, Refusal> {
-        let find = |key: &[u8]| {
-            let hash = blake3::hash(key);
-            self.current.get(&hash).or_else(|| self.replaced.get(&hash)).cloned()
-        };
-        let in_key_header = head.headers.remove(KEY_HEADER);
-        let in_auth_header = presented_keys(&head.headers, &head.uri).find(|key| is_tidegate_key(key)).map(find);
+        let in_key_header = head.headers.remove(KEY_HEADER).map(|key| blake3::hash(key.as_bytes()));
+        let in_auth_header =
+            presented_keys(&head.headers, &head.uri).find(|key| is_tidegate_key(key)).map(blake3::hash);
         if in_auth_header.is_some() {
             strip_credentials(head);
         }
-        let message = match in_key_header.map(|key| find(key.as_bytes())).or(in_auth_header) {
-            Some(Some(grant)) => {
-                let Some(expiry) = grant.expires.filter(|expiry| expiry.time() <= wall_time()) else {
-                    head.extensions.insert(grant.clone());
-                    return Ok(grant);
-                };
-                let message = match grant.is_replaced {
-                    true => {
-                        format!("the key `{}` has a new secret, and this one stopped working at {expiry}", grant.name)
-                    }
-                    false => format!("the key `{}` expired at {expiry}", grant.name),
-                };
-                head.extensions.insert(ExpiredKey(grant));
-                message
-            }
-            Some(None) => "this key is not known here, or has been revoked".into(),
-            None => "this gateway needs one of its own keys, which start with `tg-`; `tidegate keys create` makes one"
-                .into(),
-        };
-        Err(Refusal::new(Class::Auth, message))
+        let missing =
+            "this gateway needs one of its own keys, which start with `tg-`; `tidegate keys create` makes one";
+        let hash = in_key_header.or(in_auth_header).ok_or_else(|| Refusal::new(Class::Auth, missing))?;
+        let grant = self.find(&hash)?;
+        grant.check_expiry().inspect_err(|_| _ = head.extensions.insert(ExpiredKey(grant.clone())))?;
+        head.extensions.insert(grant.clone());
+        Ok(grant.clone())
     }
 }
