@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tidegate_engine::config::{Settings, Sources};
@@ -18,7 +19,11 @@ use crate::runtime::{self, Task};
 /// Ten years, which stands in for an unlimited wait.
 pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 86_400);
 
+const MAX_EXIT_DELAY: Duration = Duration::from_secs(4);
+
 static GLOBAL: Mutex<Option<Hub>> = Mutex::new(None);
+/// The process that last called `configure`, or zero.
+static CONFIGURED_IN: AtomicU32 = AtomicU32::new(0);
 
 /// Where settings come from, and where state is kept. With nothing set, state stays in memory.
 #[derive(Clone, Default)]
@@ -81,11 +86,28 @@ pub struct HubState {
 pub async fn configure(config: Config) -> Result<(), Error> {
     let hub = Hub::start(config).await?;
     *GLOBAL.lock() = Some(hub);
+    if CONFIGURED_IN.swap(std::process::id(), Relaxed) == 0 {
+        shutdown_hooks::add_shutdown_hook(close_at_exit);
+    }
     Ok(())
 }
 
-/// Flushes pending writes to the store and the webhook, and fails the calls that are waiting. If the program uses a
-/// store or a webhook, call this before exiting.
+/// Saves the last calls' spending, which a short program would otherwise never count against its budgets.
+extern "C" fn close_at_exit() {
+    // A forked child has the hook, but not the engine's thread.
+    if CONFIGURED_IN.load(Relaxed) != std::process::id() {
+        return;
+    }
+    // This thread's thread-locals are gone, and it may hold a lock that closing needs.
+    let Ok(closing) = std::thread::Builder::new().spawn(|| pollster::block_on(close())) else { return };
+    let deadline = Instant::now() + MAX_EXIT_DELAY;
+    while !closing.is_finished() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Flushes pending writes to the store and the webhook, and fails the calls that are waiting. After [`configure`],
+/// this also happens when the program exits.
 pub async fn close() {
     Hub::global().close().await;
 }
