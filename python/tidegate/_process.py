@@ -5,7 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
+from collections.abc import Callable
 from functools import partial
 
 from . import _native
@@ -56,9 +58,30 @@ def start_log_forwarding() -> None:
     global _is_log_started
     if not _is_log_started and _log_start_lock.acquire(blocking=False):
         _is_log_started = True
+        _close_with_multiprocessing_child()
         # No thread can start once the interpreter is exiting.
         with contextlib.suppress(RuntimeError):
             threading.Thread(target=_forward_log, args=(_native.log_lines(),), name="tidegate-log", daemon=True).start()
+
+
+def _close_with_multiprocessing_child() -> None:
+    """Such a child ends with `os._exit`, which skips `atexit`. It does run `multiprocessing`'s own finalizers."""
+    if not (util := sys.modules.get("multiprocessing.util")):
+        return
+
+    def register(finalizer: Callable[[], None]) -> None:
+        util.Finalize(None, finalizer, exitpriority=-1000)
+
+    # A child imports its modules first, and then clears its finalizers and runs these hooks.
+    util.register_after_fork(_at_child_exit, register)
+    if util.process.parent_process():
+        register(_at_child_exit)
+
+
+def _at_child_exit() -> None:
+    # The child would wait for its threads only after this, and closing would fail their calls.
+    threading._shutdown()  # type: ignore[attr-defined]
+    _at_exit()
 
 
 def _after_fork_in_child() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 import tidegate
 import uvloop
+from conftest import run_command
 from helpers import MESSAGES, fault, stats, until
 from jupyter_client.manager import run_kernel
 
@@ -122,6 +124,28 @@ def test_children_forked_under_load_work_and_share_the_parents_store(python, tmp
             print(*attempts, len(json.load(reply)['budgets']))
     """)
     assert output(process) == ["2", "1", "12"]
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_multiprocessing_child_saves_its_usage_before_it_exits(python, tmp_path, method):
+    (tmp_path / "job.py").write_text(f"""
+import threading, time, tidegate
+tidegate.configure(data_dir={str(tmp_path / "data")!r})
+def call(delay):
+    time.sleep(delay)
+    tidegate.OpenAIBackend('m').complete_sync([{{'role': 'user', 'content': 'Hello'}}])
+def work():
+    call(0), call(0)
+    threading.Thread(target=call, args=[0.05]).start()
+""")
+    process = python(f"""
+        sys.path.append({str(tmp_path)!r})
+        import job, multiprocessing
+        child = multiprocessing.get_context({method!r}).Process(target=job.work)
+        child.start(), child.join()
+    """)
+    assert output(process) == []
+    assert json.loads(run_command("usage", "--data-dir", tmp_path / "data", "--format", "json"))["total"]["calls"] == 3
 
 
 def test_a_forked_child_does_not_disturb_its_parents_stream_or_gateway(python):
