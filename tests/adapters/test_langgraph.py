@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessage, RemoveMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import NodeTimeoutError
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
@@ -237,6 +238,29 @@ async def test_a_node_can_call_a_task(store, is_async):
     store.define(lambda ctx: durable(chain(pay if is_async else pay_blocking)).ainvoke({"log": []}))
     await store.item()
     assert await store.result(("answer", "yes")) == {"log": [*effects(), "yes"]}
+
+
+async def test_a_task_in_a_node_keeps_its_retry_policy_and_timeout(store):
+    @task(retry_policy=RetryPolicy(initial_interval=0.01, jitter=False))
+    async def connect():
+        note("connect")
+        if len(effects()) < 3:
+            raise ConnectionError
+        return "connected"
+
+    @task(timeout=0.05)
+    async def hang():
+        await asyncio.sleep(5)
+
+    async def work(state):
+        connected = await connect()
+        try:
+            return {"log": [connected, await hang()]}
+        except NodeTimeoutError:
+            return {"log": [connected, "timed out"]}
+
+    store.define(lambda ctx: durable(chain(work), effects={"hang": "none"}).ainvoke({"log": []}))
+    assert await store.result() == {"log": ["connected", "timed out"]} and effects() == ["connect"] * 3
 
 
 def test_a_blocking_script_can_invoke_and_stream_with_blocking_middleware(store, provider):

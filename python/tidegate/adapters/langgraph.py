@@ -12,6 +12,7 @@ import itertools
 import operator
 import types
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -38,7 +39,8 @@ from langgraph.graph._branch import BranchSpec
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel, _messages, _runner
 from langgraph.pregel._call import get_runnable_for_task
-from langgraph.types import Interrupt, Send
+from langgraph.pregel._retry import arun_with_retry
+from langgraph.types import Interrupt, PregelExecutableTask, Send
 
 from .._errors import InvalidInputError
 from .._service import Effect
@@ -222,9 +224,13 @@ async def _in_step(run: Callable[[RunnableConfig], Awaitable[Any]], config: Runn
     """Runs a node or a tool apart from the graph's scheduler and checkpointer, since a replay does not run it."""
     loop, counter = asyncio.get_running_loop(), itertools.count()
 
-    def start_task(function: Any, input: Any, **_: Any) -> Any:
-        task: Any = cast(RunnableSeq, get_runnable_for_task(function)).steps[0]
-        call = (_AsStep(task, task.name, "at_most_once") if is_recording() else task).ainvoke(input, config)
+    def start_task(function: Any, input: Any, retry_policy: Any = None, timeout: Any = None, **_: Any) -> Any:
+        code: Any = cast(RunnableSeq, get_runnable_for_task(function)).steps[0]
+        step = _AsStep(code, code.name, "at_most_once") if is_recording() else code
+        task = PregelExecutableTask(
+            code.name, input, step, deque(), config, (), (), None, code.name, (), timeout=timeout
+        )
+        call = arun_with_retry(task, retry_policy)
         is_async = asyncio._get_running_loop() is not None
         return asyncio.create_task(call) if is_async else asyncio.run_coroutine_threadsafe(call, loop)
 
