@@ -31,6 +31,7 @@ fn estimates_are_within_a_fifth_of_the_real_count() {
         ("prose", "The harbour master opens the gate shortly before high water, and the ships that have been waiting go through one after another.".into()),
         ("code", include_str!("../src/request/content.rs").into()),
         ("data", records.to_string()),
+        ("control characters", "\0\x01\x02a".repeat(20)),
         ("chinese", "港口管理员在涨潮之前打开闸门，等候已久的船只便一艘接一艘地通过，谁也不必抢先。".into()),
         ("japanese", "港の管理人は満潮の少し前に水門を開け、待っていた船は一隻ずつ順番に通り抜けていきます。".into()),
         ("korean", "항구 관리인은 만조 직전에 수문을 열고, 기다리던 배들은 한 척씩 차례대로 지나갑니다.".into()),

@@ -22,9 +22,10 @@ use super::relay::LEASE_SLACK_SECS;
 use super::stream::{End, Stream};
 use super::upstream_request::{AskUsage, UpstreamRequest};
 use crate::Payload;
+use crate::error_chain::describe;
 use crate::limiter::Lease;
 use crate::route::strip_hop_headers;
-use crate::upstream::{Download, describe};
+use crate::upstream::Download;
 
 /// Seconds for which a stream's headers are held back, so that a quick failure still gets its own status.
 const HOLD_STREAM_HEADERS_SECS: f64 = 2.0;

@@ -19,8 +19,9 @@ use crate::Clock;
 use crate::carried::{ReplyStores, Saving};
 use crate::config::Deadlines;
 use crate::credentials::Secrets;
+use crate::error_chain::describe;
 use crate::quirks::FinishReasons;
-use crate::upstream::{Download, describe};
+use crate::upstream::Download;
 
 /// Large, because a generated image arrives as a single event.
 const MAX_EVENT_BYTES: usize = 64 << 20;

@@ -19,7 +19,7 @@ use futures_util::FutureExt;
 use http::request::Parts;
 
 use super::source::{Credentials, FetchResult, Fetched};
-use crate::upstream::{BoxError, Cause};
+use crate::error_chain::{BoxError, Cause};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Source {

@@ -14,7 +14,7 @@ use http::{HeaderMap, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::source::{Credentials, FetchResult, Fetched, Hidden};
-use crate::upstream::{BoxError, Cause};
+use crate::error_chain::{BoxError, Cause};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Identity {

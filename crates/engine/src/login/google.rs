@@ -10,7 +10,7 @@ use google_cloud_auth::errors::CredentialsError;
 use serde_json::Value;
 
 use super::source::{Credentials, FetchResult, Fetched, Hidden};
-use crate::upstream::{BoxError, Cause};
+use crate::error_chain::{BoxError, Cause};
 
 const SCOPES: [&str; 1] = ["https://www.googleapis.com/auth/cloud-platform"];
 /// Google's client refreshes its own token and does not say when that expires, so it is asked often.

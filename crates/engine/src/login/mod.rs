@@ -14,7 +14,7 @@ pub(crate) use source::{Credentials, Hidden, LoginError};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::upstream::{Cause, causes, describe};
+use crate::error_chain::{Cause, causes, describe};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 /// After a failure, calls do not ask for another try for this long.

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
 
-use crate::upstream::BoxError;
+use crate::error_chain::BoxError;
 
 /// Credentials are replaced this long before they expire, so that they outlast an outage of the sign-in service.
 const REFRESH_MARGIN: Duration = Duration::from_secs(600);

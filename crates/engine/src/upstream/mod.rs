@@ -4,6 +4,6 @@ mod connection;
 mod dial;
 mod origin;
 
-pub use dial::{BoxError, Dial, Dialing, Io, Network};
+pub use dial::{Dial, Dialing, Io, Network};
 pub use origin::fetch;
-pub(crate) use origin::{Cause, Download, Origin, Origins, SendError, causes, describe};
+pub(crate) use origin::{Download, Origin, Origins, SendError};

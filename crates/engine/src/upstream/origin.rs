@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use super::connection::HttpConnection;
 use super::dial::{Dial, is_certificate_rejected};
 use crate::config::{Provider, Settings};
+use crate::error_chain::describe;
 use crate::{BoxError, Payload};
 
 /// Load balancers commonly close an idle connection after a minute, so this is shorter.
@@ -40,21 +41,6 @@ pub(crate) enum SendError {
     NotSent { cause: String, permanent: bool },
     /// The provider may have seen the request.
     Broken { cause: String },
-}
-
-/// Formats an error with its chain of causes.
-pub(crate) fn describe(error: &Cause) -> String {
-    let mut messages: Vec<_> = causes(error).map(ToString::to_string).collect();
-    // Many errors repeat their cause's message.
-    messages.dedup_by(|cause, outer| outer.contains(cause.as_str()));
-    messages.join(": ")
-}
-
-pub(crate) type Cause = dyn std::error::Error + 'static;
-
-/// An error, and then each of its causes.
-pub(crate) fn causes(error: &Cause) -> impl Iterator<Item = &Cause> {
-    std::iter::successors(Some(error), |error| error.source())
 }
 
 pub(crate) struct Origin {

@@ -26,9 +26,10 @@ const BYTE_HASHES: [u64; 256] = {
 
 /// Bodies up to this size have no outline, because their whole digest is cheap.
 const MIN_OUTLINED_BYTES: usize = 4 << 10;
-/// How much of each end of a text is read for an outline, and how many of the bytes that count are then kept. The
-/// difference allows for noise of varying length.
-const END_BYTES: (usize, usize) = (160, 64);
+/// An outline covers this many of the bytes that count at each end of a text.
+const END_BYTES: usize = 64;
+/// This many more are read and discarded, because a timestamp or an id that is cut in two is not recognised.
+const MARGIN_BYTES: usize = 48;
 
 /// Takes the bytes that count, with their spaces and case.
 trait Sink: Default {
@@ -122,22 +123,24 @@ pub(super) fn text_digest(pieces: &[&[u8]], now: Time) -> u64 {
     digest.sink
 }
 
-/// The start and the end of a text.
-pub(super) fn ends(text: &[u8]) -> [&[u8]; 2] {
-    [&text[..text.len().min(END_BYTES.0)], &text[text.len().saturating_sub(END_BYTES.0)..]]
-}
-
-/// A digest of a text's [`ends`]. If it differs for two texts, so do their whole digests.
-pub(super) fn ends_digest(ends: [&[u8]; 2], now: Time) -> u64 {
-    let [start, end] = ends.map(|text| {
-        let mut digest = Digest { sink: Vec::<u8>::with_capacity(text.len()), ..Digest::new(now) };
-        digest.add(text);
-        digest.sink.retain(|byte| *byte != b' ');
-        digest.sink
-    });
+/// A digest of both ends of a text. If it differs for two texts, so do their whole digests. `clean` removes any noise
+/// that the whole digest leaves out.
+pub(super) fn ends_digest(text: &[u8], clean: fn(&[u8]) -> Vec<u8>, now: Time) -> u64 {
+    let read_end = |end_of: fn(&[u8], usize) -> &[u8]| {
+        let mut length = 3 * END_BYTES;
+        loop {
+            let mut digest = Digest::<Vec<u8>>::new(now);
+            digest.add(&clean(end_of(text, length)));
+            digest.sink.retain(|byte| *byte != b' ');
+            if digest.sink.len() >= END_BYTES + MARGIN_BYTES || length >= text.len() {
+                return end_of(&digest.sink, END_BYTES).to_vec();
+            }
+            length *= 4;
+        }
+    };
     let mut hash = 0_u64;
-    hash.push(&start[..start.len().min(END_BYTES.1)]);
-    hash.push(&end[end.len().saturating_sub(END_BYTES.1)..]);
+    hash.push(&read_end(|text, length| &text[..text.len().min(length)]));
+    hash.push(&read_end(|text, length| &text[text.len().saturating_sub(length)..]));
     hash
 }
 
@@ -153,7 +156,7 @@ pub fn prompt_outline(body: &[u8], scan: &Scan, now: Time) -> u32 {
         match token {
             Token::Key(name) => key = name,
             Token::String(text) if matches!(key, b"content" | b"text") => {
-                hash = hash.wrapping_mul(33).wrapping_add(ends_digest(ends(text), now));
+                hash = hash.wrapping_mul(33).wrapping_add(ends_digest(text, <[u8]>::to_vec, now));
             }
             _ => {}
         }
@@ -228,4 +231,22 @@ pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
         key = if let Token::Key(name) = token { name } else { b"" };
     }
     digest.sink
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ends_digest_ignores_times_and_spacing_wherever_it_cuts() {
+        for padding in 0..60 {
+            let digest = |call: usize, word: &str| {
+                let lines = format!("2027-01-09T02:10:{call:02}.{call}Z ok{}\\n", "!".repeat(padding)).repeat(6);
+                let text = format!("{lines}{}{lines}{word}{}", "filler ".repeat(900), " ".repeat(call * 9));
+                ends_digest(text.as_bytes(), <[u8]>::to_vec, Time(0.0))
+            };
+            assert_eq!(digest(1, "a"), digest(42, "a"), "{padding}");
+            assert_ne!(digest(1, "a"), digest(1, "b"), "{padding}");
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use tidegate_policy::{RepeatedTurn, Time, TurnKind};
 
 use super::Scan;
-use super::digest::{MAX_CLEANED_BYTES, ends, ends_digest, text_digest};
+use super::digest::{MAX_CLEANED_BYTES, ends_digest, text_digest};
 use super::tool_result::{is_poll, without_any_ids, without_noise};
 use crate::Api;
 use crate::json::lexer::{JsonLexer, Token};
@@ -147,8 +147,7 @@ impl<'a> History<'a> {
     /// A digest of the ends of the message's first long text.
     fn outline(&self, span: &Range<usize>) -> Option<u64> {
         let text = self.pieces(span).1.into_iter().find(|piece| piece.len() > LONG_TEXT_BYTES)?;
-        let [start, end] = ends(text).map(without_any_ids);
-        Some(ends_digest([&start, &end], self.now))
+        Some(ends_digest(text, without_any_ids, self.now))
     }
 
     /// Returns a digest of the first user message, which identifies the conversation, and whether messages follow it.

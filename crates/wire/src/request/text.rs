@@ -99,7 +99,7 @@ fn count_chunk<S: Simd>(chunk: Chunk<S>, counted: u64) -> TextCounts {
             [chunk.within(0xC0, 0xDF), chunk.within(0xE0, 0xE2), chunk.within(0xE3, 0xEF), chunk.within(0xF0, 0xFF)];
         continuations = chunk.within(0x80, 0xBF);
     }
-    let (unicode, mut plain) = (escaped & chunk.equal(b'u'), u64::MAX);
+    let (unicode, mut plain, mut controls) = (escaped & chunk.equal(b'u'), u64::MAX, 0);
     if unicode != 0 {
         // A `\uXXXX` counts as one character at its third digit. The digits up to there tell its group.
         let (third, zero, below_8) = (unicode << 3, chunk.equal(b'0'), chunk.within(b'0', b'7'));
@@ -114,7 +114,8 @@ fn count_chunk<S: Simd>(chunk: Chunk<S>, counted: u64) -> TextCounts {
         groups[3] |= surrogates & !second_halves;
         continuations |= unicode | unicode << 1 | unicode << 2 | second_halves | unicode << 4;
         plain = !(unicode >> 1 | continuations | third);
-        punctuation = (punctuation & plain) | (ascii & chunk.within(b'2', b'7'));
+        controls = ascii & chunk.within(b'0', b'1');
+        punctuation = (punctuation & plain) | (ascii & !controls);
     }
     let (letters, digits) = ((lowercase | uppercase) & plain, digits & plain);
     let runs = |mask: u64| count(mask & !(mask << 1));
@@ -124,7 +125,11 @@ fn count_chunk<S: Simd>(chunk: Chunk<S>, counted: u64) -> TextCounts {
         bytes: 0,
         characters: 100 * count(!(continuations | escaped >> 1)),
         words: 25 * count(letters) / 2 + 47 * runs(letters) + 100 * case_changes,
-        symbols: 30 * count(digits) + 140 * runs(digits) + 10 * count(punctuation) + 63 * runs(punctuation),
+        symbols: 30 * count(digits)
+            + 140 * runs(digits)
+            + 10 * count(punctuation)
+            + 63 * runs(punctuation)
+            + 100 * count(controls),
         non_ascii: 35 * count(groups[0]) + 42 * count(groups[1]) + 86 * count(groups[2]) + 230 * count(groups[3]),
     }
 }
