@@ -1,6 +1,6 @@
 """Whether memory and disk level off when no name or key is ever seen twice: `python3 -m bench.load.soak`. Needs Linux.
 
-At the default rate, every table that the gateway keeps reaches its cap within five minutes.
+At the default rate, the tables in memory reach their caps within five minutes, and those on disk within nine.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ def growth(minutes: list[float]) -> float:
 
 async def main() -> int:
     parser = parser_with_binary(__doc__)
-    parser.add_argument("--minutes", type=int, default=15)
+    parser.add_argument("--minutes", type=int, default=30)
     parser.add_argument("--rate", type=float, default=400, help="calls a second")
     options = parser.parse_args()
     if options.minutes < 3 or options.rate <= 0:

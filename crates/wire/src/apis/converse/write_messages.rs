@@ -94,7 +94,7 @@ impl MessageWriter {
             Part::Media(media) => blocks.push(self.media(media)?),
             Part::Native(block) => blocks.push(block.clone()),
             Part::Call(call) if self.tools_as_text => {
-                blocks.push(text_block(&format!("[Called the tool `{}` with {}]", call.name, call.arguments)));
+                blocks.push(text_block(format!("[Called the tool `{}` with {}]", call.name, call.arguments)));
             }
             Part::Call(call) => blocks.push(tool_use(call, Some(target::tool_input(call)?))),
             // The reasoning belongs to tool calls that are no longer there.
