@@ -7,7 +7,7 @@ use memchr::memmem::Finder;
 
 use crate::Api;
 use crate::apis::PLACEHOLDER_SIGNATURE;
-use crate::json::{Node, Result, refuse};
+use crate::json::{Fields, Result, refuse};
 use crate::request::reference_hash;
 
 const SIGNATURE_BYTES_COMPARED: usize = 256;
@@ -27,7 +27,7 @@ pub fn binding_of(api: Api, body: &[u8]) -> Binding {
     if !protocol.binding_markers.iter().any(|marker| marker.find(body).is_some()) {
         return Binding::Free;
     }
-    match Node::parse(body).and_then(Node::fields).map_or(Ok(false), protocol.find_binding) {
+    match Fields::parse(body).map_or(Ok(false), protocol.find_binding) {
         Ok(false) => Binding::Free,
         Ok(true) => Binding::Reasoning,
         Err(what) => Binding::Account(what),
@@ -36,7 +36,7 @@ pub fn binding_of(api: Api, body: &[u8]) -> Binding {
 
 /// Removes signed reasoning from a request's first `messages` messages, without changing its dialect.
 pub fn without_reasoning(api: Api, body: &[u8], messages: usize) -> Result<Bytes> {
-    let stripped = (api.protocol().without_reasoning)(&Node::parse(body)?.fields()?, messages)?;
+    let stripped = (api.protocol().without_reasoning)(&Fields::parse(body)?, messages)?;
     stripped.map_or_else(|| refuse("nothing is left without the reasoning"), |json| Ok(json.into()))
 }
 

@@ -25,7 +25,7 @@ const OUTPUT_CAPS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_outp
 
 /// The API to translate a request to, if its target would reject it however it was edited. It may be `api` itself.
 pub fn needs_translation(api: Api, body: &[u8], rules: TargetRules) -> Option<Api> {
-    let request = Node::parse(body).and_then(Node::fields).ok()?;
+    let request = Fields::parse(body).ok()?;
     let type_at = |field| request.at(&[field, "type"]).map_or("", Node::raw).trim_matches('"');
     let is_rejected = match api {
         Api::Chat if request.has("tools") && rules.has(Rule::ToolsNeedResponses) => return Some(Api::Responses),
@@ -54,7 +54,7 @@ pub fn adapt(
     max_output: Option<u64>,
     dropped: &mut Vec<String>,
 ) -> Result<Option<Bytes>> {
-    let request = Node::parse(body)?.fields()?;
+    let request = Fields::parse(body)?;
     let present: HashSet<_> =
         request.0.iter().filter(|(_, value)| !value.is_blank()).map(|(name, _)| &**name).collect();
     let (mut adapted, mut is_changed) = (object! {}, false);

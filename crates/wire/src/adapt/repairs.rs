@@ -156,7 +156,7 @@ impl Repairs {
     /// These repairs and one more, or `None` if the error suggests no other.
     pub fn after(&self, rejection: &Rejection) -> Option<Repairs> {
         let Rejection { api, request: body, rules, is_not_found, was_translated, is_as_intended, .. } = *rejection;
-        let (error, request) = (ErrorText::new(rejection.error), Node::parse(body).and_then(Node::fields).ok()?);
+        let (error, request) = (ErrorText::new(rejection.error), Fields::parse(body).ok()?);
         let is_compatible_responses = api == Api::Responses && !rules.has(Rule::IsOpenAi);
         let blames_reasoning = error.has_any(REASONING_PHRASES);
         let named_options: Vec<_> = option_names(&request).into_iter().filter(|name| error.names(name)).collect();
@@ -215,7 +215,7 @@ impl Repairs {
             Ok(object)
         }
         let mut request =
-            copy(Node::parse(body)?.fields()?, &self.omitted.iter().map(String::as_str).collect(), true, dropped)?;
+            copy(Fields::parse(body)?, &self.omitted.iter().map(String::as_str).collect(), true, dropped)?;
         for path in &self.omitted_paths {
             let before = Node::parse(request.as_str().as_bytes())?;
             let edited = without_path(before, path)?;

@@ -7,12 +7,12 @@ use bytes::Bytes;
 
 use crate::apis::common::history::{filter_map_list, to_object};
 use crate::apis::responses::{OWN_MESSAGE_PREFIX, OWN_SUMMARY_PREFIX, own_summary, referenced_id};
-use crate::json::{Fields, Node, Result};
+use crate::json::{Fields, Result};
 use crate::neutral::Carried;
 
 /// The text of each message in a reply, or in the last event of a stream.
 pub fn in_reply(json: &[u8]) -> Carried {
-    let reply = Node::parse(json).and_then(Node::fields).unwrap_or_default();
+    let reply = Fields::parse(json).unwrap_or_default();
     let reply = reply.get("response").and_then(|inner| inner.fields().ok()).unwrap_or(reply);
     let messages = reply.objects("output").into_iter().filter(|item| item.str_or_empty("type") == "message");
     let text_of = |parts: Vec<Fields>| {
@@ -26,7 +26,7 @@ pub fn missing_ids(request: &[u8], foreign: usize) -> Vec<String> {
     if foreign == 0 && memchr::memmem::find(request, OWN_MESSAGE_PREFIX.as_bytes()).is_none() {
         return Vec::new();
     }
-    let items = Node::parse(request).and_then(Node::fields).unwrap_or_default().objects("input");
+    let items = Fields::parse(request).unwrap_or_default().objects("input");
     let ids = items.iter().enumerate().filter_map(|(index, item)| Some((index, referenced_id(item)?)));
     let is_missing = |(index, id): &(usize, String)| {
         id.starts_with(OWN_MESSAGE_PREFIX) || (*index < foreign && id.starts_with("msg_"))
@@ -41,7 +41,7 @@ pub fn has_own_summary(request: &[u8]) -> bool {
 
 /// Replaces each reference in `texts`, and each compaction item that a translated target wrote, with a message.
 pub fn inline(request: &[u8], texts: &Carried) -> Result<Bytes> {
-    let inlined = filter_map_list(&Node::parse(request)?.fields()?, "input", |_, item| {
+    let inlined = filter_map_list(&Fields::parse(request)?, "input", |_, item| {
         if let Some(summary) = own_summary(&item) {
             return Ok(Some(object! {"role": "user", "content": format!("A summary of the work so far:\n{summary}")}));
         }

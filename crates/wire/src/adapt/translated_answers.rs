@@ -27,16 +27,16 @@ fn input_items(api: Api, request: &Fields) -> Result<Vec<Json>> {
 /// The items of a request and its reply, by the reply's id. `reply` may be the last event of a stream.
 pub fn history_after(api: Api, request: &[u8], reply: &[u8]) -> Result<Carried> {
     let (in_event, output) = if api == Api::Interactions { ("interaction", "steps") } else { ("response", "output") };
-    let reply = Node::parse(reply)?.fields()?;
+    let reply = Fields::parse(reply)?;
     let mut reply = reply.get(in_event).map_or(Ok(reply), Node::fields)?;
-    let mut items = input_items(api, &Node::parse(request)?.fields()?)?;
+    let mut items = input_items(api, &Fields::parse(request)?)?;
     items.extend(reply.take_list(output)?.into_iter().map(Json::of));
     Ok(Carried::from([(reply.take_required("id")?, Json::of(items).as_str().to_owned())]))
 }
 
 /// Copies a request, with a history from `history_after` in place of the id that it continues.
 pub fn with_history(api: Api, request: &[u8], history: &str) -> Result<Bytes> {
-    let mut request = Node::parse(request)?.fields()?;
+    let mut request = Fields::parse(request)?;
     let earlier = Node::parse(history.as_bytes())?.list()?.into_iter().map(Json::verbatim);
     let items: Vec<_> = earlier.chain(input_items(api, &request)?).collect();
     request.skip(&["previous_interaction_id", "previous_response_id", "input"]);

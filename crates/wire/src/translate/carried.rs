@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::json::{Json, Node};
+use crate::json::{Fields, Json};
 use crate::neutral::{Carried, Conversation, Part, ToolCall};
 
 const ID_PREFIX: &str = "call_tg";
@@ -33,7 +33,7 @@ pub(super) fn restore(conversation: &mut Conversation, carried: &Carried) {
     // Some clients add a prefix to an id.
     let find = |id: &str| {
         let value = carried_ids(id.as_bytes()).first().and_then(|id| carried.get(id))?;
-        Node::parse(value.as_bytes()).and_then(Node::fields).ok()
+        Fields::parse(value.as_bytes()).ok()
     };
     for turn in &mut conversation.turns {
         // Reasoning goes before any text that introduces its tool call.

@@ -18,7 +18,7 @@ pub use reply::{ResponseTranslator, StreamTranslator};
 
 use crate::adapt::{Binding, binding_of};
 use crate::apis::{DroppedFields, ReplyOptions, Translation};
-use crate::json::{Json, Node, Result, refuse};
+use crate::json::{Fields, Json, Node, Result, refuse};
 use crate::neutral::{Carried, Conversation};
 
 #[derive(Debug)]
@@ -41,7 +41,7 @@ pub fn translate(plan: &Translation, body: &[u8], carried: &Carried, random: u12
     }
     let dropped =
         &mut DroppedFields { strict: plan.strict, may_drop_reasoning: plan.drop_reasoning, ..DroppedFields::default() };
-    let request = Node::parse(body)?.fields()?;
+    let request = Fields::parse(body)?;
     let wants_usage = request.at(&["stream_options", "include_usage"]).is_some_and(Node::is_true);
     let echo = (source.echo)(&request);
     let Some(read_request) = source.read_request else { return refuse("only conversations can be translated") };

@@ -33,7 +33,7 @@ impl ReasoningBuffer {
         if !MARKERS.iter().any(|marker| marker.find(json).is_some()) {
             return;
         }
-        let Ok(reply) = Node::parse(json).and_then(Node::fields) else { return };
+        let Ok(reply) = Fields::parse(json) else { return };
         let in_event = [reply.get("content_block"), reply.get("delta")].into_iter().flatten();
         let in_reply = reply.get("content").and_then(|content| content.list().ok()).unwrap_or_default();
         for block in in_event.chain(in_reply) {

@@ -11,7 +11,7 @@ use super::reasoning::ReasoningBuffer;
 use crate::apis::common::ids::sanitize_id;
 use crate::apis::common::stable_hash;
 use crate::apis::{ReplyOptions, ReplyReader, ReplyWriter, Step};
-use crate::json::{Node, Result, refuse};
+use crate::json::{Fields, Node, Result, refuse};
 use crate::neutral::{Answer, Carried, Output, Stop, StreamEvent, ToolCall};
 use crate::rules::TargetRules;
 use crate::{Api, Event};
@@ -24,7 +24,7 @@ impl ReplyDecoder {
     }
 
     pub fn unstreamed(&mut self, body: &[u8]) -> Result<Vec<StreamEvent>> {
-        let (reply, mut events) = (Node::parse(body)?.fields()?, Vec::new());
+        let (reply, mut events) = (Fields::parse(body)?, Vec::new());
         if reply.has("error") {
             return refuse("the reply is an error");
         }
@@ -35,7 +35,7 @@ impl ReplyDecoder {
     pub fn event(&mut self, event: &Event) -> Result<Vec<StreamEvent>> {
         let (data, mut events) = (event.data.trim_ascii(), Vec::new());
         if data.starts_with(b"{") && !matches!(event.name, b"ping" | b"keepalive") {
-            self.0.chunk(Node::parse(data)?.fields()?, &mut events)?;
+            self.0.chunk(Fields::parse(data)?, &mut events)?;
         }
         Ok(events)
     }
@@ -192,7 +192,7 @@ impl AnswerBuilder {
             let Output::Call(call) = output else { continue };
             if call.arguments.trim().is_empty() {
                 call.arguments.push_str("{}");
-            } else if call.input().is_none() {
+            } else if call.input_node().is_none() {
                 return refuse("the model's tool arguments are not a JSON object");
             }
         }
@@ -273,7 +273,7 @@ impl StreamTranslator {
             }
             let is_complete = || match output {
                 Output::Text(_) => true,
-                Output::Call(call) => text.trim_end().ends_with('}') && call.input().is_some(),
+                Output::Call(call) => text.trim_end().ends_with('}') && call.input_node().is_some(),
             };
             if !(stream_has_ended || (index + 1 < self.builder.answer.outputs.len() && is_complete())) {
                 return;

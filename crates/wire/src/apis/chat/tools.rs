@@ -26,7 +26,7 @@ pub fn custom_arguments(input: &str) -> String {
 
 /// The reverse of `custom_arguments`. If the model named the parameter differently, the tool gets all its arguments.
 pub fn custom_input(call: &ToolCall) -> String {
-    let arguments = Node::parse(call.arguments.as_bytes()).and_then(Node::fields).unwrap_or_default();
+    let arguments = Fields::parse(call.arguments.as_bytes()).unwrap_or_default();
     arguments.get("input").and_then(|input| input.text().ok()).unwrap_or_else(|| call.arguments.clone())
 }
 

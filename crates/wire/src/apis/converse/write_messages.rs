@@ -2,7 +2,7 @@
 
 use super::tool_use;
 use crate::apis::common::target::{self, COMMON_MEDIA_TYPES, check_media};
-use crate::json::{Json, Node, Result, WriteJson, refuse};
+use crate::json::{Fields, Json, Result, WriteJson, refuse};
 use crate::neutral::{Conversation, Media, Part, Role, ToolResult};
 use crate::rules::{Rule, TargetRules};
 
@@ -23,7 +23,7 @@ fn is_kind(block: &Json, kind: &str) -> bool {
 
 /// Converts one of the thinking blocks that `ReasoningBuffer` writes.
 fn reasoning_block(thinking: &Json) -> Result<Json> {
-    let thinking = Node::parse(thinking.as_str().as_bytes())?.fields()?;
+    let thinking = Fields::parse(thinking.as_str().as_bytes())?;
     let signature = thinking.get("signature").filter(|signature| !signature.is_blank());
     let content = match thinking.get("data") {
         Some(data) => object! {"redactedContent": data},
